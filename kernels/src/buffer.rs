@@ -1,0 +1,63 @@
+//! Growable bytes, aligned for every dtype.
+
+use std::collections::TryReserveError;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::{Pod, Zeroable};
+
+const LINE: usize = 64;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; LINE]);
+
+/// Bytes that start on a cache line. Shrinking keeps the memory, so reuse costs nothing.
+#[derive(Clone, Default)]
+pub struct Buffer {
+    lines: Vec<Line>,
+    len: usize,
+}
+
+impl Buffer {
+    /// Sets the length. Bytes that were there stay; new ones hold anything.
+    pub fn resize(&mut self, len: usize) -> &mut [u8] {
+        if len.div_ceil(LINE) > self.lines.len() {
+            self.lines.resize(len.div_ceil(LINE), Line::zeroed());
+        }
+        self.len = len;
+        self
+    }
+
+    /// [`Buffer::resize`], for lengths that the machine may not be able to give.
+    pub fn try_resize(&mut self, len: usize) -> Result<&mut [u8], TryReserveError> {
+        self.lines.try_reserve(len.div_ceil(LINE).saturating_sub(self.lines.len()))?;
+        Ok(self.resize(len))
+    }
+
+    /// The bytes held, in use or not.
+    pub fn capacity(&self) -> usize {
+        self.lines.capacity() * LINE
+    }
+}
+
+impl From<&[u8]> for Buffer {
+    fn from(bytes: &[u8]) -> Buffer {
+        let mut buffer = Buffer::default();
+        buffer.resize(bytes.len()).copy_from_slice(bytes);
+        buffer
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.lines)[..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+    }
+}

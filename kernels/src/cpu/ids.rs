@@ -1,0 +1,89 @@
+//! Reading and checking row ids of any numeric type.
+
+use std::fmt::Display;
+
+use bytemuck::{Pod, cast_slice};
+use half::{bf16, f16};
+
+use super::vectorized;
+use crate::DType;
+
+/// Why a list of ids was refused. The value is spelled as the caller's type spells it.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it all")]
+pub enum BadId {
+    #[error("row id {id} is out of range (the table has {rows} rows)")]
+    OutOfRange { id: String, rows: u64 },
+    #[error("row id {id} is not a whole number")]
+    Fraction { id: String },
+    #[error(
+        "row id {id} may have been rounded: {dtype} is exact only below {limit}; pass integers"
+    )]
+    Inexact { id: String, dtype: DType, limit: u64 },
+    #[error("row ids must be numbers, not a mask of bools")]
+    Mask,
+}
+
+/// Appends the ids in `bytes` to `list`, unless one of them is no row of a table of `rows`.
+pub fn read_ids(dtype: DType, bytes: &[u8], rows: u64, list: &mut Vec<u64>) -> Result<(), BadId> {
+    match dtype {
+        // Sign extension makes a negative id larger than any table.
+        DType::I8 => integers(bytes, rows, list, |id: i8| id as u64),
+        DType::I16 => integers(bytes, rows, list, |id: i16| id as u64),
+        DType::I32 => integers(bytes, rows, list, |id: i32| id as u64),
+        DType::I64 => integers(bytes, rows, list, |id: i64| id as u64),
+        DType::U8 => integers::<u8>(bytes, rows, list, u64::from),
+        DType::U16 => integers::<u16>(bytes, rows, list, u64::from),
+        DType::U32 => integers::<u32>(bytes, rows, list, u64::from),
+        DType::U64 => integers::<u64>(bytes, rows, list, u64::from),
+        DType::F16 => floats::<f16>(dtype, f16::MANTISSA_DIGITS, bytes, rows, list),
+        DType::BF16 => floats::<bf16>(dtype, bf16::MANTISSA_DIGITS, bytes, rows, list),
+        DType::F32 => floats::<f32>(dtype, f32::MANTISSA_DIGITS, bytes, rows, list),
+        DType::F64 => floats::<f64>(dtype, f64::MANTISSA_DIGITS, bytes, rows, list),
+        DType::Bool => Err(BadId::Mask),
+    }
+}
+
+fn integers<T: Pod + Display>(
+    bytes: &[u8],
+    rows: u64,
+    list: &mut Vec<u64>,
+    widen: impl Fn(T) -> u64,
+) -> Result<(), BadId> {
+    let (ids, before): (&[T], _) = (cast_slice(bytes), list.len());
+    // The copy is what gets checked: `bytes` may be in a ring that another process can write.
+    let valid = vectorized(
+        #[inline(always)]
+        || {
+            list.extend(ids.iter().map(|&id| widen(id)));
+            list[before..].iter().fold(true, |valid, &id| valid & (id < rows))
+        },
+    );
+    if valid {
+        return Ok(());
+    }
+    let first = list.drain(before..).position(|id| id >= rows).unwrap_or_default();
+    Err(BadId::OutOfRange { id: ids[first].to_string(), rows })
+}
+
+fn floats<T: Pod + Display + Into<f64>>(
+    dtype: DType,
+    digits: u32,
+    bytes: &[u8],
+    rows: u64,
+    list: &mut Vec<u64>,
+) -> Result<(), BadId> {
+    let (ids, limit): (&[T], u64) = (cast_slice(bytes), 1 << digits);
+    for &id in ids {
+        let value: f64 = id.into();
+        if value.fract() != 0.0 {
+            return Err(BadId::Fraction { id: id.to_string() });
+        } else if value < 0.0 || value >= rows as f64 {
+            return Err(BadId::OutOfRange { id: id.to_string(), rows });
+        } else if value >= limit as f64 {
+            return Err(BadId::Inexact { id: id.to_string(), dtype, limit });
+        }
+    }
+    list.extend(ids.iter().map(|&id| id.into() as u64));
+    Ok(())
+}

@@ -1,0 +1,232 @@
+//! Optimizers, each a single pass over the gradients, the weights and their state.
+
+use std::ops::{Add, Div, Mul, Neg, Range, Sub};
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use super::{lookahead, prefetch, vectorized};
+use crate::{DType, Method, Optimizer, Pick};
+
+/// What an optimizer changes. All three arrays have the gradients' dtype.
+pub struct Weights<'a> {
+    /// The weights, or the master copy of 16-bit ones.
+    pub values: &'a mut [u8],
+    /// At least as long as [`Optimizer::state_lens`] says. SGD keeps its momentum up to date
+    /// whenever it has the room.
+    pub state: [&'a mut [u8]; 2],
+    /// The elements in a row.
+    pub width: usize,
+}
+
+/// Takes the `round`th step (from 1) on the `at` part of `weights`, with packed `gradients` of
+/// `float32` or `float64`. A row-wise optimizer needs whole rows.
+pub fn step(
+    dtype: DType,
+    optimizer: &Optimizer,
+    round: u64,
+    weights: Weights<'_>,
+    at: Pick<'_>,
+    gradients: &[u8],
+) {
+    match dtype {
+        DType::F32 => typed::<f32>(optimizer, round, weights, at, cast_slice(gradients)),
+        DType::F64 => typed::<f64>(optimizer, round, weights, at, cast_slice(gradients)),
+        other => unreachable!("optimizers work in float32 and float64, not {other}"),
+    }
+}
+
+fn typed<F: Float>(
+    optimizer: &Optimizer,
+    round: u64,
+    weights: Weights<'_>,
+    at: Pick<'_>,
+    all: &[F],
+) {
+    let Weights { values, state: [first, second], width } = weights;
+    let (w, m, v): (&mut [F], &mut [F], &mut [F]) =
+        (cast_slice_mut(values), cast_slice_mut(first), cast_slice_mut(second));
+    let (lr, prepare) = (F::of(optimizer.lr), Prepare::new(optimizer));
+    match optimizer.method {
+        Method::Sgd { .. } if m.is_empty() => each_element([w], at, all, |[w], g| {
+            [w - lr * prepare.gradient(g, w)] //
+        }),
+        Method::Sgd { momentum } => each_element([w, m], at, all, |[w, m], g| {
+            let m = F::of(momentum) * m + prepare.gradient(g, w);
+            [w - lr * m, m]
+        }),
+        Method::Adagrad { eps, rowwise: false } => each_element([w, m], at, all, |[w, h], g| {
+            let g = prepare.gradient(g, w);
+            let h = h + g * g;
+            [w - lr * g / (h.sqrt() + F::of(eps)), h]
+        }),
+        Method::Adagrad { eps, rowwise: true } => each_run(
+            [w],
+            at,
+            all,
+            #[inline(always)]
+            |[w], run, gradients| {
+                let rows = w.chunks_exact_mut(width).zip(gradients.chunks_exact(width));
+                for ((w, gradients), h) in rows.zip(&mut m[run.start / width..]) {
+                    *h = *h + prepare.sum_of_squares(gradients, w) / F::of(width as f64);
+                    let rate = lr / (h.sqrt() + F::of(eps));
+                    for (w, &g) in w.iter_mut().zip(gradients) {
+                        *w = *w - rate * prepare.gradient(g, *w);
+                    }
+                }
+            },
+        ),
+        Method::Adam { beta1, beta2, eps, decoupled } => {
+            let unbiased = |beta: f64| 1.0 - libm::pow(beta, round as f64);
+            let rate = F::of(optimizer.lr * unbiased(beta2).sqrt() / unbiased(beta1));
+            let shrink = if decoupled { optimizer.lr * optimizer.weight_decay } else { 0.0 };
+            let [keep, beta1, rest1, beta2, rest2, eps] =
+                [1.0 - shrink, beta1, 1.0 - beta1, beta2, 1.0 - beta2, eps].map(F::of);
+            each_element([w, m, v], at, all, |[w, m, v], g| {
+                let g = prepare.gradient(g, w);
+                let (m, v) = (beta1 * m + rest1 * g, beta2 * v + rest2 * g * g);
+                [keep * w - rate * m / (v.sqrt() + eps), m, v]
+            });
+        }
+    }
+}
+
+/// Replaces the picked elements of `arrays` by what `update` makes of them and their gradient.
+fn each_element<F: Float, const N: usize>(
+    arrays: [&mut [F]; N],
+    at: Pick<'_>,
+    gradients: &[F],
+    update: impl Fn([F; N], F) -> [F; N] + Copy,
+) {
+    each_run(
+        arrays,
+        at,
+        gradients,
+        #[inline(always)]
+        move |mut runs, _, gradients| {
+            // Whole blocks are loaded before any is stored, which spares the compiler from proving
+            // that the arrays do not overlap.
+            const BLOCK: usize = 16;
+            let (blocks, rest) = gradients.as_chunks::<BLOCK>();
+            for (block, gradients) in blocks.iter().enumerate() {
+                let mut values = [[F::zeroed(); BLOCK]; N];
+                for array in 0..N {
+                    values[array] = runs[array].as_chunks().0[block];
+                }
+                for lane in 0..BLOCK {
+                    let new = update(std::array::from_fn(|n| values[n][lane]), gradients[lane]);
+                    (0..N).for_each(|array| values[array][lane] = new[array]);
+                }
+                for array in 0..N {
+                    runs[array].as_chunks_mut().0[block] = values[array];
+                }
+            }
+            for (index, &gradient) in (blocks.len() * BLOCK..).zip(rest) {
+                let new = update(std::array::from_fn(|array| runs[array][index]), gradient);
+                runs.iter_mut().zip(new).for_each(|(run, value)| run[index] = value);
+            }
+        },
+    );
+}
+
+/// Calls `update` with each picked run of `arrays`, its place and its gradients.
+fn each_run<F: Float, const N: usize>(
+    mut arrays: [&mut [F]; N],
+    at: Pick<'_>,
+    gradients: &[F],
+    mut update: impl FnMut([&mut [F]; N], Range<usize>, &[F]),
+) {
+    if at.is_empty() {
+        return;
+    }
+    let ahead = lookahead(N * at.width * size_of::<F>());
+    vectorized(
+        #[inline(always)]
+        move || {
+            for (index, gradients) in gradients[..at.len()].chunks_exact(at.width).enumerate() {
+                if index + ahead < at.count() {
+                    arrays.iter().for_each(|array| prefetch(array, at.run(index + ahead)));
+                }
+                let run = at.run(index);
+                update(arrays.each_mut().map(|array| &mut array[run.clone()]), run, gradients);
+            }
+        },
+    );
+}
+
+/// The part that all optimizers share: scale, clip, decay.
+#[derive(Clone, Copy)]
+struct Prepare<F> {
+    scale: F,
+    clip: F,
+    decay: F,
+}
+
+impl<F: Float> Prepare<F> {
+    fn new(optimizer: &Optimizer) -> Prepare<F> {
+        let decoupled = matches!(optimizer.method, Method::Adam { decoupled: true, .. });
+        let decay = F::of(if decoupled { 0.0 } else { optimizer.weight_decay });
+        Prepare { scale: F::of(optimizer.grad_scale), clip: F::of(optimizer.clip), decay }
+    }
+
+    #[inline(always)]
+    fn gradient(self, pushed: F, weight: F) -> F {
+        // Comparisons rather than `min` and `max`, so that a NaN stays one.
+        let g = self.scale * pushed;
+        let g = if g > self.clip { self.clip } else { g };
+        let g = if g < -self.clip { -self.clip } else { g };
+        // An infinite weight times no decay would be NaN.
+        if self.decay == F::zeroed() { g } else { g + self.decay * weight }
+    }
+
+    /// Sums in sixteen interleaved parts: an order that vectorises, and is the same on any CPU.
+    #[inline(always)]
+    fn sum_of_squares(self, pushed: &[F], weights: &[F]) -> F {
+        let mut parts = [F::zeroed(); 16];
+        let ((pushed, last_pushed), (weights, last_weights)) =
+            (pushed.as_chunks::<16>(), weights.as_chunks::<16>());
+        for (pushed, weights) in pushed.iter().zip(weights) {
+            self.add_squares(&mut parts, pushed, weights);
+        }
+        self.add_squares(&mut parts, last_pushed, last_weights);
+        parts.into_iter().fold(F::zeroed(), |sum, part| sum + part)
+    }
+
+    #[inline(always)]
+    fn add_squares(self, parts: &mut [F; 16], pushed: &[F], weights: &[F]) {
+        for ((part, &pushed), &weight) in parts.iter_mut().zip(pushed).zip(weights) {
+            let g = self.gradient(pushed, weight);
+            *part = *part + g * g;
+        }
+    }
+}
+
+trait Float:
+    Pod
+    + PartialOrd
+    + Neg<Output = Self>
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+{
+    fn of(value: f64) -> Self;
+    fn sqrt(self) -> Self;
+}
+
+macro_rules! floats {
+    ($($type:ty),*) => {$(
+        impl Float for $type {
+            #[inline(always)]
+            fn of(value: f64) -> Self {
+                value as Self
+            }
+
+            #[inline(always)]
+            fn sqrt(self) -> Self {
+                <$type>::sqrt(self)
+            }
+        }
+    )*};
+}
+
+floats!(f32, f64);

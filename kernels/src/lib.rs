@@ -1,0 +1,22 @@
+//! Dtypes, tensor views and the kernels that move and update rows.
+//!
+//! **Internal to Rowire.** Only what the `rowire` crate re-exports is stable.
+//!
+//! Kernels take plain bytes and a [`DType`], so that callers need no generics. They index with
+//! bounds checks and expect bytes aligned to the dtype: callers validate first.
+
+mod buffer;
+pub mod cpu;
+mod dtype;
+mod fill;
+mod optimizer;
+mod pick;
+mod tensor;
+
+pub use buffer::Buffer;
+pub use dtype::{DType, Element, UnknownDType};
+pub use fill::Fill;
+pub use half::{bf16, f16};
+pub use optimizer::{Method, Optimizer};
+pub use pick::Pick;
+pub use tensor::{Context, Tensor, TensorMut};

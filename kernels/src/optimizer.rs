@@ -1,0 +1,59 @@
+//! The settings of an optimizer, as its kernels take them.
+
+use serde::{Deserialize, Serialize};
+
+/// An optimizer. Each starts from `g = clamp(grad_scale * G, ±clip) + weight_decay * w`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Optimizer {
+    /// What is done with `g`.
+    pub method: Method,
+    /// The learning rate.
+    pub lr: f64,
+    /// Multiplies the gradient.
+    pub grad_scale: f64,
+    /// Bounds the scaled gradient; infinite for no bound.
+    pub clip: f64,
+    /// The L2 penalty.
+    pub weight_decay: f64,
+}
+
+/// The step that an [`Optimizer`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the fields are the symbols of each variant's formula")]
+pub enum Method {
+    /// `m = momentum * m + g; w -= lr * m`
+    Sgd { momentum: f64 },
+    /// `h += g²; w -= lr * g / (sqrt(h) + eps)`, with one `h` a row if `rowwise`.
+    Adagrad { eps: f64, rowwise: bool },
+    /// `w -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + eps)`; if `decoupled`, weight
+    /// decay shrinks `w` and stays out of `g`.
+    Adam { beta1: f64, beta2: f64, eps: f64, decoupled: bool },
+}
+
+impl Optimizer {
+    /// An optimizer that neither scales, clips nor decays.
+    pub const fn new(method: Method, lr: f64) -> Optimizer {
+        Optimizer { method, lr, grad_scale: 1.0, clip: f64::INFINITY, weight_decay: 0.0 }
+    }
+
+    /// The lengths of the two state arrays, for a table of `rows` by `width` elements.
+    pub fn state_lens(&self, rows: usize, width: usize) -> [usize; 2] {
+        match self.method {
+            Method::Sgd { momentum: 0.0 } => [0, 0],
+            Method::Adagrad { rowwise: true, .. } => [rows, 0],
+            Method::Sgd { .. } | Method::Adagrad { .. } => [rows * width, 0],
+            Method::Adam { .. } => [rows * width; 2],
+        }
+    }
+
+    /// Whether `next` is this kind of optimizer, and so carries on with its state.
+    pub fn shares_state_with(&self, next: &Optimizer) -> bool {
+        std::mem::discriminant(&self.method) == std::mem::discriminant(&next.method)
+            && self.is_rowwise() == next.is_rowwise()
+    }
+
+    /// Whether an element's update depends on the rest of its row.
+    pub fn is_rowwise(&self) -> bool {
+        matches!(self.method, Method::Adagrad { rowwise: true, .. })
+    }
+}

@@ -1,0 +1,294 @@
+//! Borrowed views of tensors, on any context and with any strides.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
+
+use crate::{DType, Element};
+
+/// Where a tensor's memory is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Context {
+    /// Host memory.
+    #[default]
+    Cpu,
+    /// The memory of the CUDA device with this ordinal.
+    Cuda(u32),
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Context::Cpu => f.write_str("cpu"),
+            Context::Cuda(device) => write!(f, "cuda:{device}"),
+        }
+    }
+}
+
+/// A tensor to read from.
+///
+/// Slices, arrays and vectors convert to one. Such a view is *flat*: it stands for any shape with
+/// as many elements, until [`Tensor::with_shape`] gives it one.
+#[derive(Clone, Debug)]
+pub struct Tensor<'a> {
+    data: *mut u8,
+    dtype: DType,
+    context: Context,
+    flat: bool,
+    shape: SmallVec<[usize; 4]>,
+    /// In bytes. `None` for row-major order without gaps.
+    strides: Option<Box<[isize]>>,
+    memory: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: a `Tensor` is a shared borrow of plain numbers, and a `TensorMut` a unique one.
+unsafe impl Send for Tensor<'_> {}
+// SAFETY: nothing is written through a `&Tensor`.
+unsafe impl Sync for Tensor<'_> {}
+
+impl<'a> Tensor<'a> {
+    /// Views foreign memory. `strides` are in bytes; `None` means row-major without gaps.
+    ///
+    /// # Safety
+    ///
+    /// `strides`, if given, must be as long as `shape`. Every element that they reach from `data`
+    /// must stay readable on `context`, and unchanged by others, for `'a`.
+    pub unsafe fn from_raw(
+        data: *const u8,
+        dtype: DType,
+        context: Context,
+        shape: &[usize],
+        strides: Option<&[isize]>,
+    ) -> Tensor<'a> {
+        let strides = strides.filter(|strides| !is_row_major(shape, strides, dtype)).map(Box::from);
+        let (data, shape) = (data.cast_mut(), SmallVec::from_slice(shape));
+        Tensor { data, dtype, context, flat: false, shape, strides, memory: PhantomData }
+    }
+
+    fn flat(data: *mut u8, dtype: DType, len: usize) -> Tensor<'a> {
+        let (context, shape) = (Context::Cpu, smallvec![len]);
+        Tensor { data, dtype, context, flat: true, shape, strides: None, memory: PhantomData }
+    }
+
+    /// A flat view of the whole elements in `bytes`.
+    pub fn from_bytes(bytes: &'a [u8], dtype: DType) -> Tensor<'a> {
+        Tensor::flat(bytes.as_ptr().cast_mut(), dtype, bytes.len() / dtype.size())
+    }
+
+    /// The same elements in another shape; `None` if their number differs or the view has gaps.
+    pub fn with_shape(mut self, shape: &[usize]) -> Option<Tensor<'a>> {
+        let len = shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis))?;
+        (len == self.len() && self.strides.is_none()).then(|| {
+            (self.shape, self.flat) = (SmallVec::from_slice(shape), false);
+            self
+        })
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the elements are.
+    pub fn context(&self) -> Context {
+        self.context
+    }
+
+    /// The length of each axis. A flat view has one.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Whether this view stands for any shape with as many elements.
+    pub fn is_flat(&self) -> bool {
+        self.flat
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The address of the first element, on the tensor's context.
+    pub fn as_ptr(&self) -> *const u8 {
+        self.data
+    }
+
+    /// The elements' bytes, if they are in host memory, aligned and without gaps.
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        // SAFETY: `packed` found the bytes to be one run of the host memory that we borrow.
+        self.packed().map(|bytes| unsafe { &*bytes })
+    }
+
+    /// The elements, if they are `T`s that [`Tensor::as_bytes`] can give.
+    pub fn as_slice<T: Element + bytemuck::Pod>(&self) -> Option<&[T]> {
+        self.as_bytes().filter(|_| self.dtype == T::DTYPE).map(bytemuck::cast_slice)
+    }
+
+    /// Copies a host tensor's elements to `packed`, in row-major order.
+    #[doc(hidden)]
+    pub fn pack(&self, packed: &mut [u8]) {
+        self.for_each_run(|from, at| {
+            // SAFETY: a run lies in the host memory that we borrow, which `packed` cannot overlap.
+            unsafe { from.copy_to_nonoverlapping(packed[at.clone()].as_mut_ptr(), at.len()) }
+        });
+    }
+
+    fn packed(&self) -> Option<*mut [u8]> {
+        let size = self.dtype.size();
+        let data = if self.is_empty() { std::ptr::dangling_mut::<u64>().cast() } else { self.data };
+        let host = self.context == Context::Cpu || self.is_empty();
+        (host && self.strides.is_none() && data.addr().is_multiple_of(size))
+            .then(|| std::ptr::slice_from_raw_parts_mut(data, self.len() * size))
+    }
+
+    /// Calls `visit` with each gapless run's address and its place among the packed bytes.
+    fn for_each_run(&self, mut visit: impl FnMut(*mut u8, std::ops::Range<usize>)) {
+        assert_eq!(self.context, Context::Cpu, "only host tensors are walked");
+        let strides = self.strides.as_deref().unwrap_or(&[]);
+        let (mut outer, mut run) = (self.shape.len(), self.dtype.size());
+        while outer > 0 && strides.get(outer - 1).is_none_or(|&stride| stride == run as isize) {
+            outer -= 1;
+            run *= self.shape[outer];
+        }
+        let mut index: SmallVec<[usize; 8]> = smallvec![0; outer];
+        let mut address = self.data;
+        for start in (0..self.len() * self.dtype.size()).step_by(run.max(1)) {
+            visit(address, start..start + run);
+            for axis in (0..outer).rev() {
+                index[axis] += 1;
+                address = address.wrapping_offset(strides[axis]);
+                if index[axis] < self.shape[axis] {
+                    break;
+                }
+                let steps = std::mem::take(&mut index[axis]) as isize;
+                address = address.wrapping_offset(-strides[axis] * steps);
+            }
+        }
+    }
+}
+
+fn is_row_major(shape: &[usize], strides: &[isize], dtype: DType) -> bool {
+    let mut expected = dtype.size();
+    shape.contains(&0)
+        || shape.iter().zip(strides).rev().all(|(&len, &stride)| {
+            let matches = len == 1 || stride == expected as isize;
+            expected *= len;
+            matches
+        })
+}
+
+/// A tensor to write to. Mutable slices, arrays and vectors convert to a flat one.
+#[derive(Debug)]
+pub struct TensorMut<'a>(Tensor<'a>);
+
+impl<'a> TensorMut<'a> {
+    /// Views foreign memory. `strides` are in bytes; `None` means row-major without gaps.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Tensor::from_raw`], and the elements must be writable and not read by others. The
+    /// one exception: a call's output may be the very memory of that call's input.
+    pub unsafe fn from_raw(
+        data: *mut u8,
+        dtype: DType,
+        context: Context,
+        shape: &[usize],
+        strides: Option<&[isize]>,
+    ) -> TensorMut<'a> {
+        // SAFETY: our caller promises more than this asks.
+        TensorMut(unsafe { Tensor::from_raw(data, dtype, context, shape, strides) })
+    }
+
+    /// A flat view of the whole elements in `bytes`.
+    pub fn from_bytes(bytes: &'a mut [u8], dtype: DType) -> TensorMut<'a> {
+        TensorMut(Tensor::flat(bytes.as_mut_ptr(), dtype, bytes.len() / dtype.size()))
+    }
+
+    /// The same elements in another shape; `None` if their number differs or the view has gaps.
+    pub fn with_shape(self, shape: &[usize]) -> Option<TensorMut<'a>> {
+        self.0.with_shape(shape).map(TensorMut)
+    }
+
+    /// The elements, if they are `T`s in host memory, aligned and without gaps.
+    pub fn as_mut_slice<T: Element + bytemuck::Pod>(&mut self) -> Option<&mut [T]> {
+        let matches = self.0.dtype == T::DTYPE;
+        self.as_mut_bytes().filter(|_| matches).map(bytemuck::cast_slice_mut)
+    }
+
+    /// The elements' bytes. Whoever writes a `bool` tensor must leave only zeros and ones.
+    #[doc(hidden)]
+    pub fn as_mut_bytes(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: `packed` found the bytes to be one run of the host memory that only we borrow.
+        self.0.packed().map(|bytes| unsafe { &mut *bytes })
+    }
+
+    /// Copies row-major elements into a host tensor.
+    #[doc(hidden)]
+    pub fn unpack(&mut self, packed: &[u8]) {
+        self.0.for_each_run(|to, at| {
+            // SAFETY: a run lies in the host memory that only we borrow.
+            unsafe { to.copy_from_nonoverlapping(packed[at.clone()].as_ptr(), at.len()) }
+        });
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The length of each axis. A flat view has one.
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    /// A view to read from, for as long as this one is not written to.
+    pub fn as_tensor(&self) -> &Tensor<'_> {
+        &self.0
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for Tensor<'a> {
+    fn from(elements: &'a [T]) -> Tensor<'a> {
+        Tensor::flat(elements.as_ptr().cast_mut().cast(), T::DTYPE, elements.len())
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a [T; N]> for Tensor<'a> {
+    fn from(elements: &'a [T; N]) -> Tensor<'a> {
+        elements.as_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a Vec<T>> for Tensor<'a> {
+    fn from(elements: &'a Vec<T>) -> Tensor<'a> {
+        elements.deref().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for TensorMut<'a> {
+    fn from(elements: &'a mut [T]) -> TensorMut<'a> {
+        TensorMut(Tensor::flat(elements.as_mut_ptr().cast(), T::DTYPE, elements.len()))
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for TensorMut<'a> {
+    fn from(elements: &'a mut [T; N]) -> TensorMut<'a> {
+        elements.as_mut_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Vec<T>> for TensorMut<'a> {
+    fn from(elements: &'a mut Vec<T>) -> TensorMut<'a> {
+        elements.as_mut_slice().into()
+    }
+}
