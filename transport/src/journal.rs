@@ -1,0 +1,121 @@
+//! A sequence counter with a short memory of what each update touched.
+//!
+//! With a plain sequence lock, any update would spoil every read that overlaps it in time. Here a
+//! reader learns which ranges changed while it read, and repeats only what lay in them.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::sync::{AtomicU64, Ordering, fence};
+
+const REMEMBERED: u64 = if cfg!(loom) { 2 } else { 128 };
+
+/// Written by one thread, and read by any number. All zeros is a journal with no updates.
+#[derive(Debug)]
+#[repr(C)]
+pub(crate) struct Journal {
+    /// Twice the finished updates, plus one during an update.
+    sequence: AtomicU64,
+    ranges: [[AtomicU64; 2]; REMEMBERED as usize],
+}
+
+/// The byte ranges that were updated during a read.
+#[derive(Debug, Default)]
+pub struct Changes(SmallVec<[Range<usize>; 8]>);
+
+impl Changes {
+    fn everything() -> Changes {
+        Changes(std::iter::once(0..usize::MAX).collect())
+    }
+
+    /// Whether the whole read is good.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether what was read of `bytes` may be torn.
+    pub fn touch(&self, bytes: &Range<usize>) -> bool {
+        self.0.iter().any(|changed| changed.start < bytes.end && bytes.start < changed.end)
+    }
+
+    /// Joins neighbours, since a push's updates mostly follow one another through the table.
+    fn add(&mut self, range: Range<usize>) {
+        let full = self.0.len() == self.0.inline_size();
+        match self.0.last_mut() {
+            Some(last) if full || last.end == range.start => {
+                *last = last.start.min(range.start)..last.end.max(range.end);
+            }
+            _ => self.0.push(range),
+        }
+    }
+}
+
+impl Journal {
+    /// Runs `update`, which changes only `bytes`.
+    pub(crate) fn write<R>(&self, bytes: Range<usize>, update: impl FnOnce() -> R) -> R {
+        let before = self.sequence.load(Ordering::Relaxed);
+        let [start, end] = &self.ranges[(before / 2 % REMEMBERED) as usize];
+        // Release: pairs with the Acquire of a range in `read`. Whoever sees this entry overwritten
+        // also sees the sequence that says so.
+        start.store(bytes.start as u64, Ordering::Release);
+        end.store(bytes.end as u64, Ordering::Release);
+        // Release: pairs with the second load in `read`, and publishes the range.
+        self.sequence.store(before + 1, Ordering::Release);
+        // Pairs with the fence in `read`: whoever sees a changed byte sees the odd sequence.
+        fence(Ordering::Release);
+        let result = update();
+        // Release: pairs with the first load in `read`, and publishes the bytes.
+        self.sequence.store(before + 2, Ordering::Release);
+        result
+    }
+
+    /// Runs `copy`, and says what changed meanwhile.
+    pub(crate) fn read(&self, copy: impl FnOnce()) -> Changes {
+        let finished = self.sequence.load(Ordering::Acquire) / 2;
+        copy();
+        fence(Ordering::Acquire);
+        let begun = self.sequence.load(Ordering::Acquire).div_ceil(2);
+        let mut changes = Changes::default();
+        if begun == finished {
+            return changes;
+        }
+        for update in (finished..begun).take(REMEMBERED as usize) {
+            let [start, end] = &self.ranges[(update % REMEMBERED) as usize];
+            changes
+                .add(start.load(Ordering::Acquire) as usize..end.load(Ordering::Acquire) as usize);
+        }
+        let next = self.sequence.load(Ordering::Relaxed) / 2;
+        if next.wrapping_sub(finished) < REMEMBERED { changes } else { Changes::everything() }
+    }
+}
+
+#[cfg(all(test, loom))]
+mod model {
+    use loom::sync::Arc;
+
+    use super::*;
+
+    /// Two rows of two words. Three updates go once round the journal.
+    #[test]
+    fn a_row_that_no_change_touches_is_whole() {
+        loom::model(|| {
+            let ranges = Default::default();
+            let journal = Arc::new(Journal { sequence: AtomicU64::new(0), ranges });
+            let words: Arc<[AtomicU64; 4]> = Arc::default();
+            let shared = (journal.clone(), words.clone());
+            let writer = loom::thread::spawn(move || {
+                let (journal, words) = shared;
+                for (value, row) in [(1, 0..2), (2, 2..4), (3, 2..4)] {
+                    journal.write(row.clone(), || {
+                        words[row].iter().for_each(|word| word.store(value, Ordering::Relaxed));
+                    });
+                }
+            });
+            let mut row = [0; 2];
+            let changes = journal.read(|| row = [0, 1].map(|i| words[i].load(Ordering::Relaxed)));
+            assert!(changes.touch(&(0..2)) || row[0] == row[1], "torn: {row:?}");
+            writer.join().unwrap();
+        });
+    }
+}

@@ -1,0 +1,25 @@
+//! Pinned memory, rings, and the links that move bytes between processes.
+//!
+//! **Internal to Rowire.** Nothing here is stable; use the `rowire` crate.
+//!
+//! A transport is one folder that implements [`Link`] and passes `tests/conformance.rs`.
+
+mod budget;
+mod journal;
+mod link;
+mod memory;
+mod published;
+pub mod ring;
+pub mod shm;
+mod staging;
+mod sync;
+pub mod tcp;
+mod wait;
+
+pub use budget::{Budget, Grant};
+pub use journal::Changes;
+pub use link::{ALIGNMENT, Interest, Link, Sleep};
+pub use memory::{Memory, available_memory};
+pub use published::{Published, Reader};
+pub use staging::Staging;
+pub use wait::{Doorbell, Spinner, sleep};

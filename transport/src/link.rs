@@ -1,0 +1,100 @@
+//! What every transport offers.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use crate::Memory;
+
+/// In a link's rings, a byte's address and its offset in the stream agree modulo this. Data that
+/// is aligned in the stream is thus aligned in memory, and kernels can work on it where it lies.
+pub const ALIGNMENT: usize = 64;
+
+/// An ordered, reliable stream of bytes each way, through a ring at each end. No method blocks.
+///
+/// *Credit* is free space in the outgoing ring: a sender can never outrun its receiver by more
+/// than the link holds. A *completion* is the fall of [`Link::unsent`]. A peer that has gone is an
+/// error, but only after everything that it sent has been read.
+pub trait Link: Send {
+    /// The size of each ring: the most that can be reserved or peeked at once.
+    fn capacity(&self) -> usize;
+
+    /// `len` bytes of the outgoing ring to fill, or `None` for want of credit. Reserving again
+    /// without a commit gives the same place.
+    fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>>;
+
+    /// Appends the first `len` reserved bytes to the stream. The peer may not learn of them before
+    /// the next [`Link::flush`].
+    fn commit(&mut self, len: usize);
+
+    /// Appends `parts` to the stream, given the credit to reserve them all. A transport that can
+    /// send them from where they lie does so. They are the caller's again on return.
+    fn send_from(&mut self, parts: &[&[u8]]) -> io::Result<()> {
+        let len = parts.iter().map(|part| part.len()).sum();
+        let mut space = self.reserve(len)?.ok_or(io::ErrorKind::WouldBlock)?;
+        for part in parts {
+            let (place, rest) = space.split_at_mut(part.len());
+            place.copy_from_slice(part);
+            space = rest;
+        }
+        self.commit(len);
+        Ok(())
+    }
+
+    /// The next `len` bytes of the incoming stream, or `None` until all have arrived.
+    fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>>;
+
+    /// Consumes `len` peeked bytes, which returns their credit to the sender.
+    fn release(&mut self, len: usize);
+
+    /// Consumes as much of the incoming stream as has arrived and fits in `target`, bypassing the
+    /// ring if the transport can, and says how much that was.
+    fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize>;
+
+    /// Makes progress: passes on what was committed and released, and wakes the peer for it.
+    fn flush(&mut self) -> io::Result<()>;
+
+    /// The committed bytes that will not reach the peer without another [`Link::flush`].
+    fn unsent(&self) -> usize;
+
+    /// Offers memory that later transfers will use, for transports that must register it with a
+    /// device. They keep a share of it, so a registration never outlives its memory.
+    fn register(&mut self, _memory: &Arc<Memory>) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Prepares to sleep until more data or credit than was last seen, or the peer's end. `None`
+    /// means that it may have come already. Call [`Link::flush`] before, and [`Link::disarm`] after.
+    fn arm(&mut self, interest: Interest) -> Option<Sleep<'_>>;
+
+    /// Ends a sleep.
+    fn disarm(&mut self) {}
+}
+
+/// What a sleeper waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interest {
+    /// Incoming bytes.
+    pub data: bool,
+    /// Space in the outgoing ring.
+    pub credit: bool,
+}
+
+/// A descriptor to sleep on.
+#[derive(Clone, Copy, Debug)]
+pub struct Sleep<'a> {
+    pub(crate) fd: BorrowedFd<'a>,
+    pub(crate) readable: bool,
+    pub(crate) writable: bool,
+}
+
+impl<'a> Sleep<'a> {
+    /// Until `fd` is readable.
+    pub fn until_readable(fd: BorrowedFd<'a>) -> Sleep<'a> {
+        Sleep { fd, readable: true, writable: false }
+    }
+}
+
+pub(crate) fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed")
+}

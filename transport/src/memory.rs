@@ -1,0 +1,217 @@
+//! Mappings: private or shared, on huge pages and pinned where the system allows.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+const HUGE_PAGE: usize = 2 << 20;
+/// Linux 6.1's request for huge pages now, whatever the system's default for shared memory.
+const MADV_COLLAPSE: libc::c_int = 25;
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Whole pages of address space, unmapped on drop.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a `Mapping` only owns addresses. Its users decide who may touch them.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// At least `len` zeroed private bytes, starting on a huge page if they could fill one.
+    pub(crate) fn private(len: usize) -> io::Result<Mapping> {
+        let whole = Mapping::reserve(len)?;
+        // SAFETY: the range is the one just reserved, which nothing else uses.
+        unsafe {
+            mm::mprotect(
+                whole.at(0),
+                whole.len,
+                mm::MprotectFlags::READ | mm::MprotectFlags::WRITE,
+            )?
+        };
+        whole.advise(Advice::LinuxHugepage).ok();
+        Ok(whole)
+    }
+
+    /// At least `len` inaccessible addresses, to map files over.
+    pub(crate) fn reserve(len: usize) -> io::Result<Mapping> {
+        let too_large = || io::Error::from(io::ErrorKind::OutOfMemory);
+        let len = len.max(1).checked_next_multiple_of(page_size()).ok_or_else(too_large)?;
+        let slack = if len >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let padded = len.checked_add(slack).ok_or_else(too_large)?;
+        // SAFETY: the kernel picks a free range; of that range alone, the two ends are returned.
+        let start = unsafe {
+            let raw =
+                mm::mmap_anonymous(ptr::null_mut(), padded, ProtFlags::empty(), MapFlags::PRIVATE)?;
+            let head = raw.addr().next_multiple_of(slack.max(1)) - raw.addr();
+            for (offset, unused) in [(0, head), (head + len, slack - head)] {
+                if unused > 0 {
+                    mm::munmap(raw.byte_add(offset), unused)?;
+                }
+            }
+            raw.byte_add(head)
+        };
+        Ok(Mapping { start: NonNull::new(start.cast()).ok_or_else(too_large)?, len })
+    }
+
+    /// Maps `len` bytes of `file`, from `offset`, at our byte `at`.
+    pub(crate) fn map(
+        &mut self,
+        at: usize,
+        file: BorrowedFd<'_>,
+        offset: usize,
+        len: usize,
+        writable: bool,
+    ) -> io::Result<()> {
+        assert!(at + len <= self.len);
+        // A file that is or could become too short would turn our reads into SIGBUS.
+        let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        if !sealed || (fs::fstat(file)?.st_size as usize) < offset + len {
+            return Err(io::Error::other("the shared memory is too short or not sealed"));
+        }
+        let access = if writable { READ_WRITE } else { ProtFlags::READ };
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: the range is inside our own, and `&mut self` says that nobody is using it.
+        unsafe { mm::mmap(self.at(at), len, access, flags, file, offset as u64)? };
+        Ok(())
+    }
+
+    /// Backs a shared mapping with huge pages where it can. The kernel needs one small page of
+    /// each huge one to be present.
+    pub(crate) fn collapse(&self) {
+        for offset in (0..self.len / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
+            // SAFETY: the page is mapped and readable, and the advice leaves its contents alone.
+            let refused = unsafe {
+                self.at(offset).cast::<u8>().read_volatile();
+                libc::madvise(self.at(offset), HUGE_PAGE, MADV_COLLAPSE) != 0
+            };
+            if refused && io::Error::last_os_error().kind() == io::ErrorKind::InvalidInput {
+                return;
+            }
+        }
+    }
+
+    /// Allocates every page now, so that a shortage is an error here and not a signal later.
+    pub(crate) fn populate(&self) -> io::Result<()> {
+        match self.advise(Advice::LinuxPopulateWrite) {
+            // Before Linux 5.14, pages come on first touch.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Locks the pages in memory, and says whether the system allowed it.
+    pub(crate) fn pin(&self) -> bool {
+        // SAFETY: the range is ours, and locking leaves its contents alone.
+        unsafe { mm::mlock(self.at(0), self.len) }.is_ok()
+    }
+
+    fn advise(&self, advice: Advice) -> io::Result<()> {
+        // SAFETY: the range is ours, and no advice that we give discards data.
+        Ok(unsafe { mm::madvise(self.at(0), self.len, advice) }?)
+    }
+
+    fn at(&self, offset: usize) -> *mut libc::c_void {
+        self.as_ptr().wrapping_add(offset).cast()
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and every borrow of it has ended.
+        unsafe { mm::munmap(self.at(0), self.len) }.ok();
+    }
+}
+
+pub(crate) fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// A nameless file of `len` bytes in memory that cannot change size. It vanishes with the last
+/// process that holds it, and does not count against `/dev/shm`.
+pub(crate) fn shared_file(name: &str, len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+    Ok(file)
+}
+
+/// The bytes that the system could still give, if it says.
+pub fn available_memory() -> Option<usize> {
+    let info = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    line.trim().strip_suffix(" kB")?.parse::<usize>().ok()?.checked_mul(1024)
+}
+
+/// Refuses a large allocation that would end in the out-of-memory killer.
+pub(crate) fn check_room(len: usize) -> io::Result<()> {
+    match (len >= 16 * HUGE_PAGE).then(available_memory).flatten() {
+        Some(available) if available < len => Err(io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            format!("{len} bytes are needed and {available} are available"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Zeroed, page-aligned bytes of this process, on huge pages where they can be had.
+#[derive(Debug)]
+pub struct Memory {
+    mapping: Mapping,
+    len: usize,
+    pinned: bool,
+}
+
+impl Memory {
+    /// Memory that the system may page out.
+    pub fn new(len: usize) -> io::Result<Memory> {
+        check_room(len)?;
+        let mapping = Mapping::private(len)?;
+        mapping.populate()?;
+        Ok(Memory { mapping, len, pinned: false })
+    }
+
+    /// Memory that is locked in place, unless the locked-memory limit forbids it.
+    pub fn pinned(len: usize) -> io::Result<Memory> {
+        let memory = Memory::new(len)?;
+        Ok(Memory { pinned: memory.mapping.pin(), ..memory })
+    }
+
+    /// Whether the memory is locked in place.
+    pub fn is_pinned(&self) -> bool {
+        self.pinned
+    }
+
+    /// The first byte, for owners that lend the memory out by address.
+    pub fn as_raw(&self) -> *mut u8 {
+        self.mapping.as_ptr()
+    }
+}
+
+impl Deref for Memory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping is private, initialised and at least `len` long.
+        unsafe { std::slice::from_raw_parts(self.mapping.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Memory {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `&mut self` makes this the only borrow.
+        unsafe { std::slice::from_raw_parts_mut(self.mapping.as_ptr(), self.len) }
+    }
+}

@@ -1,0 +1,108 @@
+//! Memory that one thread writes and others read in place, without a lock.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::fs::SealFlags;
+
+use crate::journal::{Changes, Journal};
+use crate::memory::{Mapping, check_room, page_size, shared_file};
+
+/// `len` bytes, followed by their journal.
+#[derive(Debug)]
+struct Region {
+    mapping: Mapping,
+    len: usize,
+}
+
+impl Region {
+    fn journal_offset(len: usize) -> usize {
+        len.next_multiple_of(crate::ALIGNMENT)
+    }
+
+    fn size(len: usize) -> io::Result<usize> {
+        if len > isize::MAX as usize / 2 {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        Ok((Region::journal_offset(len) + size_of::<Journal>()).next_multiple_of(page_size()))
+    }
+
+    fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Region> {
+        let mut mapping = Mapping::reserve(Region::size(len)?)?;
+        mapping.map(0, file, 0, Region::size(len)?, writable)?;
+        mapping.collapse();
+        Ok(Region { mapping, len })
+    }
+
+    fn journal(&self) -> &Journal {
+        // SAFETY: the place is mapped and aligned, and a journal is atomics, valid with any bits.
+        // Readers only load from it, which is allowed on read-only pages on 64-bit targets.
+        unsafe { &*self.mapping.as_ptr().add(Region::journal_offset(self.len)).cast() }
+    }
+
+    fn bytes(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.mapping.as_ptr(), self.len)
+    }
+}
+
+/// The writer's end: zeroed bytes, on huge pages where they can be had.
+#[derive(Debug)]
+pub struct Published(Arc<Region>);
+
+impl Published {
+    /// Memory for readers in this process alone.
+    pub fn private(len: usize) -> io::Result<Published> {
+        check_room(len)?;
+        let mapping = Mapping::private(Region::size(len)?)?;
+        mapping.populate()?;
+        Ok(Published(Arc::new(Region { mapping, len })))
+    }
+
+    /// Memory, and a file by which other processes can read it but never write it.
+    pub fn shared(len: usize) -> io::Result<(Published, OwnedFd)> {
+        check_room(len)?;
+        let file = shared_file("rowire-table", Region::size(len)?)?;
+        let region = Region::map(file.as_fd(), len, true)?;
+        region.mapping.populate()?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
+        Ok((Published(Arc::new(region)), file))
+    }
+
+    /// The bytes.
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: only `update` writes, and it takes `&mut self`.
+        unsafe { &*self.0.bytes() }
+    }
+
+    /// Gives all the bytes to `update`, which must change only those in `changed`.
+    pub fn update<R>(&mut self, changed: Range<usize>, update: impl FnOnce(&mut [u8]) -> R) -> R {
+        // SAFETY: we are the only writer. Readers use nothing that they copied meanwhile.
+        self.0.journal().write(changed, || update(unsafe { &mut *self.0.bytes() }))
+    }
+
+    /// A reader in this process.
+    pub fn reader(&self) -> Reader {
+        Reader(self.0.clone())
+    }
+}
+
+/// A reader's end.
+#[derive(Clone, Debug)]
+pub struct Reader(Arc<Region>);
+
+impl Reader {
+    /// Maps the file of a [`Published::shared`] of `len` bytes.
+    pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Reader> {
+        Ok(Reader(Arc::new(Region::map(file, len, false)?)))
+    }
+
+    /// Lets `copy` copy from the bytes, and says which of them changed meanwhile. `copy` must not
+    /// act on what it reads, and what it read of the changed ones must be thrown away.
+    pub fn read(&self, copy: impl FnOnce(&[u8])) -> Changes {
+        // SAFETY: the bytes stay mapped, and any value is a valid byte. As with every sequence
+        // lock, a copy can race with the writer, and is then discarded unread.
+        self.0.journal().read(|| copy(unsafe { &*self.0.bytes() }))
+    }
+}

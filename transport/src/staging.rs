@@ -1,0 +1,65 @@
+//! A ring for one thread: the bytes between a link's user and its socket.
+
+use std::io;
+
+use crate::{ALIGNMENT, Memory};
+
+/// A queue of bytes in pinned memory. Rather than wrap, it moves its remainder to the front, so
+/// that a steady stream keeps to the same few cache-warm pages.
+#[derive(Debug)]
+pub struct Staging {
+    memory: Memory,
+    start: usize,
+    end: usize,
+}
+
+impl Staging {
+    /// A queue that holds `capacity` bytes.
+    pub fn new(capacity: usize) -> io::Result<Staging> {
+        Ok(Staging { memory: Memory::pinned(capacity + ALIGNMENT)?, start: 0, end: 0 })
+    }
+
+    /// The most that the queue holds.
+    pub fn capacity(&self) -> usize {
+        self.memory.len() - ALIGNMENT
+    }
+
+    /// The queued bytes.
+    pub fn bytes(&self) -> &[u8] {
+        &self.memory[self.start..self.end]
+    }
+
+    /// `len` bytes after the queued ones, if they fit.
+    pub fn space(&mut self, len: usize) -> Option<&mut [u8]> {
+        let queued = self.end - self.start;
+        if queued + len > self.capacity() {
+            return None;
+        }
+        // Moving a remainder is worth it when that is cheap beside the bytes about to come.
+        let front = self.start % ALIGNMENT;
+        if self.start > front && (queued <= len / 4 || self.end + len > self.memory.len()) {
+            self.memory.copy_within(self.start..self.end, front);
+            (self.start, self.end) = (front, front + queued);
+        }
+        Some(&mut self.memory[self.end..self.end + len])
+    }
+
+    /// Appends `len` bytes that were written to [`Staging::space`].
+    pub fn push(&mut self, len: usize) {
+        assert!(self.end + len <= self.memory.len());
+        self.end += len;
+    }
+
+    /// Removes `len` bytes from the front.
+    pub fn pop(&mut self, len: usize) {
+        assert!(self.start + len <= self.end);
+        self.start += len;
+    }
+
+    /// Accounts for `len` bytes of the stream that went past the empty queue.
+    pub fn skip(&mut self, len: usize) {
+        assert_eq!(self.start, self.end);
+        self.start = (self.start + len) % ALIGNMENT;
+        self.end = self.start;
+    }
+}

@@ -1,0 +1,144 @@
+//! Links over TCP, on IPv4 or IPv6.
+
+use std::io::{self, IoSlice};
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
+use smallvec::SmallVec;
+
+use crate::link::closed;
+use crate::{Interest, Link, Sleep, Staging};
+
+/// From this size on, saving a copy is worth a system call.
+const BYPASS: usize = 32 << 10;
+/// How much more than was asked for a read may take: many small frames, but little of a large one.
+const READ_AHEAD: usize = 8 << 10;
+
+/// One end of a TCP connection. Small writes gather in the ring and share a system call; large
+/// ones go to the socket from where they lie.
+#[derive(Debug)]
+pub struct TcpLink {
+    socket: TcpStream,
+    outgoing: Staging,
+    incoming: Staging,
+    /// The socket refused bytes, so staging more would only add a copy and delay urgent ones.
+    congested: bool,
+}
+
+impl TcpLink {
+    /// Takes over a connected socket, with rings of `capacity` bytes.
+    pub fn new(socket: TcpStream, capacity: usize) -> io::Result<TcpLink> {
+        socket.set_nodelay(true)?;
+        socket.set_nonblocking(true)?;
+        let (outgoing, incoming) = (Staging::new(capacity)?, Staging::new(capacity)?);
+        Ok(TcpLink { socket, outgoing, incoming, congested: false })
+    }
+
+    /// Writes the staged bytes and then `parts`, and says how much of `parts` the socket took.
+    fn write(&mut self, parts: &[&[u8]]) -> io::Result<usize> {
+        let staged = self.outgoing.bytes();
+        let slices: SmallVec<[IoSlice<'_>; 4]> =
+            [staged].iter().chain(parts).map(|part| IoSlice::new(part)).collect();
+        // NOSIGNAL: a host program need not ignore SIGPIPE.
+        let sent = match parts {
+            [] => net::send(&self.socket, staged, SendFlags::NOSIGNAL),
+            _ => {
+                let mut no_files = SendAncillaryBuffer::default();
+                net::sendmsg(&self.socket, &slices, &mut no_files, SendFlags::NOSIGNAL)
+            }
+        };
+        let sent = match sent {
+            Err(Errno::AGAIN | Errno::INTR) => 0,
+            other => other?,
+        };
+        self.congested = sent < slices.iter().map(|slice| slice.len()).sum();
+        drop(slices);
+        let of_staged = sent.min(staged.len());
+        self.outgoing.pop(of_staged);
+        if sent > of_staged {
+            self.outgoing.skip(sent - of_staged);
+        }
+        Ok(sent - of_staged)
+    }
+}
+
+fn read(socket: &TcpStream, target: &mut [u8]) -> io::Result<usize> {
+    match net::recv(socket, target, RecvFlags::empty()) {
+        Ok((0, _)) => Err(closed()),
+        Ok((len, _)) => Ok(len),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Link for TcpLink {
+    fn capacity(&self) -> usize {
+        self.outgoing.capacity()
+    }
+
+    fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>> {
+        Ok(if self.congested && len >= BYPASS { None } else { self.outgoing.space(len) })
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.outgoing.push(len);
+    }
+
+    fn send_from(&mut self, parts: &[&[u8]]) -> io::Result<()> {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        let mut sent = if len >= BYPASS { self.write(parts)? } else { 0 };
+        for part in parts {
+            let rest = &part[sent.min(part.len())..];
+            sent -= part.len() - rest.len();
+            self.outgoing.space(rest.len()).ok_or(io::ErrorKind::WouldBlock)?.copy_from_slice(rest);
+            self.outgoing.push(rest.len());
+        }
+        Ok(())
+    }
+
+    fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
+        let staged = self.incoming.bytes().len();
+        if staged < len {
+            let wanted = (len + READ_AHEAD).min(self.incoming.capacity()) - staged;
+            let space = self.incoming.space(wanted).ok_or(io::ErrorKind::InvalidInput)?;
+            let arrived = read(&self.socket, space)?;
+            self.incoming.push(arrived);
+        }
+        Ok(self.incoming.bytes().get(..len))
+    }
+
+    fn release(&mut self, len: usize) {
+        self.incoming.pop(len);
+    }
+
+    fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        let staged = self.incoming.bytes().len().min(target.len());
+        if staged > 0 || target.is_empty() {
+            target[..staged].copy_from_slice(&self.incoming.bytes()[..staged]);
+            self.incoming.pop(staged);
+            return Ok(staged);
+        }
+        let arrived = read(&self.socket, target)?;
+        self.incoming.skip(arrived);
+        Ok(arrived)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if self.unsent() > 0 {
+            self.write(&[])?;
+        }
+        Ok(())
+    }
+
+    fn unsent(&self) -> usize {
+        self.outgoing.bytes().len()
+    }
+
+    fn arm(&mut self, interest: Interest) -> Option<Sleep<'_>> {
+        let writable = self.unsent() > 0;
+        let has_credit = interest.credit && !writable;
+        (!has_credit).then(|| Sleep { fd: self.socket.as_fd(), readable: interest.data, writable })
+    }
+}
