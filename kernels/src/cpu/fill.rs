@@ -1,15 +1,13 @@
 //! Making initial values from a counter, so that any part of a table can be made alone.
 
-use bytemuck::cast_slice_mut;
-
 use super::number::{Stored, for_dtype};
-use super::vectorized;
+use super::{elements_mut, vectorized};
 use crate::{DType, Fill};
 
 /// Fills `values` with the elements that a table has from its `first` on.
 pub fn fill(dtype: DType, values: &mut [u8], first: u64, how: &Fill) {
     fn typed<T: Stored>(values: &mut [u8], first: u64, how: &Fill) {
-        let values: &mut [T] = cast_slice_mut(values);
+        let values: &mut [T] = elements_mut(values);
         match *how {
             Fill::Constant(value) => values.fill(T::from_f64(value)),
             Fill::Uniform { low, high, seed } => vectorized(

@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::vectorized;
+use super::{elements, vectorized};
 use crate::DType;
 
 /// Why a list of ids was refused. The value is spelled as the caller's type spells it.
@@ -27,11 +27,11 @@ pub enum BadId {
 /// Appends the ids in `bytes` to `list`, unless one of them is no row of a table of `rows`.
 pub fn read_ids(dtype: DType, bytes: &[u8], rows: u64, list: &mut Vec<u64>) -> Result<(), BadId> {
     match dtype {
-        // Sign extension makes a negative id larger than any table.
-        DType::I8 => integers(bytes, rows, list, |id: i8| id as u64),
-        DType::I16 => integers(bytes, rows, list, |id: i16| id as u64),
-        DType::I32 => integers(bytes, rows, list, |id: i32| id as u64),
-        DType::I64 => integers(bytes, rows, list, |id: i64| id as u64),
+        // A negative id becomes `u64::MAX`, which is a row of no table.
+        DType::I8 => integers(bytes, rows, list, |id: i8| id.max(-1) as u64),
+        DType::I16 => integers(bytes, rows, list, |id: i16| id.max(-1) as u64),
+        DType::I32 => integers(bytes, rows, list, |id: i32| id.max(-1) as u64),
+        DType::I64 => integers(bytes, rows, list, |id: i64| id.max(-1) as u64),
         DType::U8 => integers::<u8>(bytes, rows, list, u64::from),
         DType::U16 => integers::<u16>(bytes, rows, list, u64::from),
         DType::U32 => integers::<u32>(bytes, rows, list, u64::from),
@@ -50,7 +50,7 @@ fn integers<T: Pod + Display>(
     list: &mut Vec<u64>,
     widen: impl Fn(T) -> u64,
 ) -> Result<(), BadId> {
-    let (ids, before): (&[T], _) = (cast_slice(bytes), list.len());
+    let (ids, before): (&[T], _) = (elements(bytes), list.len());
     // The copy is what gets checked: `bytes` may be in a ring that another process can write.
     let valid = vectorized(
         #[inline(always)]
@@ -73,7 +73,7 @@ fn floats<T: Pod + Display + Into<f64>>(
     rows: u64,
     list: &mut Vec<u64>,
 ) -> Result<(), BadId> {
-    let (ids, limit): (&[T], u64) = (cast_slice(bytes), 1 << digits);
+    let (ids, limit): (&[T], u64) = (elements(bytes), 1 << digits);
     for &id in ids {
         let value: f64 = id.into();
         if value.fract() != 0.0 {

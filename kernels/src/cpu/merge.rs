@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-
 use super::number::{Stored, for_dtype};
-use super::{lookahead, prefetch, vectorized};
+use super::{elements, elements_mut, lookahead, prefetch, vectorized};
 use crate::DType;
 
 /// A list of ids, as its distinct ids in ascending order and the places where each stood.
 /// Reusing one reuses its memory.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Groups {
     ids: Vec<u64>,
     /// Places in the list, by id and then in list order.
@@ -19,6 +17,12 @@ pub struct Groups {
     starts: Vec<usize>,
     spare: Vec<u64>,
     counts: Vec<usize>,
+}
+
+impl Default for Groups {
+    fn default() -> Groups {
+        Groups { ids: vec![], places: vec![], starts: vec![0], spare: vec![], counts: vec![] }
+    }
 }
 
 impl Groups {
@@ -129,7 +133,7 @@ pub fn merge(
         places: &[u64],
         starts: &[usize],
     ) {
-        let sums: &mut [T::Sum] = cast_slice_mut(sums);
+        let sums: &mut [T::Sum] = elements_mut(sums);
         let ahead = lookahead(columns.len() * size_of::<T>());
         vectorized(
             #[inline(always)]
@@ -163,5 +167,5 @@ fn row<'a, T: Stored>(tensors: &[&'a [u8]], width: usize, place: u64) -> &'a [T]
         start -= tensors[tensor].len();
         tensor += 1;
     }
-    cast_slice(&tensors[tensor][start..][..width * size_of::<T>()])
+    elements(&tensors[tensor][start..][..width * size_of::<T>()])
 }

@@ -12,6 +12,7 @@ mod number;
 mod sum;
 mod update;
 
+use bytemuck::Pod;
 pub use copy::{Cache, copy, gather, scatter};
 pub use fill::fill;
 pub use ids::{BadId, read_ids};
@@ -28,6 +29,17 @@ pub use update::{Weights, step};
 ))]
 fn vectorized<R, F: FnOnce() -> R>(body: F) -> R {
     body()
+}
+
+/// `bytes` as `T`s. An empty slice may have any address, as `&[]` does.
+#[inline(always)]
+fn elements<T: Pod>(bytes: &[u8]) -> &[T] {
+    if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
+}
+
+#[inline(always)]
+fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
+    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }
 
 const CACHE_LINE: usize = 64;

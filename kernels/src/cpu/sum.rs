@@ -2,10 +2,8 @@
 //!
 //! `dtype` is always that of the values. Sums have the dtype `dtype.summed()`.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-
 use super::number::{Stored, for_dtype};
-use super::{lookahead, prefetch, vectorized};
+use super::{elements, elements_mut, lookahead, prefetch, vectorized};
 use crate::{DType, Pick};
 
 /// Sums `terms` from first to last, onto what `sums` holds if `onto` is set.
@@ -13,13 +11,13 @@ pub fn sum(dtype: DType, sums: &mut [u8], terms: &[&[u8]], onto: bool) {
     fn typed<T: Stored>(sums: &mut [u8], terms: &[&[u8]], onto: bool) {
         // A block stays in the first-level cache while every term passes through it.
         const BLOCK: usize = 2048;
-        let sums: &mut [T::Sum] = cast_slice_mut(sums);
+        let sums: &mut [T::Sum] = elements_mut(sums);
         vectorized(
             #[inline(always)]
             || {
                 for (block, sums) in sums.chunks_mut(BLOCK).enumerate() {
                     for (index, term) in terms.iter().enumerate() {
-                        let values = &cast_slice(term)[block * BLOCK..][..sums.len()];
+                        let values = &elements(term)[block * BLOCK..][..sums.len()];
                         if onto || index > 0 {
                             T::add_to(sums, values);
                         } else {
@@ -36,7 +34,7 @@ pub fn sum(dtype: DType, sums: &mut [u8], terms: &[&[u8]], onto: bool) {
 /// Adds packed `sums` to the `to` part of `values`.
 pub fn add(dtype: DType, values: &mut [u8], to: Pick<'_>, sums: &[u8]) {
     fn typed<T: Stored>(values: &mut [u8], to: Pick<'_>, sums: &[u8]) {
-        let (values, sums): (&mut [T], &[T::Sum]) = (cast_slice_mut(values), cast_slice(sums));
+        let (values, sums): (&mut [T], &[T::Sum]) = (elements_mut(values), elements(sums));
         let ahead = lookahead(to.width * size_of::<T>());
         vectorized(
             #[inline(always)]
@@ -57,7 +55,7 @@ pub fn add(dtype: DType, values: &mut [u8], to: Pick<'_>, sums: &[u8]) {
 /// the two are the same.
 pub fn narrow(dtype: DType, values: &mut [u8], to: Pick<'_>, sums: &[u8], from: Pick<'_>) {
     fn typed<T: Stored>(values: &mut [u8], to: Pick<'_>, sums: &[u8], from: Pick<'_>) {
-        let (values, sums): (&mut [T], &[T::Sum]) = (cast_slice_mut(values), cast_slice(sums));
+        let (values, sums): (&mut [T], &[T::Sum]) = (elements_mut(values), elements(sums));
         vectorized(
             #[inline(always)]
             || {
@@ -80,9 +78,9 @@ pub fn divide(dtype: DType, sums: &mut [u8], divisor: u32) {
         #[inline(always)]
         || match dtype {
             DType::F64 => {
-                cast_slice_mut(sums).iter_mut().for_each(|x: &mut f64| *x /= f64::from(divisor));
+                elements_mut(sums).iter_mut().for_each(|x: &mut f64| *x /= f64::from(divisor));
             }
-            _ => cast_slice_mut(sums).iter_mut().for_each(|x: &mut f32| *x /= divisor as f32),
+            _ => elements_mut(sums).iter_mut().for_each(|x: &mut f32| *x /= divisor as f32),
         },
     );
 }

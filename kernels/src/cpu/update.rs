@@ -2,9 +2,9 @@
 
 use std::ops::{Add, Div, Mul, Neg, Range, Sub};
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::Pod;
 
-use super::{lookahead, prefetch, vectorized};
+use super::{elements, elements_mut, lookahead, prefetch, vectorized};
 use crate::{DType, Method, Optimizer, Pick};
 
 /// What an optimizer changes. All three arrays have the gradients' dtype.
@@ -29,8 +29,8 @@ pub fn step(
     gradients: &[u8],
 ) {
     match dtype {
-        DType::F32 => typed::<f32>(optimizer, round, weights, at, cast_slice(gradients)),
-        DType::F64 => typed::<f64>(optimizer, round, weights, at, cast_slice(gradients)),
+        DType::F32 => typed::<f32>(optimizer, round, weights, at, elements(gradients)),
+        DType::F64 => typed::<f64>(optimizer, round, weights, at, elements(gradients)),
         other => unreachable!("optimizers work in float32 and float64, not {other}"),
     }
 }
@@ -44,7 +44,7 @@ fn typed<F: Float>(
 ) {
     let Weights { values, state: [first, second], width } = weights;
     let (w, m, v): (&mut [F], &mut [F], &mut [F]) =
-        (cast_slice_mut(values), cast_slice_mut(first), cast_slice_mut(second));
+        (elements_mut(values), elements_mut(first), elements_mut(second));
     let (lr, prepare) = (F::of(optimizer.lr), Prepare::new(optimizer));
     match optimizer.method {
         Method::Sgd { .. } if m.is_empty() => each_element([w], at, all, |[w], g| {
