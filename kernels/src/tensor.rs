@@ -153,6 +153,9 @@ impl<'a> Tensor<'a> {
 
     /// Calls `visit` with each gapless run's address and its place among the packed bytes.
     fn for_each_run(&self, mut visit: impl FnMut(*mut u8, std::ops::Range<usize>)) {
+        if self.is_empty() {
+            return;
+        }
         assert_eq!(self.context, Context::Cpu, "only host tensors are walked");
         let strides = self.strides.as_deref().unwrap_or(&[]);
         let (mut outer, mut run) = (self.shape.len(), self.dtype.size());
@@ -162,7 +165,7 @@ impl<'a> Tensor<'a> {
         }
         let mut index: SmallVec<[usize; 8]> = smallvec![0; outer];
         let mut address = self.data;
-        for start in (0..self.len() * self.dtype.size()).step_by(run.max(1)) {
+        for start in (0..self.len() * self.dtype.size()).step_by(run) {
             visit(address, start..start + run);
             for axis in (0..outer).rev() {
                 index[axis] += 1;
@@ -232,12 +235,16 @@ impl<'a> TensorMut<'a> {
         self.0.packed().map(|bytes| unsafe { &mut *bytes })
     }
 
-    /// Copies row-major elements into a host tensor.
+    /// Copies row-major elements into a host tensor. As a `bool`, any byte but zero is true.
     #[doc(hidden)]
     pub fn unpack(&mut self, packed: &[u8]) {
         self.0.for_each_run(|to, at| {
-            // SAFETY: a run lies in the host memory that only we borrow.
-            unsafe { to.copy_from_nonoverlapping(packed[at.clone()].as_ptr(), at.len()) }
+            // SAFETY: a run lies in the host memory that only we borrow, and bools stay valid.
+            let run = unsafe { std::slice::from_raw_parts_mut(to, at.len()) };
+            run.copy_from_slice(&packed[at]);
+            if self.0.dtype == DType::Bool {
+                run.iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
+            }
         });
     }
 
