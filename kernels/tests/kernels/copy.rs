@@ -1,0 +1,91 @@
+use fastrand::Rng;
+use proptest::prelude::*;
+use rowire_kernels::cpu::{self, Cache};
+use rowire_kernels::{Buffer, DType};
+
+use crate::scalar::{Part, decode, dtypes, parts, random, rngs};
+
+/// Copies between arrays that start `skew` elements past a cache line.
+fn check_copy(dtype: DType, to: &Part, from: &Part, cache: Cache, skew: usize, rng: &mut Rng) {
+    let (size, mut buffer) = (dtype.size(), Buffer::default());
+    let target = &mut buffer.resize((skew + to.table_len()) * size)[skew * size..];
+    let mut source = vec![0; from.table_len() * size];
+    rng.fill(target);
+    rng.fill(&mut source);
+
+    let mut expected = target.to_vec();
+    for (to, from) in to.places().into_iter().zip(from.places()) {
+        expected[to * size..][..size].copy_from_slice(&source[from * size..][..size]);
+    }
+    cpu::copy(dtype, target, to.pick(), &source, from.pick(), cache);
+    assert!(*target == expected, "{dtype}, {cache:?}, skew {skew}: {from:?} to {to:?}");
+}
+
+#[test]
+fn runs_of_every_width_are_copied_at_every_alignment() {
+    let rng = &mut Rng::with_seed(0);
+    for &dtype in DType::ALL {
+        // The specialised widths, their neighbours, and those from which a copy may stream.
+        for bytes in [1, 4, 8, 16, 24, 32, 48, 64, 128, 136, 144, 4096, 4107usize] {
+            let run = bytes.div_ceil(dtype.size());
+            let mut rows = |extent, width| {
+                let rows = (0..40).map(|_| rng.u64(..Part::TABLE_ROWS as u64)).collect();
+                Part { rows: Some(rows), extent, width }
+            };
+            let span = Part { rows: None, extent: 16..16 + 40 * run, width: run + 1 };
+            let sides = [span, rows(0..run, run), rows(2..2 + run, run + 3)];
+            for (to, from) in sides.iter().flat_map(|to| sides.iter().map(move |from| (to, from))) {
+                check_copy(dtype, to, from, Cache::Keep, rng.usize(..16), rng);
+                check_copy(dtype, to, from, Cache::Bypass, 0, rng);
+                check_copy(dtype, to, from, Cache::Bypass, rng.usize(..16) | 1, rng);
+            }
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_pick_describes_its_elements(part in parts()) {
+        let (pick, places) = (part.pick(), part.places());
+        prop_assert_eq!(&pick.runs().flatten().collect::<Vec<_>>(), &places);
+        prop_assert_eq!(pick.len(), places.len());
+        if let Some((&first, &last)) = places.iter().min().zip(places.iter().max()) {
+            prop_assert_eq!(pick.hull(), first..last + 1);
+        }
+    }
+
+    #[test]
+    fn gather_packs_in_request_order(dtype in dtypes(), part in parts(), mut rng in rngs()) {
+        let table = random(dtype, part.table_len(), &mut rng);
+        let mut packed = random(dtype, part.places().len(), &mut rng);
+        cpu::gather(dtype, &mut packed, &table, part.pick());
+
+        let table = decode(dtype, &table);
+        let expected: Vec<_> = part.places().into_iter().map(|at| table[at]).collect();
+        prop_assert_eq!(decode(dtype, &packed), expected);
+    }
+
+    #[test]
+    fn scatter_changes_only_its_part_and_the_last_repeat_wins(
+        dtype in dtypes(), part in parts(), mut rng in rngs(),
+    ) {
+        let mut table = random(dtype, part.table_len(), &mut rng);
+        let packed = random(dtype, part.places().len(), &mut rng);
+        let mut expected = decode(dtype, &table);
+        for (at, value) in part.places().into_iter().zip(decode(dtype, &packed)) {
+            expected[at] = value;
+        }
+        cpu::scatter(dtype, &mut table, part.pick(), &packed);
+        prop_assert_eq!(decode(dtype, &table), expected);
+    }
+
+    #[test]
+    fn bypassing_the_cache_changes_no_byte(
+        dtype in dtypes(), from in parts(), start in 0..20usize, skew in 0..64usize,
+        mut rng in rngs(),
+    ) {
+        let extent = start..start + from.places().len();
+        let to = Part { rows: None, width: extent.end / Part::TABLE_ROWS + 1, extent };
+        check_copy(dtype, &to, &from, Cache::Bypass, skew, &mut rng);
+    }
+}

@@ -1,0 +1,80 @@
+use proptest::prelude::*;
+use rowire_kernels::DType;
+use rowire_kernels::cpu::{self, BadId};
+
+use crate::scalar::{Scalar, decode, dtypes, encode};
+
+/// Reads `ids` onto a list that is not empty, and checks that a refusal leaves that list alone.
+fn read(dtype: DType, ids: &[Scalar], rows: u64) -> Result<Vec<u64>, BadId> {
+    let mut list = vec![7];
+    let result = cpu::read_ids(dtype, &encode(dtype, ids), rows, &mut list);
+    assert!(list[0] == 7 && (result.is_ok() || list.len() == 1));
+    result.map(|()| list.split_off(1))
+}
+
+fn refusal(dtype: DType, id: Scalar, rows: u64) -> String {
+    read(dtype, &[id], rows).unwrap_err().to_string()
+}
+
+fn numeric_dtypes() -> impl Strategy<Value = DType> {
+    dtypes().prop_filter("bools are no ids", |&dtype| dtype != DType::Bool)
+}
+
+proptest! {
+    #[test]
+    fn ids_pass_in_order_unless_one_is_out_of_range_and_the_first_such_is_named(
+        dtype in numeric_dtypes(), rows in 0..140u64,
+        ids in prop::collection::vec(prop_oneof![60 => 0..100i8, 1 => any::<i8>()], 0..80),
+    ) {
+        let scalar = |&id: &i8| match dtype.is_float() {
+            true => Scalar::Float(id.into()),
+            false => Scalar::Integer(id.into()),
+        };
+        let ids = decode(dtype, &encode(dtype, &Vec::from_iter(ids.iter().map(scalar))));
+        let check = |&id| {
+            let id = if let Scalar::Integer(id) = id { id } else { id.to_f64() as i128 };
+            let row = u64::try_from(id).ok().filter(|&row| row < rows);
+            row.ok_or(BadId::OutOfRange { id: id.to_string(), rows })
+        };
+        prop_assert_eq!(read(dtype, &ids, rows), ids.iter().map(check).collect());
+    }
+}
+
+#[test]
+fn a_negative_id_is_out_of_range_of_the_largest_table() {
+    for dtype in [DType::I8, DType::I16, DType::I32, DType::I64] {
+        for id in [-1, -1 << (8 * dtype.size() - 1)] {
+            let expected = BadId::OutOfRange { id: id.to_string(), rows: u64::MAX };
+            assert_eq!(read(dtype, &[Scalar::Integer(id)], u64::MAX), Err(expected));
+        }
+    }
+}
+
+#[test]
+fn floats_pass_only_when_whole_and_exact() {
+    for (dtype, digits) in [(DType::BF16, 8), (DType::F16, 11), (DType::F32, 24), (DType::F64, 53)]
+    {
+        let (limit, rows) = (1u64 << digits, 1 << 60);
+        let exact = [-0.0, (limit - 1) as f64].map(Scalar::Float);
+        assert_eq!(read(dtype, &exact, rows), Ok(vec![0, limit - 1]));
+        assert!(
+            refusal(dtype, Scalar::Float(limit as f64), rows).contains("may have been rounded")
+        );
+        for id in [1.5, -0.5, f64::NAN, f64::INFINITY] {
+            let expected = format!("row id {id} is not a whole number");
+            assert_eq!(refusal(dtype, Scalar::Float(id), rows), expected);
+        }
+    }
+}
+
+#[test]
+fn a_mask_of_bools_is_refused() {
+    assert_eq!(read(DType::Bool, &[Scalar::Integer(1)], 10), Err(BadId::Mask));
+}
+
+#[test]
+fn no_ids_pass_even_for_a_table_of_no_rows() {
+    for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::Bool) {
+        assert_eq!(cpu::read_ids(dtype, &[], 0, &mut Vec::new()), Ok(()));
+    }
+}

@@ -1,0 +1,10 @@
+//! Every kernel against a plain scalar version of itself.
+
+mod copy;
+mod fill;
+mod ids;
+mod merge;
+mod scalar;
+mod sum;
+mod tensor;
+mod update;

@@ -1,0 +1,94 @@
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use proptest::prelude::*;
+use rowire_kernels::cpu::{self, Groups};
+
+use crate::scalar::{decode, dtypes, random, rngs, subrange};
+
+/// Each distinct id in ascending order, with its places.
+fn grouped(list: &[u64]) -> Vec<(u64, Vec<u64>)> {
+    let mut groups = BTreeMap::<u64, Vec<u64>>::new();
+    list.iter().zip(0..).for_each(|(&id, place)| groups.entry(id).or_default().push(place));
+    groups.into_iter().collect()
+}
+
+fn contents(groups: &Groups) -> Vec<(u64, Vec<u64>)> {
+    let group = |(index, &id)| (id, groups.places(index..index + 1).to_vec());
+    groups.ids().iter().enumerate().map(group).collect()
+}
+
+/// Ids and their limit. Long lists take the radix sort, and huge limits the fallback.
+fn lists() -> impl Strategy<Value = (Vec<u64>, u64)> {
+    let len = prop_oneof![0..3usize, 0..100usize, 500..1100usize];
+    let limit = prop_oneof![(0..64u32).prop_map(|bits| 1 << bits), 1..5000u64, 1..=u64::MAX];
+    (len, limit, prop::bool::weighted(0.2), rngs()).prop_map(|(len, limit, sorted, mut rng)| {
+        let pool: Vec<_> = (0..len / 2).map(|_| rng.u64(..limit)).chain([0, limit - 1]).collect();
+        let mut list: Vec<_> = (0..len).map(|_| pool[rng.usize(..pool.len())]).collect();
+        if sorted {
+            list.sort();
+        }
+        (list, limit)
+    })
+}
+
+#[test]
+fn no_ids_make_no_groups() {
+    let mut built = Groups::default();
+    built.build(&[], 0);
+    for mut groups in [built, Groups::default()] {
+        groups.keep_last();
+        assert!(groups.ids().is_empty() && groups.places(0..0).is_empty());
+        cpu::merge(rowire_kernels::DType::F32, &mut [], &[], 4, 0..4, &groups, 0..0);
+    }
+}
+
+proptest! {
+    #[test]
+    fn groups_ascend_by_id_and_then_by_place_however_often_reused(
+        lists in prop::collection::vec(lists(), 1..4),
+    ) {
+        let mut groups = Groups::default();
+        for (list, limit) in lists {
+            groups.build(&list, limit);
+            prop_assert_eq!(contents(&groups), grouped(&list));
+        }
+    }
+
+    #[test]
+    fn keep_last_leaves_each_id_its_last_place((list, limit) in lists()) {
+        let mut groups = Groups::default();
+        groups.build(&list, limit);
+        groups.keep_last();
+        let last = |(id, places): (u64, Vec<u64>)| (id, places[places.len() - 1..].to_vec());
+        prop_assert_eq!(contents(&groups), Vec::from_iter(grouped(&list).into_iter().map(last)));
+    }
+
+    #[test]
+    fn merge_sums_repeats_in_list_order_across_tensors(
+        dtype in dtypes(), width in 0..100usize, whole: bool, mut rng in rngs(),
+        heights in prop::collection::vec(prop_oneof![Just(0), 1..40usize], 0..5),
+    ) {
+        let rng: &mut Rng = &mut rng;
+        let tensors: Vec<_> = heights.iter().map(|rows| random(dtype, rows * width, rng)).collect();
+        let list: Vec<_> = (0..heights.iter().sum()).map(|_: usize| rng.u64(..20)).collect();
+        let all = grouped(&list);
+        let which = if whole { 0..all.len() } else { subrange(all.len(), rng) };
+        let columns = if whole { 0..width } else { subrange(width, rng) };
+
+        let values: Vec<_> = tensors.iter().flat_map(|tensor| decode(dtype, tensor)).collect();
+        let mut expected = Vec::new();
+        for (_, places) in &all[which.clone()] {
+            for column in columns.clone() {
+                let terms = places.iter().map(|&place| values[place as usize * width + column]);
+                expected.extend(terms.reduce(|a, b| a.plus(b, dtype)));
+            }
+        }
+
+        let (mut groups, mut sums) = (Groups::default(), random(dtype.summed(), expected.len(), rng));
+        let tensors: Vec<&[u8]> = tensors.iter().map(|tensor| &tensor[..]).collect();
+        groups.build(&list, 20);
+        cpu::merge(dtype, &mut sums, &tensors, width, columns, &groups, which);
+        prop_assert_eq!(decode(dtype.summed(), &sums), expected);
+    }
+}

@@ -1,0 +1,151 @@
+use proptest::prelude::*;
+use rowire_kernels::cpu::{self, Weights};
+use rowire_kernels::{Buffer, DType, Method, Optimizer, Pick};
+
+use crate::scalar::{Part, decode_floats, encode_floats, parts, random, rngs, subrange};
+
+const DTYPES: [DType; 2] = [DType::F32, DType::F64];
+
+const METHODS: [Method; 6] = [
+    Method::Sgd { momentum: 0.0 },
+    Method::Sgd { momentum: 0.9 },
+    Method::Adagrad { eps: 1e-2, rowwise: false },
+    Method::Adagrad { eps: 1e-2, rowwise: true },
+    Method::Adam { beta1: 0.9, beta2: 0.99, eps: 1e-2, decoupled: false },
+    Method::Adam { beta1: 0.8, beta2: 0.999, eps: 1e-2, decoupled: true },
+];
+
+fn optimizers() -> impl Strategy<Value = Optimizer> {
+    let options = (
+        prop_oneof![Just(1.0), -2.0..2.0],
+        prop_oneof![Just(f64::INFINITY), 0.1..3.0],
+        prop_oneof![Just(0.0), 0.01..0.5],
+    );
+    (prop::sample::select(&METHODS[..]), 0.01..0.5, options).prop_map(
+        |(method, lr, (grad_scale, clip, weight_decay))| Optimizer {
+            method,
+            lr,
+            grad_scale,
+            clip,
+            weight_decay,
+        },
+    )
+}
+
+/// The published formulas, in `f64`.
+fn plain_step(optimizer: &Optimizer, t: u64, arrays: &mut [Vec<f64>; 3], at: &Part, all: &[f64]) {
+    let &Optimizer { method, lr, grad_scale, clip, weight_decay } = optimizer;
+    let ([w, m, v], places) = (arrays, at.places());
+    let decoupled = matches!(method, Method::Adam { decoupled: true, .. });
+    let (penalty, shrink) = if decoupled { (0.0, weight_decay) } else { (weight_decay, 0.0) };
+    let gradient = |(&i, g): (&usize, &f64)| (grad_scale * g).clamp(-clip, clip) + penalty * w[i];
+    let gradients: Vec<_> = places.iter().zip(all).map(gradient).collect();
+
+    if optimizer.is_rowwise() {
+        places.iter().zip(&gradients).for_each(|(i, g)| m[i / at.width] += g * g / at.width as f64);
+    }
+    for (i, g) in places.into_iter().zip(gradients) {
+        w[i] -= match method {
+            Method::Sgd { momentum: 0.0 } => lr * g,
+            Method::Sgd { momentum } => {
+                m[i] = momentum * m[i] + g;
+                lr * m[i]
+            }
+            Method::Adagrad { eps, rowwise: true } => lr * g / (m[i / at.width].sqrt() + eps),
+            Method::Adagrad { eps, rowwise: false } => {
+                m[i] += g * g;
+                lr * g / (m[i].sqrt() + eps)
+            }
+            Method::Adam { beta1, beta2, eps, .. } => {
+                m[i] = beta1 * m[i] + (1.0 - beta1) * g;
+                v[i] = beta2 * v[i] + (1.0 - beta2) * g * g;
+                let unbias = (1.0 - beta2.powf(t as f64)).sqrt() / (1.0 - beta1.powf(t as f64));
+                lr * shrink * w[i] + lr * unbias * m[i] / (v[i].sqrt() + eps)
+            }
+        };
+    }
+}
+
+fn weights(arrays: &mut [Buffer; 3], width: usize) -> Weights<'_> {
+    let [values, first, second] = arrays;
+    Weights { values, state: [first, second], width }
+}
+
+/// One step on a table of one row, from no state.
+fn first_step(dtype: DType, optimizer: &Optimizer, values: &[f64], gradients: &[f64]) -> Vec<f64> {
+    let [first, second] = optimizer.state_lens(1, values.len()).map(|len| vec![0.0; len]);
+    let mut arrays = [values, &first, &second].map(|array| encode_floats(dtype, array));
+    let (at, gradients) = (Pick::rows(&[0], values.len()), encode_floats(dtype, gradients));
+    cpu::step(dtype, optimizer, 1, weights(&mut arrays, values.len()), at, &gradients);
+    decode_floats(dtype, &arrays[0])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(1024))]
+
+    #[test]
+    fn a_step_follows_the_formula_and_changes_nothing_else(
+        dtype in prop::sample::select(&DTYPES[..]), optimizer in optimizers(), mut at in parts(),
+        round in prop_oneof![1..4u64, 1..1u64 << 40], mut rng in rngs(),
+    ) {
+        if let Some(rows) = &mut at.rows {
+            rows.sort();
+            rows.dedup();
+            rng.shuffle(rows);
+        }
+        if optimizer.is_rowwise() {
+            let rows = if at.rows.is_some() { 0..1 } else { subrange(Part::TABLE_ROWS, &mut rng) };
+            at.extent = rows.start * at.width..rows.end * at.width;
+        }
+        let state = |len| Vec::from_iter((0..len).map(|_| rng.f64() + 0.01));
+        let [first, second] = optimizer.state_lens(Part::TABLE_ROWS, at.width).map(state);
+        let values = random(dtype, at.table_len(), &mut rng);
+        let mut arrays = [values, encode_floats(dtype, &first), encode_floats(dtype, &second)];
+        let gradients = random(dtype, at.places().len(), &mut rng);
+
+        let before = arrays.each_ref().map(|array| decode_floats(dtype, array));
+        let mut expected = before.clone();
+        plain_step(&optimizer, round, &mut expected, &at, &decode_floats(dtype, &gradients));
+        cpu::step(dtype, &optimizer, round, weights(&mut arrays, at.width), at.pick(), &gradients);
+
+        let precision = if dtype == DType::F32 { 1e-5 } else { 1e-13 };
+        for ((array, expected), before) in arrays.iter().zip(expected).zip(before) {
+            for (i, found) in decode_floats(dtype, array).into_iter().enumerate() {
+                let tolerance = if expected[i] == before[i] { 0.0 } else { precision };
+                let error = (found - expected[i]).abs() / (1.0 + expected[i].abs());
+                prop_assert!(error <= tolerance, "element {i} is {found}, not {}", expected[i]);
+            }
+        }
+    }
+}
+
+#[test]
+fn clipping_bounds_an_infinity_but_keeps_a_nan() {
+    for (dtype, method) in DTYPES.into_iter().flat_map(|dtype| METHODS.map(|m| (dtype, m))) {
+        let optimizer = Optimizer { clip: 1.0, ..Optimizer::new(method, 0.1) };
+        // Nineteen elements are a vectorised block and a remainder.
+        let step = |gradient| first_step(dtype, &optimizer, &[1.0; 19], &[gradient; 19]);
+        assert!(step(f64::NAN).iter().all(|w| w.is_nan()), "{method:?}");
+        assert_eq!(step(f64::INFINITY), step(1.0), "{method:?}");
+        assert_eq!(step(f64::NEG_INFINITY), step(-1.0), "{method:?}");
+    }
+}
+
+#[test]
+fn an_infinite_weight_stays_infinite_without_decay() {
+    for method in METHODS {
+        let after = first_step(DType::F32, &Optimizer::new(method, 0.1), &[f64::INFINITY], &[1.0]);
+        assert_eq!(after, [f64::INFINITY], "{method:?}");
+    }
+}
+
+#[test]
+fn sgd_without_momentum_needs_no_state_but_keeps_any_up_to_date() {
+    let (dtype, sgd) = (DType::F32, Optimizer::new(Method::Sgd { momentum: 0.0 }, 0.5));
+    let [mut values, mut momentum, gradient] = [10.0, 7.0, 2.0].map(|x| encode_floats(dtype, &[x]));
+    for state in [&mut [][..], &mut momentum] {
+        let weights = Weights { values: &mut values, state: [state, &mut []], width: 1 };
+        cpu::step(dtype, &sgd, 1, weights, Pick::span(0..1), &gradient);
+    }
+    assert_eq!([values, momentum].map(|array| decode_floats(dtype, &array)), [[8.0], [2.0]]);
+}
