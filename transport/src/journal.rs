@@ -51,6 +51,19 @@ impl Changes {
     }
 }
 
+/// Ends an update, even one that panics: a sequence left odd would be even during later ones.
+struct Finish<'a> {
+    sequence: &'a AtomicU64,
+    value: u64,
+}
+
+impl Drop for Finish<'_> {
+    fn drop(&mut self) {
+        // Release: pairs with the first load in `read`, and publishes the bytes.
+        self.sequence.store(self.value, Ordering::Release);
+    }
+}
+
 impl Journal {
     /// Runs `update`, which changes only `bytes`.
     pub(crate) fn write<R>(&self, bytes: Range<usize>, update: impl FnOnce() -> R) -> R {
@@ -64,10 +77,8 @@ impl Journal {
         self.sequence.store(before + 1, Ordering::Release);
         // Pairs with the fence in `read`: whoever sees a changed byte sees the odd sequence.
         fence(Ordering::Release);
-        let result = update();
-        // Release: pairs with the first load in `read`, and publishes the bytes.
-        self.sequence.store(before + 2, Ordering::Release);
-        result
+        let _finish = Finish { sequence: &self.sequence, value: before + 2 };
+        update()
     }
 
     /// Runs `copy`, and says what changed meanwhile.
@@ -96,26 +107,35 @@ mod model {
 
     use super::*;
 
-    /// Two rows of two words. Three updates go once round the journal.
-    #[test]
-    fn a_row_that_no_change_touches_is_whole() {
-        loom::model(|| {
+    /// Reads the first of `rows`, each of two words, while a writer updates them in turn.
+    fn read_while_updating(rows: &'static [usize]) {
+        let words_of = |row: usize| 2 * row..2 * row + 2;
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(move || {
             let ranges = Default::default();
             let journal = Arc::new(Journal { sequence: AtomicU64::new(0), ranges });
             let words: Arc<[AtomicU64; 4]> = Arc::default();
             let shared = (journal.clone(), words.clone());
-            let writer = loom::thread::spawn(move || {
-                let (journal, words) = shared;
-                for (value, row) in [(1, 0..2), (2, 2..4), (3, 2..4)] {
-                    journal.write(row.clone(), || {
-                        words[row].iter().for_each(|word| word.store(value, Ordering::Relaxed));
-                    });
-                }
+            let reader = loom::thread::spawn(move || {
+                let ((journal, words), row, mut copy) = (shared, words_of(rows[0]), [0; 2]);
+                let load = |word: usize| words[row.start + word].load(Ordering::Relaxed);
+                let changes = journal.read(|| copy = [0, 1].map(load));
+                assert!(changes.touch(&row) || copy[0] == copy[1], "torn: {copy:?}");
             });
-            let mut row = [0; 2];
-            let changes = journal.read(|| row = [0, 1].map(|i| words[i].load(Ordering::Relaxed)));
-            assert!(changes.touch(&(0..2)) || row[0] == row[1], "torn: {row:?}");
-            writer.join().unwrap();
+            for (value, &row) in (1..).zip(rows) {
+                let store = |word: &AtomicU64| word.store(value, Ordering::Relaxed);
+                journal.write(words_of(row), || words[words_of(row)].iter().for_each(store));
+            }
+            reader.join().unwrap();
         });
+    }
+
+    /// The third update overwrites the first one's entry: its start hides a lower row, and its end
+    /// a higher one.
+    #[test]
+    fn a_row_that_no_change_touches_is_whole() {
+        read_while_updating(&[0, 1, 1]);
+        read_while_updating(&[1, 0, 0]);
     }
 }
