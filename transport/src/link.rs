@@ -20,7 +20,7 @@ pub trait Link: Send {
     fn capacity(&self) -> usize;
 
     /// `len` bytes of the outgoing ring to fill, or `None` for want of credit. Reserving again
-    /// without a commit gives the same place.
+    /// without a commit gives the same place in the stream, but may lose what was written there.
     fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>>;
 
     /// Appends the first `len` reserved bytes to the stream. The peer may not learn of them before
@@ -28,7 +28,8 @@ pub trait Link: Send {
     fn commit(&mut self, len: usize);
 
     /// Appends `parts` to the stream, given the credit to reserve them all. A transport that can
-    /// send them from where they lie does so. They are the caller's again on return.
+    /// send them from where they lie does so. They are the caller's again on return. If the ring
+    /// lacks the room, the error is `WouldBlock` and nothing is sent.
     fn send_from(&mut self, parts: &[&[u8]]) -> io::Result<()> {
         let len = parts.iter().map(|part| part.len()).sum();
         let mut space = self.reserve(len)?.ok_or(io::ErrorKind::WouldBlock)?;
@@ -41,7 +42,9 @@ pub trait Link: Send {
         Ok(())
     }
 
-    /// The next `len` bytes of the incoming stream, or `None` until all have arrived.
+    /// The next `len` bytes of the incoming stream, or `None` until all have arrived. More than
+    /// the capacity is an error. Peeked bytes hold their credit, so a reader that waits for part
+    /// of a reservation which cannot fit beside them waits for ever.
     fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>>;
 
     /// Consumes `len` peeked bytes, which returns their credit to the sender.
@@ -93,6 +96,15 @@ impl<'a> Sleep<'a> {
     pub fn until_readable(fd: BorrowedFd<'a>) -> Sleep<'a> {
         Sleep { fd, readable: true, writable: false }
     }
+}
+
+/// Refuses a peek that no wait could satisfy.
+pub(crate) fn check_peek(len: usize, capacity: usize) -> io::Result<()> {
+    if len <= capacity {
+        return Ok(());
+    }
+    let why = format!("cannot peek at {len} bytes of a ring of {capacity}");
+    Err(io::Error::new(io::ErrorKind::InvalidInput, why))
 }
 
 pub(crate) fn closed() -> io::Error {

@@ -16,7 +16,8 @@ pub struct Staging {
 impl Staging {
     /// A queue that holds `capacity` bytes.
     pub fn new(capacity: usize) -> io::Result<Staging> {
-        Ok(Staging { memory: Memory::pinned(capacity + ALIGNMENT)?, start: 0, end: 0 })
+        let memory = Memory::pinned(capacity.saturating_add(ALIGNMENT))?;
+        Ok(Staging { memory, start: 0, end: 0 })
     }
 
     /// The most that the queue holds.
@@ -32,7 +33,7 @@ impl Staging {
     /// `len` bytes after the queued ones, if they fit.
     pub fn space(&mut self, len: usize) -> Option<&mut [u8]> {
         let queued = self.end - self.start;
-        if queued + len > self.capacity() {
+        if len > self.capacity() - queued {
             return None;
         }
         // Moving a remainder is worth it when that is cheap beside the bytes about to come.
@@ -46,7 +47,7 @@ impl Staging {
 
     /// Appends `len` bytes that were written to [`Staging::space`].
     pub fn push(&mut self, len: usize) {
-        assert!(self.end + len <= self.memory.len());
+        assert!(self.end + len <= self.memory.len().min(self.start + self.capacity()));
         self.end += len;
     }
 

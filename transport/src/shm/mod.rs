@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 pub use socket::{check_user, connect, listen, receive_file, send_file};
 
-use crate::link::closed;
+use crate::link::{check_peek, closed};
 use crate::memory::{Mapping, page_size, shared_file};
 use crate::ring::{Consumer, Counters, Producer};
 use crate::{Interest, Link, Sleep};
@@ -60,9 +60,18 @@ impl Ring {
     }
 }
 
+/// The capacity may be the peer's word, so it is bounded before any arithmetic.
+fn check_capacity(capacity: usize) -> io::Result<()> {
+    if capacity.is_power_of_two() && (page_size()..=1 << 30).contains(&capacity) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("a shared ring cannot have {capacity} bytes")))
+}
+
 impl ShmLink {
     /// Makes rings of `capacity` bytes, and hands them to the peer's [`ShmLink::accept`].
     pub fn offer(socket: UnixStream, capacity: usize) -> io::Result<ShmLink> {
+        check_capacity(capacity)?;
         let file = shared_file("rowire-rings", 2 * (page_size() + capacity))?;
         send_file(&socket, file.as_fd())?;
         ShmLink::new(socket, file.as_fd(), capacity, 0)
@@ -70,6 +79,7 @@ impl ShmLink {
 
     /// Waits for the rings of the peer's [`ShmLink::offer`].
     pub fn accept(socket: UnixStream, capacity: usize) -> io::Result<ShmLink> {
+        check_capacity(capacity)?;
         let file = receive_file(&socket)?;
         ShmLink::new(socket, file.as_fd(), capacity, 1)
     }
@@ -80,9 +90,6 @@ impl ShmLink {
         capacity: usize,
         side: usize,
     ) -> io::Result<ShmLink> {
-        if !capacity.is_power_of_two() || capacity < page_size() {
-            return Err(io::Error::other(format!("a shared ring cannot have {capacity} bytes")));
-        }
         socket.set_nonblocking(true)?;
         Ok(ShmLink {
             outgoing: Ring::map(file, side, capacity)?,
@@ -97,9 +104,9 @@ impl ShmLink {
     /// The unread bytes, if there are at least `len`.
     fn unread(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
         match self.consumer.available(self.incoming.counters(), len)? {
-            // SAFETY: the span is mapped, and the peer leaves it alone until we release it. A peer
-            // that does not can change these bytes, but nothing else.
             (offset, unread) if unread >= len => {
+                // SAFETY: the span is mapped, and the peer leaves it alone until we release it. A
+                // peer that does not can change these bytes, but nothing else.
                 Ok(Some(unsafe { &*self.incoming.span(offset, unread) }))
             }
             _ if self.peer_gone => Err(closed()),
@@ -127,6 +134,7 @@ impl Link for ShmLink {
     }
 
     fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
+        check_peek(len, self.capacity())?;
         Ok(self.unread(len)?.map(|bytes| &bytes[..len]))
     }
 

@@ -11,6 +11,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
+use crate::link::closed;
+
 /// Listens under an abstract name: one that is no file, ends with its process, and is seen only
 /// in its own network namespace.
 pub fn listen(name: &str) -> io::Result<UnixListener> {
@@ -49,7 +51,7 @@ pub fn send_file(socket: &UnixStream, file: BorrowedFd<'_>) -> io::Result<()> {
 pub fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    rustix::io::retry_on_intr(|| {
+    let received = rustix::io::retry_on_intr(|| {
         net::recvmsg(
             socket,
             &mut [IoSliceMut::new(&mut [0])],
@@ -57,6 +59,9 @@ pub fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
             RecvFlags::CMSG_CLOEXEC,
         )
     })?;
+    if received.bytes == 0 {
+        return Err(closed());
+    }
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 use smallvec::SmallVec;
 
-use crate::link::closed;
+use crate::link::{check_peek, closed};
 use crate::{Interest, Link, Sleep, Staging};
 
 /// From this size on, saving a copy is worth a system call.
@@ -88,6 +88,10 @@ impl Link for TcpLink {
 
     fn send_from(&mut self, parts: &[&[u8]]) -> io::Result<()> {
         let len: usize = parts.iter().map(|part| part.len()).sum();
+        if len > self.capacity() - self.unsent() {
+            // Whatever the socket leaves must fit in the ring, or half a message would be sent.
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
         let mut sent = if len >= BYPASS { self.write(parts)? } else { 0 };
         for part in parts {
             let rest = &part[sent.min(part.len())..];
@@ -101,6 +105,7 @@ impl Link for TcpLink {
     fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
         let staged = self.incoming.bytes().len();
         if staged < len {
+            check_peek(len, self.capacity())?;
             let wanted = (len + READ_AHEAD).min(self.incoming.capacity()) - staged;
             let space = self.incoming.space(wanted).ok_or(io::ErrorKind::InvalidInput)?;
             let arrived = read(&self.socket, space)?;
