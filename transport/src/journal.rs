@@ -73,7 +73,8 @@ impl Journal {
         // also sees the sequence that says so.
         start.store(bytes.start as u64, Ordering::Release);
         end.store(bytes.end as u64, Ordering::Release);
-        // Release: pairs with the second load in `read`, and publishes the range.
+        // Release: pairs with the first two loads in `read`, and publishes the range and the bytes
+        // of earlier updates.
         self.sequence.store(before + 1, Ordering::Release);
         // Pairs with the fence in `read`: whoever sees a changed byte sees the odd sequence.
         fence(Ordering::Release);
@@ -86,6 +87,8 @@ impl Journal {
         let finished = self.sequence.load(Ordering::Acquire) / 2;
         copy();
         fence(Ordering::Acquire);
+        // The fence already shows the range of any update whose bytes we saw. Acquire only spares
+        // us the stale ranges of others, which would be false alarms.
         let begun = self.sequence.load(Ordering::Acquire).div_ceil(2);
         let mut changes = Changes::default();
         if begun == finished {
