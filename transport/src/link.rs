@@ -47,6 +47,9 @@ pub trait Link: Send {
     /// of a reservation which cannot fit beside them waits for ever.
     fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>>;
 
+    /// The unread bytes that are known to have arrived, without a look for more.
+    fn arrived(&self) -> usize;
+
     /// Consumes `len` peeked bytes, which returns their credit to the sender.
     fn release(&mut self, len: usize);
 

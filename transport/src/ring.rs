@@ -155,7 +155,8 @@ impl Consumer {
         Ok((self.0.offset(), self.unread()))
     }
 
-    fn unread(&self) -> usize {
+    /// The unread bytes that it knows of.
+    pub fn unread(&self) -> usize {
         (self.0.other - self.0.own) as usize
     }
 

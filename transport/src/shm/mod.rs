@@ -138,6 +138,10 @@ impl Link for ShmLink {
         Ok(self.unread(len)?.map(|bytes| &bytes[..len]))
     }
 
+    fn arrived(&self) -> usize {
+        self.consumer.unread()
+    }
+
     fn release(&mut self, len: usize) {
         self.consumer.release(self.incoming.counters(), len);
     }

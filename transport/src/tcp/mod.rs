@@ -114,6 +114,10 @@ impl Link for TcpLink {
         Ok(self.incoming.bytes().get(..len))
     }
 
+    fn arrived(&self) -> usize {
+        self.incoming.bytes().len()
+    }
+
     fn release(&mut self, len: usize) {
         self.incoming.pop(len);
     }

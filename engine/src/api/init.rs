@@ -1,0 +1,203 @@
+//! Describing and making a table.
+
+use std::hash::BuildHasher;
+
+use rowire_kernels::{DType, Fill, Tensor, cpu};
+
+use super::{Store, Table, Update};
+use crate::error::{Result, bail};
+use crate::protocol::control::{Outcome, Purpose};
+use crate::protocol::coordinator::check_book;
+use crate::protocol::key::Key;
+use crate::protocol::table::{Source, Spread, TableSpec};
+use crate::worker::loan::{packed, packed_copy};
+
+/// How a table's rows are spread over the servers.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub enum Partition<'a> {
+    /// A small table goes whole to the least loaded lane, and a large one is split by range.
+    #[default]
+    Auto,
+    /// Equal ranges of rows, in the order of the servers.
+    Range,
+    /// By a hash of the row id, which spreads hot ranges of rows.
+    Hash,
+    /// A partition book: each row's server, as numbers of any type.
+    Book(Tensor<'a>),
+}
+
+/// What an update rule is given of a round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// The sum.
+    #[default]
+    Sum,
+    /// The sum, divided by the number of workers.
+    Mean,
+}
+
+/// A table to make; see [`Store::init`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Init<'a> {
+    value: Option<Tensor<'a>>,
+    shape: Vec<usize>,
+    dtype: DType,
+    fill: Option<Fill>,
+    update: Option<Update>,
+    reduce: Reduce,
+    partition: Partition<'a>,
+    exist_ok: bool,
+}
+
+impl<'a> Init<'a> {
+    /// A table that the servers fill: with zeros, unless [`Init::fill`] says otherwise.
+    pub fn zeros(shape: &[usize], dtype: DType) -> Init<'a> {
+        let (value, fill, update, reduce, partition) = Default::default();
+        Init {
+            value,
+            shape: shape.to_vec(),
+            dtype,
+            fill,
+            update,
+            reduce,
+            partition,
+            exist_ok: false,
+        }
+    }
+
+    /// A table with the shape and dtype of `value`, and rank 0's elements.
+    pub fn value(value: impl Into<Tensor<'a>>) -> Init<'a> {
+        let value = value.into();
+        Init { value: Some(value.clone()), ..Init::zeros(value.shape(), value.dtype()) }
+    }
+
+    /// The table's shape, for a value that is a flat slice.
+    pub fn shape(self, shape: &[usize]) -> Init<'a> {
+        Init { shape: shape.to_vec(), ..self }
+    }
+
+    /// What the servers fill the table with.
+    pub fn fill(self, fill: Fill) -> Init<'a> {
+        Init { fill: Some(fill), ..self }
+    }
+
+    /// The update rule. Without it, the table follows the store's optimizer, or else assigns.
+    pub fn update(self, update: impl Into<Update>) -> Init<'a> {
+        Init { update: Some(update.into()), ..self }
+    }
+
+    /// Whether the rule gets a round's sum or its mean.
+    pub fn reduce(self, reduce: Reduce) -> Init<'a> {
+        Init { reduce, ..self }
+    }
+
+    /// Where the rows go.
+    pub fn partition(self, partition: Partition<'a>) -> Init<'a> {
+        Init { partition, ..self }
+    }
+
+    /// Accepts a table of this key, shape and dtype that exists, and leaves it as it is.
+    pub fn exist_ok(self, exist_ok: bool) -> Init<'a> {
+        Init { exist_ok, ..self }
+    }
+}
+
+impl Store {
+    /// Makes a table. Every worker calls it, with the same arguments, and it is a barrier.
+    ///
+    /// ```
+    /// # use rowire::*;
+    /// # let store = create(Kind::Local, &Config::default())?;
+    /// let bias = store.init("bias", Init::value(&[0.5f32, 1.5]))?;
+    /// let fill = Fill::Uniform { low: -0.1, high: 0.1, seed: 1 };
+    /// let words = store.init(7, Init::zeros(&[50_000, 64], DType::F16).fill(fill).update(Adagrad::new(0.05)))?;
+    /// assert_eq!((bias.shape(), words.len()), (&[2][..], 50_000));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn init(&self, key: impl Into<Key>, init: Init<'_>) -> Result<Table> {
+        let key = key.into();
+        self.make(&key, &init).map_err(|error| error.within(format_args!("init of {key}")))?;
+        self.table(key)
+    }
+
+    fn make(&self, key: &Key, init: &Init<'_>) -> Result<()> {
+        let (spec, book) = self.specify(key, init)?;
+        let leads = self.rank().is_none_or(|rank| rank == 0);
+        let purpose = Purpose::Init { spec, exist_ok: init.exist_ok, book: book.filter(|_| leads) };
+        if self.session.meet(purpose)? == Outcome::Done {
+            return Ok(());
+        }
+        if let Some(value) = init.value.clone().filter(|_| leads)
+            && let Err(error) = self.table(key).and_then(|table| table.write(value))
+        {
+            self.session.withdraw();
+            return Err(error);
+        }
+        self.session.meet(Purpose::Publish).map(drop)
+    }
+
+    fn specify(&self, key: &Key, init: &Init<'_>) -> Result<(TableSpec, Option<Vec<u16>>)> {
+        let source = match (&init.value, init.fill) {
+            (Some(_), Some(_)) => bail!(Invalid, "give a value or a fill, not both"),
+            (Some(_), None) => Source::Value,
+            (None, fill) => Source::Fill(fill.unwrap_or(Fill::Constant(0.0))),
+        };
+        let (spread, book) = match &init.partition {
+            Partition::Auto => (Spread::Auto, None),
+            Partition::Range => (Spread::Range, None),
+            Partition::Hash => (Spread::Hash, None),
+            Partition::Book(book) => {
+                let book = read_book(book)?;
+                (Spread::Book { hash: rustc_hash::FxBuildHasher.hash_one(&book) }, Some(book))
+            }
+        };
+        let rule = init
+            .update
+            .clone()
+            .map_or_else(|| self.session.default_rule(init.dtype), |update| update.0);
+        let (own_rule, mean) = (init.update.is_some(), init.reduce == Reduce::Mean);
+        let spec = TableSpec {
+            key: key.clone(),
+            dtype: init.dtype,
+            shape: init.shape.clone(),
+            source,
+            rule,
+            own_rule,
+            mean,
+            spread,
+        };
+        spec.check()?;
+        if let Some(value) = &init.value {
+            super::call::check_tensor(&spec, value, None, "the value")?;
+        }
+        if let Some(book) = &book {
+            check_book(book, spec.rows(), self.num_servers() as usize)?;
+        }
+        Ok((spec, book))
+    }
+}
+
+fn read_book(book: &Tensor<'_>) -> Result<Vec<u16>> {
+    let (copy, mut servers, mut block) =
+        (packed_copy(book, true)?, Vec::with_capacity(book.len()), Vec::new());
+    for entries in packed(book, &copy).chunks(1 << 16) {
+        block.clear();
+        match cpu::read_ids(book.dtype(), entries, u16::MAX.into(), &mut block) {
+            Ok(()) => servers.extend(block.iter().map(|&server| server as u16)),
+            Err(cpu::BadId::Mask) => {
+                bail!(DType, "the partition book must hold server ids, not bools")
+            }
+            Err(
+                cpu::BadId::OutOfRange { id, .. }
+                | cpu::BadId::Fraction { id }
+                | cpu::BadId::Inexact { id, .. },
+            ) => {
+                bail!(Invalid, "the partition book holds {id}, which is no server's id")
+            }
+        }
+    }
+    Ok(servers)
+}

@@ -1,0 +1,23 @@
+//! The public face: checks every argument, and turns calls into ops and meetings.
+
+mod call;
+mod init;
+mod local;
+mod pinned;
+mod server;
+mod session;
+mod start;
+mod store;
+mod submit;
+mod table;
+mod update;
+
+pub use call::Call;
+pub use init::{Init, Partition, Reduce};
+pub use pinned::Pinned;
+pub use server::{Server, Shard, serve};
+pub use start::{connect, create};
+pub use store::{LinkInfo, Store};
+pub use submit::Pending;
+pub use table::Table;
+pub use update::{Adagrad, Adam, Optimizer, Sgd, Update};

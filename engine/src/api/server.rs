@@ -1,0 +1,150 @@
+//! Running a server.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+
+use rowire_kernels::cpu::{self, Groups};
+use rowire_kernels::{Buffer, Tensor};
+
+use super::Update;
+use crate::cluster::host::Host;
+use crate::config::Config;
+use crate::error::{Result, bail};
+use crate::protocol::control::ShardSpec;
+use crate::protocol::key::Key;
+use crate::protocol::table::Shape;
+use crate::server::build::Brought;
+use crate::worker::loan::{packed, packed_copy};
+
+/// Runs a server until its job ends. The error, if any, is why the job failed.
+pub fn serve(config: &Config) -> Result<()> {
+    Server::bind(config)?.run()
+}
+
+/// Rows of a table that a server brings itself, so that no worker need make the table.
+#[derive(Clone, Debug)]
+pub struct Shard<'a> {
+    key: Key,
+    values: Tensor<'a>,
+    ids: Tensor<'a>,
+    update: Option<Update>,
+}
+
+impl<'a> Shard<'a> {
+    /// `values` has one row for each of `ids`, which are ids in the whole table. Between them, the
+    /// servers must bring every row once. The values are copied.
+    pub fn new(
+        key: impl Into<Key>,
+        values: impl Into<Tensor<'a>>,
+        ids: impl Into<Tensor<'a>>,
+    ) -> Shard<'a> {
+        Shard { key: key.into(), values: values.into(), ids: ids.into(), update: None }
+    }
+
+    /// The table's update rule, on which all its servers must agree.
+    pub fn update(self, update: impl Into<Update>) -> Shard<'a> {
+        Shard { update: Some(update.into()), ..self }
+    }
+
+    /// Its description, its rows by ascending id, and a copy of its values if they have gaps.
+    fn prepare(&self) -> Result<(ShardSpec, Groups, Option<Buffer>)> {
+        let (mut ids, mut groups, limit) = (Vec::new(), Groups::default(), u32::MAX.into());
+        let copy = packed_copy(&self.ids, true)?;
+        match cpu::read_ids(self.ids.dtype(), packed(&self.ids, &copy), limit, &mut ids) {
+            Ok(()) => {}
+            Err(cpu::BadId::OutOfRange { id, .. }) => {
+                bail!(RowId, "row id {id} is not between 0 and {limit}")
+            }
+            Err(bad) => bail!(RowId, "{bad}"),
+        }
+        let row_shape = match self.values.shape() {
+            [rows, row_shape @ ..] if *rows == ids.len() => row_shape.to_vec(),
+            [len] if self.values.is_flat() && len.is_multiple_of(ids.len()) => {
+                vec![len / ids.len()]
+            }
+            shape => bail!(
+                Shape,
+                "there are {} ids, but the values have shape {}",
+                ids.len(),
+                Shape(shape)
+            ),
+        };
+        groups.build(&ids, limit);
+        if let Some(repeat) =
+            (0..groups.ids().len()).find(|&group| groups.places(group..group + 1).len() > 1)
+        {
+            bail!(RowId, "row {} is brought twice", groups.ids()[repeat]);
+        }
+        let rule = self.update.clone().map(|update| update.0);
+        let spec =
+            ShardSpec { key: self.key.clone(), dtype: self.values.dtype(), row_shape, rule, ids };
+        Ok((spec, groups, packed_copy(&self.values, true)?))
+    }
+}
+
+/// A server that is listening, and has not yet joined its job.
+///
+/// ```
+/// use rowire::{Config, Kind, Server, Shard};
+///
+/// let job = Config::default().workers(1).servers(1);
+/// let server = Server::bind(&job.clone().root("127.0.0.1:0").server_id(0))?;
+/// let job = job.root(server.address().to_string());
+/// let serving = std::thread::spawn(|| server.run_with(&[Shard::new("x", &[7u8, 5], &[1, 0])]));
+///
+/// let store = rowire::create(Kind::DistAsync, &job)?;
+/// let mut x = [0u8; 2];
+/// store.table("x")?.pull(&mut x)?;
+/// assert_eq!(x, [5, 7]);
+/// store.close()?;
+/// serving.join().unwrap()?;
+/// # Ok::<(), rowire::Error>(())
+/// ```
+pub struct Server(Host);
+
+impl Server {
+    /// Listens. Server 0 does so at `root`, where port 0 picks a free one; others first wait for it.
+    pub fn bind(config: &Config) -> Result<Server> {
+        config.check()?;
+        let only = (config.servers == Some(1)).then_some(0);
+        Host::open(&Config { server_id: config.server_id.or(only), ..config.clone() }).map(Server)
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.0.address
+    }
+
+    /// Serves until the job ends. The error, if any, is why the job failed.
+    pub fn run(self) -> Result<()> {
+        self.run_with(&[])
+    }
+
+    /// [`Server::run`], bringing rows of its own.
+    pub fn run_with(self, shards: &[Shard<'_>]) -> Result<()> {
+        let prepared = shards.iter().map(|shard| {
+            shard.prepare().map_err(|e| e.within(format_args!("the shard of {}", shard.key)))
+        });
+        let (specs, rest): (Vec<_>, Vec<_>) = prepared
+            .map(|done| done.map(|(spec, groups, copy)| (spec, (groups, copy))))
+            .collect::<Result<_>>()?;
+        let mut brought = BTreeMap::new();
+        for (shard, (groups, copy)) in shards.iter().zip(&rest) {
+            let rows = Brought {
+                values: packed(&shard.values, copy),
+                order: groups.places(0..groups.ids().len()),
+            };
+            if brought.insert(shard.key.clone(), rows).is_some() {
+                bail!(Invalid, "a server may bring only one shard of {}", shard.key);
+            }
+        }
+        self.0.run(specs, &brought)
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Server").field(&self.address()).finish()
+    }
+}

@@ -1,0 +1,277 @@
+//! What all handles of one store share.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex};
+
+use rowire_kernels::DType;
+use rustc_hash::FxHashMap;
+
+use super::start::Embedded;
+use super::submit::Ops;
+use super::{LinkInfo, Table};
+use crate::cluster::dialer::Dialer;
+use crate::config::{Kind, Transport};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::lock;
+use crate::protocol::control::{Outcome, Purpose};
+use crate::protocol::key::Key;
+use crate::protocol::placement::Home;
+use crate::protocol::table::Rule;
+use crate::server::lane::Lane;
+use crate::server::updater::Updaters;
+use crate::worker::catalog::Catalog;
+use crate::worker::driver::Driver;
+use crate::worker::op::{Action, Op};
+use crate::worker::queue::{Queue, Remote, TableState};
+use crate::worker::scheduler::Mail;
+
+#[derive(Debug)]
+pub(super) struct Identity {
+    pub kind: Option<Kind>,
+    pub rank: Option<u32>,
+    pub workers: u32,
+    pub servers: u32,
+    /// Rounds are shared with other workers.
+    pub shared: bool,
+}
+
+/// The way to the lanes.
+pub(super) enum Reach {
+    /// Route 0 leads to it.
+    Local(Arc<Mutex<Lane>>),
+    /// With the number of the route to each lane that has been called.
+    Remote(Dialer, FxHashMap<Home, (usize, LinkInfo)>),
+    Closed,
+}
+
+pub(super) struct Session {
+    pub identity: Identity,
+    pub driver: Arc<Driver>,
+    /// A local store's.
+    pub updaters: Option<Updaters>,
+    catalog: Arc<Catalog>,
+    reach: Mutex<Reach>,
+    embedded: Mutex<Option<Embedded>>,
+    /// The rules of later tables that are given none: for floats, and for the rest.
+    default_rules: Mutex<(Rule, Rule)>,
+    may_push: AtomicBool,
+    closed: AtomicBool,
+    process: u32,
+}
+
+impl Session {
+    pub fn new(
+        identity: Identity,
+        driver: Arc<Driver>,
+        catalog: Arc<Catalog>,
+        reach: Reach,
+        updaters: Option<Updaters>,
+        embedded: Option<Embedded>,
+    ) -> Arc<Session> {
+        Arc::new(Session {
+            may_push: identity.rank.is_some().into(),
+            identity,
+            driver,
+            updaters,
+            catalog,
+            reach: reach.into(),
+            embedded: embedded.into(),
+            default_rules: Mutex::default(),
+            closed: false.into(),
+            process: std::process::id(),
+        })
+    }
+
+    /// A forked child has none of our threads, and must leave its parent's links alone.
+    pub fn check_process(&self) -> Result<()> {
+        if std::process::id() != self.process {
+            bail!(
+                Closed,
+                "the store belongs to the process that this one was forked from; connect as a guest"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn meet(&self, purpose: Purpose) -> Result<Outcome> {
+        self.check_process()?;
+        self.driver.meet(Some(purpose))
+    }
+
+    /// Tells the coordinator that the table being made will not get its value.
+    pub fn withdraw(&self) {
+        self.driver.post(Mail::Withdraw);
+    }
+
+    pub fn check_may_push(&self) -> Result<()> {
+        if !self.may_push.load(Relaxed) {
+            self.meet(Purpose::MayPush)?;
+            self.may_push.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Workers make every change to the catalog together, but a guest may be behind.
+    fn catch_up(&self) -> Result<()> {
+        self.check_process()?;
+        self.identity.rank.map_or_else(|| self.meet(Purpose::CatchUp).map(drop), |_| Ok(()))
+    }
+
+    pub fn keys(&self) -> Result<Vec<Key>> {
+        self.catch_up().map(|()| self.catalog.keys())
+    }
+
+    pub fn find(&self, key: &Key) -> Result<Arc<TableState>> {
+        self.check_process()?;
+        if let Some(table) = self.catalog.get(key) {
+            return Ok(table);
+        }
+        self.catch_up()?;
+        self.catalog
+            .get(key)
+            .map_or_else(|| bail!(UnknownKey, "there is no table {key}; init it first"), Ok)
+    }
+
+    /// Finds a table, and on first use opens the links to its lanes and maps what can be mapped.
+    pub fn table(&self, key: &Key) -> Result<Arc<TableState>> {
+        let table = self.find(key)?;
+        if table.open.load(Acquire) {
+            return Ok(table);
+        }
+        self.driver.check_caller()?;
+        let (mut reach, info) = (lock(&self.reach), &table.info);
+        if !table.open.load(Relaxed) {
+            let slices =
+                info.placement.homes().iter().enumerate().map(|(slice, &home)| match &mut *reach {
+                    Reach::Local(lane) => Ok(Remote::new(0, lock(lane).reader(info.id))),
+                    Reach::Remote(dialer, routes) => {
+                        let (route, link) = self.route(dialer, routes, home)?;
+                        Ok(Remote::new(
+                            route,
+                            (link.transport == Transport::Shm)
+                                .then(|| dialer.map(info, slice))
+                                .flatten(),
+                        ))
+                    }
+                    Reach::Closed => bail!(Closed, "the store is closed"),
+                });
+            let slices = slices.collect::<Result<_>>()?;
+            self.driver.post(Mail::Open(Queue::new(table.clone(), slices, self.identity.shared)));
+            // Release: whoever sees this posts their ops after the queue.
+            table.open.store(true, Release);
+        }
+        Ok(table)
+    }
+
+    fn route(
+        &self,
+        dialer: &Dialer,
+        routes: &mut FxHashMap<Home, (usize, LinkInfo)>,
+        home: Home,
+    ) -> Result<(usize, LinkInfo)> {
+        if !routes.contains_key(&home) {
+            let (route, link) = dialer.link(home)?;
+            self.driver.post(Mail::Route(route));
+            routes.insert(home, (routes.len(), link));
+        }
+        Ok(routes[&home].clone())
+    }
+
+    pub fn links(&self) -> Result<Vec<LinkInfo>> {
+        self.check_process()?;
+        match &mut *lock(&self.reach) {
+            Reach::Local(_) => Ok(Vec::new()),
+            Reach::Closed => bail!(Closed, "the store is closed"),
+            Reach::Remote(dialer, routes) => {
+                let first_lanes = (0..self.identity.servers).map(|server| Home { server, lane: 0 });
+                first_lanes.map(|home| Ok(self.route(dialer, routes, home)?.1)).collect()
+            }
+        }
+    }
+
+    pub fn default_rule(&self, dtype: DType) -> Rule {
+        let (floats, others) = &*lock(&self.default_rules);
+        if dtype.is_float() { floats } else { others }.clone()
+    }
+
+    pub fn set_default_rule(&self, rule: Rule) {
+        let (floats, others) = &mut *lock(&self.default_rules);
+        if !matches!(rule, Rule::Optimizer(_)) {
+            others.clone_from(&rule);
+        }
+        *floats = rule;
+    }
+
+    pub fn set_rule(&self, tables: &[Table], rule: &Rule) -> Result<()> {
+        self.check_process()?;
+        let op = |table: &Table| {
+            let mut op = Op::new(
+                table.state.clone(),
+                self.driver.plan(),
+                Some(Action::SetRule(rule.clone())),
+                0,
+            );
+            op.plan.none(&table.state.info);
+            rule.check(table.dtype()).map_err(|error| error.within(op.describe())).map(|()| op)
+        };
+        let ops: Ops = tables.iter().map(op).collect::<Result<_>>()?;
+        self.check_may_push()?;
+        self.driver.run(ops.into_iter())?;
+        tables.iter().for_each(|table| lock(&table.state.rule).clone_from(rule));
+        Ok(())
+    }
+
+    pub fn close(&self) -> Result<()> {
+        if self.check_process().is_err() {
+            return Ok(());
+        }
+        self.driver.check_caller()?;
+        if self.closed.swap(true, Relaxed) {
+            return Ok(());
+        }
+        let left = match self.driver.meet(None) {
+            // A guest's job may end before the guest does.
+            Err(error) if error.kind() == ErrorKind::Closed => Ok(()),
+            other => other.map(drop),
+        };
+        let gave_up = left.as_ref().is_err_and(|error| {
+            matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout)
+        });
+        let served = self.release().filter(|_| !gave_up).map_or(Ok(()), Embedded::finish);
+        left.and(served)
+    }
+
+    pub fn abort(&self, why: &str) {
+        if self.check_process().is_ok() && !self.closed.swap(true, Relaxed) {
+            self.driver.post(Mail::Fail(Error::new(ErrorKind::Interrupted, why)));
+            // A meeting after the failure returns once the coordinator has been told.
+            self.driver.meet(None).ok();
+            self.release();
+        }
+    }
+
+    /// Frees all but the embedded server, which it returns.
+    fn release(&self) -> Option<Embedded> {
+        self.driver.stop();
+        let _reach = std::mem::replace(&mut *lock(&self.reach), Reach::Closed);
+        lock(&self.embedded).take()
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.check_process().is_err() {
+            // Dropping these would stop the parent's server, or wait for threads that are not here.
+            std::mem::forget((
+                self.driver.clone(),
+                self.embedded.get_mut().ok().and_then(Option::take),
+            ));
+        } else if std::thread::panicking() {
+            self.abort("its thread panicked");
+        } else if let Err(error) = self.close() {
+            tracing::warn!("close: {error}");
+            self.abort("its store was dropped from inside a call");
+        }
+    }
+}

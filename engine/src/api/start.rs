@@ -1,0 +1,174 @@
+//! Joining a job, as a worker or as a guest.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+
+use super::Store;
+use super::session::{Identity, Reach, Session};
+use crate::cluster::dialer::Dialer;
+use crate::cluster::host::Host;
+use crate::cluster::line::Line;
+use crate::cluster::spawn;
+use crate::config::{Config, Kind, Patience, Transport};
+use crate::error::{Result, bail};
+use crate::protocol::control::{Join, Mode, Notice, Part, Seat};
+use crate::worker::catalog::Catalog;
+use crate::worker::driver::{Control, Driver};
+
+/// Makes a local store, or joins a job as a worker.
+///
+/// A `Dist*` store finds its job at `root`. With `servers` unset or 0, each worker embeds a
+/// server. With no `root` at all, it is the only worker of a job in its own process.
+pub fn create(kind: Kind, config: &Config) -> Result<Store> {
+    config.check()?;
+    let sync = match kind {
+        Kind::Local | Kind::Device => {
+            return Ok(Store { session: super::local::open(kind, config)? });
+        }
+        Kind::DistSync => true,
+        Kind::DistAsync => false,
+    };
+    let mut config = config.clone();
+    if config.root.is_none() {
+        if config.workers.is_some_and(|workers| workers != 1)
+            || config.servers.is_some_and(|servers| servers > 0)
+        {
+            bail!(Config, "a job of several processes needs root, the host:port of server 0");
+        }
+        tracing::info!(
+            "no launcher and no root: running as one worker, with a server in this process"
+        );
+        config = config.root("127.0.0.1:0").workers(1);
+    }
+    let embedded = config
+        .servers
+        .is_none_or(|servers| servers == 0)
+        .then(|| Embedded::start(&mut config))
+        .transpose()?;
+    let mode = Mode { sync, deterministic: config.deterministic };
+    join(Some((kind, mode)), &config, embedded)
+}
+
+/// Joins a job as a guest: with no rank, outside rounds and barriers, and free to come and go.
+///
+/// Guests pull and write. They also push, unless the job is sync. Where the job has no workers,
+/// they may also make and delete tables, and shut the servers down.
+pub fn connect(config: &Config) -> Result<Store> {
+    config.check()?;
+    join(None, config, None)
+}
+
+fn join(
+    worker: Option<(Kind, Mode)>,
+    config: &Config,
+    embedded: Option<Embedded>,
+) -> Result<Store> {
+    let Some(root) = &config.root else {
+        bail!(Config, "a guest needs root, the host:port of server 0")
+    };
+    let mut line = Line::open(root, config)?;
+    let join = match worker {
+        Some((_, mode)) => Join {
+            workers: config.workers,
+            servers: config.servers,
+            part: Part::Worker { rank: config.rank, mode },
+        },
+        None => Join { workers: None, servers: None, part: Part::Guest { job: None } },
+    };
+    let welcome = line.join(join, &config.patience)?;
+    let catalog = Arc::<Catalog>::default();
+    let driver = Driver::new(config.patience.clone(), |driver| {
+        welcome.tables.into_iter().for_each(|table| catalog.deliver(Notice::Create(table), driver));
+        let (listener, catalog, driver) = (line.clone(), catalog.clone(), driver.clone());
+        spawn("control", move || listen(&listener, &catalog, &driver))?;
+        Ok(Box::new(line.clone()))
+    })?;
+    let seat = worker
+        .zip(welcome.rank)
+        .and_then(|((_, mode), rank)| Seat::of(rank, welcome.workers, mode));
+    let (kind, servers) = (worker.map(|(kind, _)| kind), welcome.servers.len() as u32);
+    let identity = Identity {
+        kind,
+        rank: welcome.rank,
+        workers: welcome.workers,
+        servers,
+        shared: seat.is_some(),
+    };
+    let reach =
+        Reach::Remote(Dialer::new(welcome.servers, &line, seat, config), Default::default());
+    let store = Store { session: Session::new(identity, driver, catalog, reach, None, embedded) };
+    // A forced transport that cannot be had is an error now, not at some later call.
+    if config.transport == Transport::Shm {
+        store.links().inspect_err(|error| store.abort(&error.to_string()))?;
+    }
+    Ok(store)
+}
+
+fn listen(line: &Line, catalog: &Catalog, driver: &Driver) {
+    loop {
+        let notice = line.receive();
+        let last = matches!(notice, Notice::Ended(_));
+        catalog.deliver(notice, driver);
+        if last {
+            return;
+        }
+    }
+}
+
+/// A server on a thread of a worker's process. Dropping it stops the server at once.
+pub(super) struct Embedded {
+    line: Line,
+    ended: Receiver<Result<()>>,
+    patience: Patience,
+}
+
+impl Embedded {
+    /// Starts the server whose id is the worker's rank, and points `config` at its job.
+    fn start(config: &mut Config) -> Result<Embedded> {
+        let Some(workers @ 1..) = config.workers else {
+            bail!(Config, "set workers, and also servers if they are separate processes");
+        };
+        let Some(rank) = config.rank.or((workers == 1).then_some(0)) else {
+            bail!(
+                Config,
+                "a worker that embeds a server needs its rank; for separate servers, set servers"
+            );
+        };
+        config.servers = Some(workers);
+        let mut host = Host::open(&config.clone().server_id(rank))?;
+        // Only the worker's own threads may be interrupted.
+        host.ignore_interrupts();
+        config.root = Some(host.line.remote.to_string());
+        let (line, (report, ended)) = (host.line.clone(), mpsc::channel());
+        spawn("server", move || report.send(host.run(Vec::new(), &BTreeMap::new())))?;
+        Ok(Embedded { line, ended, patience: config.patience.endless() })
+    }
+
+    /// Serves until every worker has left.
+    pub fn finish(self) -> Result<()> {
+        let mut wait = self.patience.begin();
+        loop {
+            match self.ended.recv_timeout(wait.until_next_check()) {
+                Ok(result) => return result,
+                Err(RecvTimeoutError::Disconnected) => {
+                    bail!(Server, "the embedded server panicked")
+                }
+                Err(RecvTimeoutError::Timeout) if wait.check()? => {
+                    tracing::info!(
+                        "this worker has left, and its server stays until the others have"
+                    );
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        }
+    }
+}
+
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        self.line.hang_up();
+        // Its port is free once it has reported. Only an updater that never returns takes long.
+        self.ended.recv_timeout(std::time::Duration::from_secs(2)).ok();
+    }
+}

@@ -1,0 +1,201 @@
+//! The handle of a store.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::session::Session;
+use super::{Call, Optimizer, Pending, Table};
+use crate::config::{Kind, Transport};
+use crate::error::{Result, bail};
+use crate::lock;
+use crate::protocol::control::Purpose;
+use crate::protocol::key::Key;
+use crate::protocol::table::Rule;
+use crate::server::updater::{Rows, Updater, UpdaterResult};
+
+/// A worker's or a guest's way into a job. Cheap to clone, and usable from many threads.
+///
+/// It closes when its last clone, [`Table`] and [`Pending`] are dropped, but only
+/// [`Store::close`] reports what went wrong.
+#[derive(Clone)]
+pub struct Store {
+    pub(super) session: Arc<Session>,
+}
+
+/// How a store reaches one server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkInfo {
+    /// The server's id.
+    pub server: u32,
+    /// Where it listens, as `host:port`.
+    pub address: String,
+    /// The transport in use.
+    pub transport: Transport,
+    /// The RDMA device in use, if any.
+    pub nic: Option<String>,
+    /// Whether the NIC reaches GPU memory directly.
+    pub gpudirect: bool,
+    /// Why this transport was chosen.
+    pub why: String,
+}
+
+impl Store {
+    /// The kind that was asked for. A guest has none.
+    pub fn kind(&self) -> Option<Kind> {
+        self.session.identity.kind
+    }
+
+    /// This worker's rank. A guest has none.
+    pub fn rank(&self) -> Option<u32> {
+        self.session.identity.rank
+    }
+
+    /// The number of workers in the job.
+    pub fn num_workers(&self) -> u32 {
+        self.session.identity.workers
+    }
+
+    /// The number of servers in the job. A local store counts as one.
+    pub fn num_servers(&self) -> u32 {
+        self.session.identity.servers
+    }
+
+    /// The keys of all tables, sorted.
+    pub fn keys(&self) -> Result<Vec<Key>> {
+        self.session.keys()
+    }
+
+    /// The table with this key.
+    pub fn table(&self, key: impl Into<Key>) -> Result<Table> {
+        Ok(Table { state: self.session.table(&key.into())?, session: self.session.clone() })
+    }
+
+    /// One record for each server. A local store has none.
+    pub fn links(&self) -> Result<Vec<LinkInfo>> {
+        self.session.links()
+    }
+
+    /// Makes calls on several tables as one pipelined exchange. If one is bad, none is made.
+    pub fn run<'a>(&self, calls: impl IntoIterator<Item = Call<'a>>) -> Result<()> {
+        self.session.run(calls)
+    }
+
+    /// [`Store::run`] in the background, on tensors that `describe` borrows from `buffers`.
+    pub fn start<B: Send + 'static>(
+        &self,
+        buffers: B,
+        describe: impl for<'a> FnOnce(&'a mut B) -> Vec<Call<'a>>,
+    ) -> Result<Pending<B>> {
+        self.session.start(buffers, |buffers| describe(buffers).into())
+    }
+
+    /// Waits for all workers. On return, every write and every complete round that any of them
+    /// issued before it is visible to all.
+    pub fn barrier(&self) -> Result<()> {
+        self.session.meet(Purpose::Barrier).map(drop).map_err(|error| error.within("barrier"))
+    }
+
+    /// Removes a table and frees its memory. Every worker calls it, and it is a barrier.
+    pub fn delete(&self, key: impl Into<Key>) -> Result<()> {
+        let key = key.into();
+        self.session.find(&key)?;
+        self.session
+            .meet(Purpose::Delete(key.clone()))
+            .map(drop)
+            .map_err(|error| error.within(format_args!("delete of {key}")))
+    }
+
+    /// Sets the optimizer from each table's next round on, as this worker counts them. In a sync
+    /// job, every worker calls it at the same point.
+    ///
+    /// It covers the floating-point tables, present and later, that were given no update rule, and
+    /// the present ones that have an optimizer. New settings for the same kind of optimizer keep
+    /// its state, so this is also the learning-rate schedule.
+    pub fn set_optimizer(&self, optimizer: impl Into<Optimizer>) -> Result<()> {
+        let rule = Rule::Optimizer(optimizer.into().0);
+        rule.check(crate::DType::F32)?;
+        self.set_default(rule, |table| {
+            let has_optimizer = matches!(*lock(&table.rule), Rule::Optimizer(_));
+            table.info.spec.dtype.is_float() && (!table.info.spec.own_rule || has_optimizer)
+        })
+    }
+
+    /// Sets the updater of a local store's tables, present and later, that were given no rule.
+    ///
+    /// ```
+    /// # use rowire::*;
+    /// let store = create(Kind::Local, &Config::default())?;
+    /// let table = store.init(3, Init::value(&[4.0f32]))?;
+    /// store.set_updater(|mut rows| {
+    ///     let pushed = rows.pushed.as_slice::<f32>().ok_or("not float32")?;
+    ///     let stored = rows.stored.as_mut_slice::<f32>().ok_or("not float32")?;
+    ///     stored.iter_mut().zip(pushed).for_each(|(stored, pushed)| *stored += 2.0 * pushed);
+    ///     Ok(())
+    /// })?;
+    /// let mut out = [0.0f32];
+    /// table.pushpull(&[1.0f32], &mut out)?;
+    /// assert_eq!(out, [6.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn set_updater(
+        &self,
+        updater: impl Fn(Rows<'_>) -> UpdaterResult + Send + Sync + 'static,
+    ) -> Result<()> {
+        const NAME: &str = "the store's updater";
+        let Some(updaters) = &self.session.updaters else {
+            bail!(
+                Invalid,
+                "code never travels, so only a local store takes an updater; register it by name on each server, and give that name to init"
+            );
+        };
+        updaters.insert(NAME, Updater(Arc::new(updater)));
+        self.set_default(Rule::Named(NAME.to_owned()), |table| !table.info.spec.own_rule)
+    }
+
+    fn set_default(
+        &self,
+        rule: Rule,
+        covers: impl Fn(&crate::worker::queue::TableState) -> bool,
+    ) -> Result<()> {
+        let mut tables = Vec::new();
+        for key in self.keys()? {
+            if covers(&*self.session.find(&key)?) {
+                tables.push(self.table(key)?);
+            }
+        }
+        self.session.set_rule(&tables, &rule)?;
+        self.session.set_default_rule(rule);
+        Ok(())
+    }
+
+    /// Ends a pool: its servers return from `serve`. Only a guest of a job without workers can.
+    pub fn shutdown(&self) -> Result<()> {
+        if self.num_workers() > 0 {
+            bail!(
+                Invalid,
+                "only a pool of servers is shut down; a job ends when its workers have closed"
+            );
+        }
+        self.session.meet(Purpose::Shutdown)?;
+        self.close()
+    }
+
+    /// Waits until all of this worker's pushes are applied, and leaves the job. A worker that
+    /// embeds a server then keeps serving until all have left. Closing again does nothing.
+    pub fn close(&self) -> Result<()> {
+        self.session.close().map_err(|error| error.within("close"))
+    }
+
+    /// Leaves at once, as a failed process does: the others are told `why`, and a sync job ends.
+    /// Dropping a store during a panic does the same.
+    pub fn abort(&self, why: &str) {
+        self.session.abort(why);
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Store").field(&self.session.identity).finish()
+    }
+}

@@ -1,0 +1,110 @@
+//! Handing calls to the driver: blocking ones borrow their buffers, and async ones own them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rowire_kernels::cpu::Cache;
+use smallvec::SmallVec;
+
+use super::Call;
+use super::session::Session;
+use crate::error::{Result, bail};
+use crate::worker::Ticket;
+use crate::worker::loan::{Kept, Loan};
+use crate::worker::op::Op;
+
+pub(super) type Ops = SmallVec<[Op; 1]>;
+
+/// Outputs that add up to more would only push each other out of the cache.
+const CACHED_OUTPUT: usize = 4 << 20;
+
+impl Session {
+    pub(super) fn run<'a>(
+        self: &Arc<Session>,
+        calls: impl IntoIterator<Item = Call<'a>>,
+    ) -> Result<()> {
+        // `Driver::run` returns only when the ops are gone, and `'a` lasts until we do.
+        let ops = self.compile(calls, &Loan::until_finished())?;
+        self.driver.run(ops.into_iter())
+    }
+
+    pub(super) fn start<B: Send + 'static>(
+        self: &Arc<Session>,
+        buffers: B,
+        describe: impl for<'a> FnOnce(&'a mut B) -> SmallVec<[Call<'a>; 1]>,
+    ) -> Result<Pending<B>> {
+        // The calls can borrow only from `buffers`, which the handle, or failing that the driver,
+        // keeps in place until the ops are gone.
+        let mut buffers = Kept::new(buffers);
+        let ops = self.compile(describe(buffers.get_mut()), &Loan::until_finished())?;
+        Ok(Pending {
+            ticket: self.driver.start(ops)?,
+            session: self.clone(),
+            buffers: Some(buffers),
+        })
+    }
+
+    /// Nothing is sent unless every call is good.
+    fn compile<'a>(
+        self: &Arc<Session>,
+        calls: impl IntoIterator<Item = Call<'a>>,
+        loan: &Loan,
+    ) -> Result<Ops> {
+        self.check_process()?;
+        let mut ops = Ops::new();
+        for call in calls {
+            if !Arc::ptr_eq(&call.table.session, self) {
+                bail!(Invalid, "the table {} belongs to another store", call.table.key());
+            }
+            call.compile(loan, &mut ops)?;
+        }
+        if ops.iter().map(|op| op.bytes() * op.outputs.len()).sum::<usize>() > CACHED_OUTPUT {
+            ops.iter_mut().for_each(|op| op.cache = Cache::Bypass);
+        }
+        Ok(ops)
+    }
+}
+
+/// An async call, which owns its buffers until [`Pending::wait`] gives them back.
+///
+/// Dropping it lets the call run on. The buffers are then dropped when it ends, and if it fails,
+/// the next call on its table raises the error.
+pub struct Pending<B: Send + 'static> {
+    session: Arc<Session>,
+    ticket: Ticket,
+    buffers: Option<Kept<B>>,
+}
+
+impl<B: Send + 'static> Pending<B> {
+    /// Whether [`Pending::wait`] would return at once.
+    pub fn is_done(&self) -> bool {
+        self.session.check_process().is_err() || self.session.driver.is_done(self.ticket)
+    }
+
+    /// Blocks until the call has ended, and returns its buffers with the outputs ready.
+    pub fn wait(mut self) -> Result<B> {
+        self.session.check_process()?;
+        self.session.driver.check_caller()?;
+        let result = self.session.driver.wait(self.ticket);
+        match self.buffers.take() {
+            Some(buffers) => result.map(|()| buffers.into_inner()),
+            None => unreachable!("only `wait` and `drop` take the buffers"),
+        }
+    }
+}
+
+impl<B: Send + 'static> Drop for Pending<B> {
+    fn drop(&mut self) {
+        // In a forked child no thread drives the call, and the driver's lock may be held for ever.
+        if let Some(buffers) = self.buffers.take().filter(|_| self.session.check_process().is_ok())
+        {
+            self.session.driver.abandon(self.ticket, Box::new(buffers));
+        }
+    }
+}
+
+impl<B: Send + 'static> fmt::Debug for Pending<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,32 @@
+//! Sockets and threads: how the processes of a job find and reach each other.
+
+pub(crate) mod dialer;
+pub(crate) mod door;
+mod handshake;
+pub(crate) mod host;
+pub(crate) mod hub;
+pub(crate) mod line;
+pub(crate) mod root;
+mod wire;
+
+use crate::error::{Error, Result};
+
+/// What the rings of a worker, or of a server, may take in all.
+const RING_BUDGET: usize = 256 << 20;
+
+/// A number that no other job or server has.
+fn nonce() -> Result<u64> {
+    let mut bytes = [0; 8];
+    let filled = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+    filled
+        .map(|_| u64::from_ne_bytes(bytes))
+        .map_err(|error| Error::io("get random bytes", error.into()))
+}
+
+pub(crate) fn spawn<T: Send + 'static>(
+    name: &str,
+    run: impl FnOnce() -> T + Send + 'static,
+) -> Result<std::thread::JoinHandle<T>> {
+    let spawned = std::thread::Builder::new().name(format!("rowire-{name}")).spawn(run);
+    spawned.map_err(|error| Error::io("start a thread", error))
+}

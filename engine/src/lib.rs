@@ -1,0 +1,52 @@
+//! A parameter store for training: dense and row-sparse push/pull at the speed of the link.
+//!
+//! A *table* is a named array whose first axis is its rows. Workers *push* to it and *pull* from
+//! it, whole or by row ids, and its servers apply an update rule to each round's sum.
+//!
+//! ```
+//! use rowire::{DType, Fill, Init, Kind, Sgd};
+//!
+//! // With no launcher and no `root`, this is one worker with a server in its own process.
+//! let store = rowire::create(Kind::DistSync, &rowire::Config::from_env()?)?;
+//! let init = Init::zeros(&[1000, 2], DType::F32).fill(Fill::Constant(1.0)).update(Sgd::new(0.5));
+//! let embedding = store.init("embedding", init)?;
+//!
+//! embedding.push_rows(&[7, 7], &[1.0f32, 0.0, 1.0, 4.0])?; // repeats are summed
+//! let mut rows = [0.0f32; 4];
+//! embedding.pull_rows(&[7, 8], &mut rows)?;
+//! assert_eq!(rows, [0.0, -1.0, 1.0, 1.0]);
+//! store.close()?;
+//! # Ok::<(), rowire::Error>(())
+//! ```
+//!
+//! Start at [`create`] for a worker, [`serve`] for a server and [`connect`] for a guest.
+//! `docs/contract.md` states what every call promises.
+
+#![deny(unsafe_code)]
+
+mod api;
+mod cluster;
+mod config;
+mod error;
+mod protocol;
+mod server;
+#[cfg(test)]
+mod simulation;
+mod worker;
+
+pub use api::{
+    Adagrad, Adam, Call, Init, LinkInfo, Optimizer, Partition, Pending, Pinned, Reduce, Server,
+    Sgd, Shard, Store, Table, Update, connect, create, serve,
+};
+pub use config::{Config, Kind, Transport};
+pub use error::{Error, ErrorKind, Peer, Result, Role};
+pub use protocol::key::Key;
+pub use rowire_kernels::{
+    Context, DType, Element, Fill, Tensor, TensorMut, UnknownDType, bf16, f16,
+};
+pub use server::updater::{Rows, UpdaterResult};
+
+/// Locks a mutex even if a thread panicked with it: every panic is caught and made an error.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,176 @@
+//! Frames over a link.
+
+use std::io;
+
+use rowire_kernels::Buffer;
+use rowire_transport::{Interest, Link, Sleep};
+
+use super::frame::{HEADER, Header, padded};
+
+/// Sends and receives whole frames, in place in the link's rings. A frame too large for a ring
+/// passes through a buffer, so callers need not care.
+pub(crate) struct Channel {
+    link: Box<dyn Link>,
+    /// The frame being received, and how much of its payload has left the link.
+    current: Option<(Header, usize)>,
+    oversized_in: Buffer,
+    oversized_out: Buffer,
+    oversized_sent: usize,
+    /// A send was refused in this pass.
+    wants_credit: bool,
+}
+
+impl Channel {
+    pub fn new(link: Box<dyn Link>) -> Channel {
+        let (oversized_in, oversized_out) = Default::default();
+        Channel {
+            link,
+            current: None,
+            oversized_in,
+            oversized_out,
+            oversized_sent: 0,
+            wants_credit: false,
+        }
+    }
+
+    /// The payload size at which transfers overlap best: several fit in a ring, and in the cache.
+    pub fn chunk(&self) -> usize {
+        (self.link.capacity() / 4).min(128 << 10)
+    }
+
+    fn is_oversized(&self, len: usize) -> bool {
+        HEADER + padded(len) > self.link.capacity() / 2
+    }
+
+    /// Whether a frame with `len` bytes of payload can be sent now.
+    pub fn can_send(&mut self, len: usize) -> io::Result<bool> {
+        let room = self.oversized_out.is_empty()
+            && (self.is_oversized(len) || self.link.reserve(HEADER + padded(len))?.is_some());
+        self.wants_credit |= !room;
+        Ok(room)
+    }
+
+    /// Sends a frame that [`Channel::can_send`] allowed, from where its payload lies.
+    pub fn send(&mut self, header: Header, payload: &[u8]) -> io::Result<()> {
+        if self.is_oversized(payload.len()) {
+            return self.send_with(header, payload.len(), |space| space.copy_from_slice(payload));
+        }
+        let header = header.with_len(payload.len());
+        let padding = &[0; HEADER][..padded(payload.len()) - payload.len()];
+        self.link.send_from(&[bytemuck::bytes_of(&header), payload, padding])
+    }
+
+    /// Sends a frame that [`Channel::can_send`] allowed, letting `fill` write its payload in place.
+    pub fn send_with(
+        &mut self,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> io::Result<()> {
+        let (total, oversized) = (HEADER + padded(len), self.is_oversized(len));
+        let frame = match oversized {
+            true => self.oversized_out.resize(total),
+            false => self.link.reserve(total)?.ok_or(io::ErrorKind::WouldBlock)?,
+        };
+        frame[..HEADER].copy_from_slice(bytemuck::bytes_of(&header.with_len(len)));
+        fill(&mut frame[HEADER..][..len]);
+        if !oversized {
+            self.link.commit(total);
+        }
+        Ok(())
+    }
+
+    /// The header of the next frame. It stays the next one until [`Channel::finish`].
+    pub fn header(&mut self) -> io::Result<Option<Header>> {
+        if self.current.is_none()
+            && let Some(bytes) = self.link.peek(HEADER)?
+        {
+            self.current = Some((Header::decode(bytes)?, 0));
+            self.link.release(HEADER);
+        }
+        Ok(self.current.map(|(header, _)| header))
+    }
+
+    /// Whether more is known to have arrived, without asking the system.
+    pub fn has_more(&self) -> bool {
+        self.current.is_some() || self.link.arrived() > 0
+    }
+
+    /// The current frame's payload, once all of it is here; less what `payload_into` took.
+    pub fn payload(&mut self) -> io::Result<Option<&[u8]>> {
+        let Some((header, taken)) = self.current else { return Ok(None) };
+        let len = header.len as usize;
+        if !self.is_oversized(len) {
+            let rest = self.link.peek(padded(len) - taken)?;
+            return Ok(rest.map(|rest| &rest[..len.saturating_sub(taken)]));
+        }
+        let mut buffer = std::mem::take(&mut self.oversized_in);
+        let complete = self.payload_into(buffer.resize(len));
+        self.oversized_in = buffer;
+        Ok(complete?.then_some(&self.oversized_in))
+    }
+
+    /// Moves what has arrived of the current payload to its place in `target`, which is as long,
+    /// and says whether the frame is complete.
+    pub fn payload_into(&mut self, target: &mut [u8]) -> io::Result<bool> {
+        let Some((_, taken)) = &mut self.current else { return Ok(false) };
+        while *taken < target.len() {
+            match self.link.receive_into(&mut target[*taken..])? {
+                0 => return Ok(false),
+                len => *taken += len,
+            }
+        }
+        Ok(self.link.peek(padded(target.len()) - *taken)?.is_some())
+    }
+
+    /// Moves on from a frame whose payload was complete.
+    pub fn finish(&mut self) {
+        if let Some((header, taken)) = self.current.take() {
+            self.link.release(padded(header.len as usize) - taken);
+            if taken > 0 {
+                self.oversized_in = Buffer::default();
+            }
+        }
+    }
+
+    /// Passes on what was sent and finished, and says whether that freed any credit.
+    pub fn flush(&mut self) -> io::Result<bool> {
+        let before = self.unsent();
+        for piece in self.oversized_out[self.oversized_sent..].chunks(self.link.capacity() / 4) {
+            if self.link.reserve(piece.len())?.is_none() {
+                break;
+            }
+            self.link.send_from(&[piece])?;
+            self.oversized_sent += piece.len();
+        }
+        if self.oversized_sent > 0 && self.oversized_sent == self.oversized_out.len() {
+            (self.oversized_out, self.oversized_sent) = Default::default();
+        }
+        self.link.flush()?;
+        Ok(self.unsent() < before)
+    }
+
+    /// The bytes that need another [`Channel::flush`] to reach the peer.
+    pub fn unsent(&self) -> usize {
+        self.oversized_out.len() - self.oversized_sent + self.link.unsent()
+    }
+
+    /// Starts a pass over the work. A sleep waits for credit only if the last pass lacked some.
+    pub fn begin_pass(&mut self) {
+        self.wants_credit = false;
+    }
+
+    pub fn wants_credit(&self) -> bool {
+        self.wants_credit || !self.oversized_out.is_empty()
+    }
+
+    /// See [`Link::arm`].
+    pub fn arm(&mut self, data: bool) -> Option<Sleep<'_>> {
+        let credit = self.wants_credit();
+        self.link.arm(Interest { data, credit })
+    }
+
+    pub fn disarm(&mut self) {
+        self.link.disarm();
+    }
+}

@@ -1,0 +1,177 @@
+//! The messages between the coordinator and the other members of a job.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rowire_kernels::DType;
+use serde::{Deserialize, Serialize};
+
+use super::key::Key;
+use super::table::{Rule, TableId, TableInfo, TableSpec};
+use crate::error::{Error, Result};
+
+/// A number for each table that has one.
+pub(crate) type Rounds = std::collections::BTreeMap<TableId, u64>;
+
+/// To the coordinator.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    Join(Join),
+    /// A worker has come to a barrier of some kind, having pushed so many rounds. A guest meets
+    /// nobody, and is served alone.
+    Meet {
+        id: u64,
+        purpose: Purpose,
+        pushed: Rounds,
+    },
+    /// Gives up the last `Meet`, and any table that was waiting for its initial value.
+    Withdraw,
+    /// The rounds that blocked calls wait for. If one of those calls is a barrier, `pushed` is all
+    /// that the worker will push before it.
+    Stalled {
+        waits: Rounds,
+        pushed: Option<Rounds>,
+    },
+    /// Asks for a `Missing`.
+    Who,
+    /// The worker will push no more. Until it is `gone`, it still waits for its rounds.
+    Leave {
+        pushed: Rounds,
+        gone: bool,
+    },
+    /// The member cannot go on.
+    Quit(Error),
+    /// A server has carried out a `Create` or a `Delete`.
+    Done(Result<()>),
+}
+
+/// From the coordinator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    Welcome(Welcome),
+    /// To a server, an order to make its slices. To others, news of the table.
+    Create(Arc<TableInfo>),
+    /// Likewise an order or news.
+    Delete(TableId),
+    Met {
+        id: u64,
+        result: Result<Outcome>,
+    },
+    /// This round of the table and all later ones cannot complete.
+    Doomed {
+        table: TableId,
+        round: u64,
+        error: Error,
+    },
+    /// Those whom the start of the job or a barrier waits for.
+    Missing(String),
+    /// The job is over, or will not have this member.
+    Ended(Result<()>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Join {
+    /// The job's size, as far as the member was told it.
+    pub workers: Option<u32>,
+    pub servers: Option<u32>,
+    pub part: Part,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Part {
+    Worker {
+        rank: Option<u32>,
+        mode: Mode,
+    },
+    Server {
+        id: Option<u32>,
+        endpoint: Endpoint,
+        shards: Vec<ShardSpec>,
+    },
+    /// `job` is set by a guest that must come back to the job it knew.
+    Guest {
+        job: Option<u64>,
+    },
+}
+
+/// What all workers of a job must agree on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Mode {
+    pub sync: bool,
+    pub deterministic: bool,
+}
+
+/// How to reach a server.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Endpoint {
+    /// Random. It names the server's Unix socket, and tells it from others that had its port.
+    pub nonce: u64,
+    /// Lanes take these in turn. An unspecified address stands for the coordinator's host.
+    pub addresses: Vec<SocketAddr>,
+    pub lanes: u32,
+}
+
+/// Rows that a server brings.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ShardSpec {
+    pub key: Key,
+    pub dtype: DType,
+    pub row_shape: Vec<usize>,
+    pub rule: Option<Rule>,
+    pub ids: Vec<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub job: u64,
+    /// A worker's rank or a server's id.
+    pub rank: Option<u32>,
+    pub workers: u32,
+    pub servers: Vec<Endpoint>,
+    pub tables: Vec<Arc<TableInfo>>,
+}
+
+/// What a meeting is for.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    Barrier,
+    Init {
+        spec: TableSpec,
+        exist_ok: bool,
+        book: Option<Vec<u16>>,
+    },
+    /// The initial value of the table just made is written.
+    Publish,
+    Delete(Key),
+    /// Guests only: when this is answered, all earlier news has arrived.
+    CatchUp,
+    /// Guests only: fails in a sync job. Waits until the first worker says what kind it is.
+    MayPush,
+    /// Guests only: ends a pool of servers.
+    Shutdown,
+}
+
+/// How a meeting ended well.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    #[default]
+    Done,
+    /// The table awaits its initial value, and then a `Publish`.
+    Unwritten,
+}
+
+/// A worker's place in the rounds of a sync job that has several.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub rank: u32,
+    pub workers: u32,
+    /// Shares are summed in the order of ranks.
+    pub ordered: bool,
+}
+
+impl Seat {
+    /// `None` where each push is a round of its own.
+    pub fn of(rank: u32, workers: u32, mode: Mode) -> Option<Seat> {
+        (mode.sync && workers > 1).then_some(Seat { rank, workers, ordered: mode.deterministic })
+    }
+}

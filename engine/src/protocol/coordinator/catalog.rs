@@ -1,0 +1,114 @@
+//! The job's tables, and the choice of where a new one goes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::error::{Result, bail};
+use crate::protocol::key::Key;
+use crate::protocol::placement::{Home, Placement};
+use crate::protocol::table::{Spread, TableId, TableInfo, TableSpec};
+
+/// Below this, another slice costs more in messages than it gains in bandwidth.
+const SMALLEST_SLICE: usize = 512 << 10;
+
+#[derive(Default)]
+pub(super) struct Catalog {
+    tables: BTreeMap<Key, Arc<TableInfo>>,
+    /// The bytes and the slices on each lane.
+    load: FxHashMap<Home, (usize, usize)>,
+    next_id: TableId,
+}
+
+impl Catalog {
+    pub fn get(&self, key: &Key) -> Option<&Arc<TableInfo>> {
+        self.tables.get(key)
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<TableInfo>> {
+        self.tables.values()
+    }
+
+    pub fn name(&self, id: TableId) -> String {
+        let table = self.tables().find(|table| table.id == id);
+        table.map_or("a deleted table".to_owned(), |table| table.spec.key.to_string())
+    }
+
+    pub fn insert(&mut self, table: Arc<TableInfo>) {
+        self.weigh(&table, usize::saturating_add);
+        self.tables.insert(table.spec.key.clone(), table);
+    }
+
+    pub fn remove(&mut self, key: &Key) -> Option<Arc<TableInfo>> {
+        self.tables.remove(key).inspect(|table| self.weigh(table, usize::saturating_sub))
+    }
+
+    fn weigh(&mut self, table: &TableInfo, change: fn(usize, usize) -> usize) {
+        for (slice, home) in table.placement.homes().iter().enumerate() {
+            let (bytes, slices) = self.load.entry(*home).or_default();
+            *bytes = change(*bytes, table.slice_len(slice) * table.spec.dtype.size());
+            *slices = change(*slices, 1);
+        }
+    }
+
+    /// Gives a table an id and its place among servers that have so many `lanes` each.
+    pub fn plan(
+        &mut self,
+        spec: &TableSpec,
+        book: Option<&[u16]>,
+        lanes: &[u32],
+        workers: usize,
+    ) -> Result<Arc<TableInfo>> {
+        spec.check()?;
+        // A first lane of every server, then a second of every server, and so on.
+        let homes = (0..)
+            .zip(lanes)
+            .flat_map(|(server, &lanes)| (0..lanes).map(move |lane| Home { server, lane }));
+        let mut homes: Vec<Home> = homes.collect();
+        homes.sort_by_key(|home| home.lane);
+        if spec.spread == Spread::Auto {
+            homes.sort_by_key(|home| self.load.get(home).copied().unwrap_or_default());
+            homes.truncate((spec.bytes() / SMALLEST_SLICE).max(1));
+        }
+        homes.truncate(spec.rows().max(1));
+        homes.sort_by_key(|home| (home.server, home.lane));
+        let placement = match (spec.spread, book) {
+            (Spread::Auto | Spread::Range, _) => Placement::range(spec.rows(), homes),
+            (Spread::Hash, _) => Placement::hash(spec.rows(), homes),
+            (Spread::Book { .. }, book) => {
+                let book = book.unwrap_or_default();
+                check_book(book, spec.rows(), lanes.len())?;
+                Placement::book(book, lanes)
+            }
+        };
+        let Some(id) = self.next_id.checked_add(1) else {
+            bail!(Invalid, "the job has used up its table ids")
+        };
+        self.next_id = id;
+        let divisor = if spec.mean { workers.max(1) as u32 } else { 1 };
+        Ok(Arc::new(TableInfo { id, spec: spec.clone(), placement, divisor }))
+    }
+}
+
+/// Refuses a partition book that does not give each of `rows` rows one of `servers` servers.
+pub(crate) fn check_book(book: &[u16], rows: usize, servers: usize) -> Result<()> {
+    if book.len() != rows {
+        bail!(
+            Shape,
+            "the partition book has {} entries, but the table has {rows} rows",
+            book.len()
+        );
+    }
+    if rows > u32::MAX as usize {
+        bail!(Shape, "a partition book may have at most {} entries", u32::MAX);
+    }
+    match book.iter().position(|&server| usize::from(server) >= servers) {
+        Some(row) => bail!(
+            Invalid,
+            "the partition book puts row {row} on server {}, but the job has {servers}",
+            book[row]
+        ),
+        None => Ok(()),
+    }
+}

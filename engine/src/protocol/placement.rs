@@ -1,0 +1,195 @@
+//! Which lane holds which rows.
+//!
+//! Every row has a *position*, and every slice is a range of positions. Range, hash and book
+//! placement differ only in how rows are ordered into positions, so one sort by position both
+//! merges a push's repeats and splits it by owner.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+
+/// A lane of a server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Home {
+    pub server: u32,
+    pub lane: u32,
+}
+
+/// A table's slices. A lane holds at most one, and only an empty table has an empty one.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    homes: Vec<Home>,
+    /// Each slice's first position, and then the number of rows.
+    bounds: Vec<u64>,
+    order: Order,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Order {
+    Natural,
+    /// Each block of as many rows as slices gives one row to each slice, turned by a hash of the
+    /// block. Strided ids spread evenly, and slices stay dense without an index.
+    Hashed,
+    Listed {
+        positions: Vec<u32>,
+        #[serde(skip)]
+        rows: OnceLock<Vec<u32>>,
+    },
+}
+
+impl Placement {
+    /// Equal ranges of rows, in the order of `homes`.
+    pub fn range(rows: usize, mut homes: Vec<Home>) -> Placement {
+        homes.truncate(rows.max(1));
+        Placement { bounds: split(0..rows, homes.len()).collect(), homes, order: Order::Natural }
+    }
+
+    pub fn hash(rows: usize, homes: Vec<Home>) -> Placement {
+        let range = Placement::range(rows, homes);
+        let order = if range.homes.len() > 1 { Order::Hashed } else { Order::Natural };
+        Placement { order, ..range }
+    }
+
+    /// Row `r` is on server `book[r]`, among whose `lanes` its rows are split evenly. The book has
+    /// fewer than 2³² entries, all of them servers.
+    pub fn book(book: &[u16], lanes: &[u32]) -> Placement {
+        let mut next = vec![0; lanes.len()];
+        book.iter().for_each(|&server| next[usize::from(server)] += 1);
+        let (mut homes, mut bounds, mut start) = (Vec::new(), vec![0], 0);
+        for (server, next) in (0..).zip(&mut next) {
+            let rows = std::mem::replace(next, start);
+            let parts = rows.min(lanes[server as usize] as usize);
+            homes.extend((0..parts as u32).map(|lane| Home { server, lane }));
+            bounds.extend(split(start..start + rows, parts.max(1)).skip(1).take(parts));
+            start += rows;
+        }
+        if homes.is_empty() {
+            return Placement::range(0, vec![Home { server: 0, lane: 0 }]);
+        }
+        let take_position = |&server: &u16| {
+            next[usize::from(server)] += 1;
+            next[usize::from(server)] as u32 - 1
+        };
+        let order = match book.is_sorted() {
+            true => Order::Natural,
+            false => Order::Listed {
+                positions: book.iter().map(take_position).collect(),
+                rows: OnceLock::new(),
+            },
+        };
+        Placement { homes, bounds, order }
+    }
+
+    pub fn homes(&self) -> &[Home] {
+        &self.homes
+    }
+
+    /// Whether each row's position is its id.
+    pub fn is_natural(&self) -> bool {
+        matches!(self.order, Order::Natural)
+    }
+
+    pub fn positions(&self, slice: usize) -> Range<usize> {
+        self.bounds[slice] as usize..self.bounds[slice + 1] as usize
+    }
+
+    pub fn slice_at(&self, position: u64) -> usize {
+        self.bounds[1..].partition_point(|&end| end <= position)
+    }
+
+    /// Replaces row ids by their positions.
+    pub fn to_positions(&self, ids: &mut [u64]) {
+        match &self.order {
+            Order::Natural => {}
+            Order::Hashed => {
+                let slices = self.homes.len() as u64;
+                for id in ids {
+                    let (block, slice) = (*id / slices, *id % slices + self.turn(*id / slices));
+                    let slice = if slice < slices { slice } else { slice - slices };
+                    *id = self.bounds[slice as usize] + block;
+                }
+            }
+            Order::Listed { positions, .. } => {
+                ids.iter_mut().for_each(|id| *id = positions[*id as usize].into());
+            }
+        }
+    }
+
+    /// The id of the `index`th row of a slice. Ids ascend within a slice.
+    pub fn row(&self, slice: usize, index: u64) -> u64 {
+        match &self.order {
+            Order::Natural => self.bounds[slice] + index,
+            Order::Hashed => {
+                let slices = self.homes.len() as u64;
+                index * slices + (slice as u64 + slices - self.turn(index)) % slices
+            }
+            Order::Listed { positions, rows } => {
+                let rows = rows.get_or_init(|| {
+                    let mut rows = vec![0; positions.len()];
+                    (0..).zip(positions).for_each(|(row, &at)| rows[at as usize] = row);
+                    rows
+                });
+                rows[(self.bounds[slice] + index) as usize].into()
+            }
+        }
+    }
+
+    /// A last, short block is not turned: `split` gave its rows to the first slices.
+    fn turn(&self, block: u64) -> u64 {
+        let slices = self.homes.len() as u64;
+        let hash = (block ^ block >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        if (block + 1) * slices > self.bounds[slices as usize] { 0 } else { (hash * slices) >> 32 }
+    }
+}
+
+/// The `parts + 1` bounds of an even split, with the longer parts first.
+fn split(range: Range<usize>, parts: usize) -> impl Iterator<Item = u64> {
+    let (each, longer) = (range.len() / parts, range.len() % parts);
+    (0..=parts).map(move |part| (range.start + part * each + part.min(longer)) as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn homes(count: u32) -> Vec<Home> {
+        (0..count).map(|server| Home { server, lane: 0 }).collect()
+    }
+
+    #[test]
+    fn every_row_has_exactly_one_place() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for (rows, servers) in (0..60).flat_map(|rows| (1..6).map(move |servers| (rows, servers))) {
+            let book: Vec<u16> = (0..rows).map(|_| random.u16(..servers as u16)).collect();
+            let booked = Placement::book(&book, &vec![2; servers as usize]);
+            for placement in [
+                &Placement::range(rows, homes(servers)),
+                &Placement::hash(rows, homes(servers)),
+                &booked,
+            ] {
+                let mut positions: Vec<u64> = (0..rows as u64).collect();
+                placement.to_positions(&mut positions);
+                for (row, &position) in positions.iter().enumerate() {
+                    let slice = placement.slice_at(position);
+                    let index = position - placement.positions(slice).start as u64;
+                    assert_eq!(placement.row(slice, index), row as u64);
+                    if std::ptr::eq(placement, &booked) {
+                        assert_eq!(placement.homes()[slice].server, u32::from(book[row]));
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn hashing_spreads_strided_ids() {
+        let placement = Placement::hash(1 << 40, homes(4));
+        let mut ids: Vec<u64> = (0..4000).map(|index| index * 4096).collect();
+        placement.to_positions(&mut ids);
+        for slice in 0..4 {
+            let share = ids.iter().filter(|&&id| placement.slice_at(id) == slice).count();
+            assert!((800..1200).contains(&share), "slice {slice} has {share} of 4000");
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The description of a table that all processes share.
+
+use std::fmt;
+
+use rowire_kernels::{DType, Fill, Optimizer};
+use serde::{Deserialize, Serialize};
+
+use super::WHOLE_ROW_BYTES;
+use super::key::Key;
+use super::placement::Placement;
+use crate::error::{Result, bail};
+
+/// Names a table on the wire. Never reused within a job.
+pub(crate) type TableId = u32;
+
+const LONGEST_KEY: usize = 4096;
+const MOST_AXES: usize = 32;
+
+/// What a server does with a round's sum.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Rule {
+    #[default]
+    Assign,
+    Add,
+    Optimizer(Optimizer),
+    /// The updater that the server's own process registered under this name.
+    Named(String),
+}
+
+/// Where a table's first values come from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Source {
+    Fill(Fill),
+    /// Rank 0 writes them before anyone else learns of the table.
+    Value,
+    /// The servers brought them.
+    Shards,
+}
+
+/// How the rows are to be spread over the servers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Spread {
+    Auto,
+    Range,
+    Hash,
+    /// Only one worker sends the book itself. The others show by its hash that they agree.
+    Book {
+        hash: u64,
+    },
+}
+
+/// What `init` asks for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TableSpec {
+    pub key: Key,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub source: Source,
+    pub rule: Rule,
+    /// The rule was asked for, so a store-wide optimizer or updater does not replace it.
+    pub own_rule: bool,
+    pub mean: bool,
+    pub spread: Spread,
+}
+
+impl TableSpec {
+    /// A scalar is one row.
+    pub fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    pub fn row_shape(&self) -> &[usize] {
+        self.shape.get(1..).unwrap_or_default()
+    }
+
+    /// The elements in a row.
+    pub fn width(&self) -> usize {
+        self.row_shape().iter().product()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows() * self.width() * self.dtype.size()
+    }
+
+    /// Whether rows travel and change in pieces.
+    pub fn has_wide_rows(&self) -> bool {
+        self.width() * self.dtype.size() > WHOLE_ROW_BYTES
+    }
+
+    /// Refuses a table that cannot exist. The other methods assume that it passed.
+    pub fn check(&self) -> Result<()> {
+        if matches!(&self.key, Key::Name(name) if name.len() > LONGEST_KEY) {
+            bail!(Invalid, "a key may have at most {LONGEST_KEY} bytes");
+        }
+        if self.shape.len() > MOST_AXES {
+            bail!(Shape, "a table may have at most {MOST_AXES} axes, not {}", self.shape.len());
+        }
+        let elements =
+            self.shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis.max(1)));
+        if elements.is_none_or(|elements| elements > 1 << 56) {
+            bail!(Shape, "the shape {} is too large", Shape(&self.shape));
+        }
+        if self.mean && !self.dtype.is_float() {
+            bail!(DType, "a mean needs a floating-point table, not {}", self.dtype);
+        }
+        if let Source::Fill(fill) = self.source
+            && let Err(why) = fill.check(self.dtype)
+        {
+            bail!(Invalid, "{why}");
+        }
+        self.rule.check(self.dtype)
+    }
+
+    /// Names the first thing in which `other` differs, with both values.
+    pub fn difference(&self, other: &TableSpec) -> Option<String> {
+        let facts = |spec: &TableSpec| {
+            [
+                ("key", spec.key.to_string()),
+                ("shape", Shape(&spec.shape).to_string()),
+                ("dtype", spec.dtype.to_string()),
+                ("initial values", format!("{:?}", spec.source)),
+                ("update rule", format!("{:?}", spec.rule)),
+                ("reduction", if spec.mean { "mean" } else { "sum" }.to_owned()),
+                ("partition", format!("{:?}", spec.spread)),
+            ]
+        };
+        let mut pairs = facts(self).into_iter().zip(facts(other));
+        let ((what, ours), (_, theirs)) = pairs.find(|(ours, theirs)| ours != theirs)?;
+        Some(format!("{what}, {ours} against {theirs}"))
+    }
+}
+
+impl Rule {
+    /// Refuses a rule that a table of `dtype` cannot follow.
+    pub fn check(&self, dtype: DType) -> Result<()> {
+        use rowire_kernels::Method::{Adagrad, Adam, Sgd};
+
+        let Rule::Optimizer(optimizer) = self else { return Ok(()) };
+        if !dtype.is_float() {
+            bail!(DType, "an optimizer needs a floating-point table, not {dtype}");
+        }
+        let (momentum, eps, betas) = match optimizer.method {
+            Sgd { momentum } => (momentum, 0.0, [0.0; 2]),
+            Adagrad { eps, .. } => (0.0, eps, [0.0; 2]),
+            Adam { beta1, beta2, eps, .. } => (0.0, eps, [beta1, beta2]),
+        };
+        let Optimizer { lr, weight_decay, grad_scale, clip, .. } = *optimizer;
+        for (name, value) in
+            [("lr", lr), ("momentum", momentum), ("eps", eps), ("weight_decay", weight_decay)]
+        {
+            if !(value.is_finite() && value >= 0.0) {
+                bail!(Invalid, "{name} must be a finite number, 0 or more, not {value}");
+            }
+        }
+        if let Some(beta) = betas.into_iter().find(|beta| !(0.0..1.0).contains(beta)) {
+            bail!(Invalid, "each of betas must be at least 0 and below 1, not {beta}");
+        }
+        if !grad_scale.is_finite() {
+            bail!(Invalid, "grad_scale must be a finite number, not {grad_scale}");
+        }
+        if clip.is_nan() || clip <= 0.0 {
+            bail!(Invalid, "clip must be above 0, not {clip}");
+        }
+        Ok(())
+    }
+
+    /// Whether a round with no rows changes the table's state.
+    pub fn counts_empty_rounds(&self) -> bool {
+        matches!(
+            self,
+            Rule::Optimizer(Optimizer { method: rowire_kernels::Method::Adam { .. }, .. })
+        )
+    }
+}
+
+/// A table that exists.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct TableInfo {
+    pub id: TableId,
+    pub spec: TableSpec,
+    pub placement: Placement,
+    /// What a round's sum is divided by.
+    pub divisor: u32,
+}
+
+impl TableInfo {
+    /// The elements in a slice.
+    pub fn slice_len(&self, slice: usize) -> usize {
+        self.placement.positions(slice).len() * self.spec.width()
+    }
+}
+
+/// Prints a shape as NumPy does.
+pub(crate) struct Shape<'a>(pub &'a [usize]);
+
+impl fmt::Display for Shape<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let axes: Vec<String> = self.0.iter().map(usize::to_string).collect();
+        write!(f, "({}{})", axes.join(", "), if axes.len() == 1 { "," } else { "" })
+    }
+}

@@ -1,0 +1,206 @@
+//! The sum of an open round: pages for dense shares, and a slab of just the named rows for others.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use rowire_kernels::{Buffer, DType, Fill, Pick, cpu};
+use rustc_hash::FxHashMap;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// A page is applied and reused as soon as every share has passed it. Workers that keep in step
+/// thus sum in a few pages that never leave the cache.
+const PAGE: usize = 256 << 10;
+/// A buffer that grew beyond this is freed rather than kept for the next round.
+const KEPT: usize = 32 << 20;
+
+/// Spare memory that a lane's accumulators share.
+#[derive(Default)]
+pub(super) struct Pool {
+    pages: Vec<Buffer>,
+    batch: Buffer,
+    ids: Vec<u64>,
+    slots: Vec<u64>,
+}
+
+/// The form of a slice's sums.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    dtype: DType,
+    width: usize,
+    len: usize,
+    page: usize,
+}
+
+impl Layout {
+    /// For `rows` by `width` elements of `dtype`, applied at least `together` rows at a time.
+    pub fn new(dtype: DType, rows: usize, width: usize, together: usize) -> Layout {
+        let (dtype, fit) = (dtype.summed(), PAGE / dtype.summed().size());
+        let page = (fit / width.max(1)).max(together) * width;
+        Layout { dtype, width, len: rows * width, page: page.max(1) }
+    }
+
+    fn bytes(&self, elements: Range<usize>) -> Range<usize> {
+        elements.start * self.dtype.size()..elements.end * self.dtype.size()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Accumulator {
+    pages: VecDeque<Buffer>,
+    /// The elements that the pages have values for.
+    window: Range<usize>,
+    slots: FxHashMap<u64, u64>,
+    slab: Buffer,
+    /// The rows of the slab that are still to be applied, with their slots; the lowest last.
+    unapplied: Vec<(u64, u64)>,
+}
+
+impl Accumulator {
+    /// The dense elements that have been applied.
+    pub fn applied(&self) -> usize {
+        self.window.start
+    }
+
+    /// Adds `packed` values of dtype `given`. A span must not begin past the end of all earlier ones.
+    pub fn add(
+        &mut self,
+        layout: Layout,
+        at: Pick<'_>,
+        given: DType,
+        packed: &[u8],
+        pool: &mut Pool,
+    ) -> Result<()> {
+        match at.row_ids() {
+            Some(rows) => self.add_rows(layout, rows, at.extent(), given, packed, pool),
+            None => self.add_span(layout, at.extent(), given, packed, pool),
+        }
+        .map_err(|why| {
+            Error::new(ErrorKind::OutOfMemory, format!("cannot hold a round's sum: {why}"))
+        })
+    }
+
+    fn add_span(
+        &mut self,
+        layout: Layout,
+        mut span: Range<usize>,
+        given: DType,
+        mut packed: &[u8],
+        pool: &mut Pool,
+    ) -> Reserved {
+        while !span.is_empty() {
+            let (index, offset) =
+                ((span.start - self.window.start) / layout.page, span.start % layout.page);
+            if index == self.pages.len() {
+                let mut page = pool.pages.pop().unwrap_or_default();
+                page.try_resize(layout.bytes(0..layout.page.min(layout.len - span.start)).end)?;
+                self.pages.push_back(page);
+            }
+            let onto = span.start < self.window.end;
+            let end = if onto { span.end.min(self.window.end) } else { span.end };
+            let len = (end - span.start).min(layout.page - offset);
+            let values;
+            (values, packed) = packed.split_at(len * given.size());
+            cpu::sum(
+                given,
+                &mut self.pages[index][layout.bytes(offset..offset + len)],
+                &[values],
+                onto,
+            );
+            span.start += len;
+            self.window.end = self.window.end.max(span.start);
+        }
+        Ok(())
+    }
+
+    fn add_rows(
+        &mut self,
+        layout: Layout,
+        rows: &[u64],
+        columns: Range<usize>,
+        given: DType,
+        packed: &[u8],
+        pool: &mut Pool,
+    ) -> Reserved {
+        pool.slots.clear();
+        self.slots.try_reserve(rows.len())?;
+        for &row in rows {
+            let next = self.slots.len() as u64;
+            pool.slots.push(*self.slots.entry(row).or_insert(next));
+        }
+        let used = self.slab.len();
+        let slab = self.slab.try_resize(layout.bytes(0..self.slots.len() * layout.width).end)?;
+        // Negative zero is the one number whose addition changes no bit of any other.
+        cpu::fill(layout.dtype, &mut slab[used..], 0, &Fill::Constant(-0.0));
+        let to = Pick::columns(&pool.slots, layout.width, columns);
+        if given != layout.dtype {
+            cpu::sum(given, pool.batch.resize(layout.bytes(0..to.len()).end), &[packed], false);
+        }
+        cpu::add(layout.dtype, slab, to, if given == layout.dtype { packed } else { &pool.batch });
+        Ok(())
+    }
+
+    /// Hands `apply` the sums that are final, given that no share will add below `frontier`.
+    /// Shares of rows add anywhere until they end.
+    pub fn drain(
+        &mut self,
+        layout: Layout,
+        frontier: usize,
+        pool: &mut Pool,
+        mut apply: impl FnMut(Pick<'_>, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if frontier > 0 && !self.slots.is_empty() {
+            self.unapplied.extend(self.slots.drain());
+            self.unapplied.sort_unstable_by(|a, b| b.cmp(a));
+        }
+        loop {
+            let span = self.window.start..layout.len.min(self.window.start + layout.page);
+            let Some(mut page) = self.pages.pop_front_if(|_| span.end <= frontier) else { break };
+            self.merge_rows(layout, &mut page, span.clone());
+            self.window.start = span.end;
+            apply(Pick::span(span), &page)?;
+            if page.capacity() <= KEPT {
+                pool.pages.push(page);
+            }
+        }
+        while frontier == usize::MAX && !self.unapplied.is_empty() {
+            let count = (layout.page / layout.width).clamp(1, self.unapplied.len());
+            pool.ids.clear();
+            pool.slots.clear();
+            for (row, slot) in self.unapplied.drain(self.unapplied.len() - count..).rev() {
+                pool.ids.push(row);
+                pool.slots.push(slot);
+            }
+            let sums = pool.batch.resize(layout.bytes(0..count * layout.width).end);
+            cpu::gather(layout.dtype, sums, &self.slab, Pick::rows(&pool.slots, layout.width));
+            apply(Pick::rows(&pool.ids, layout.width), sums)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the slab's rows in `span` to their page, in a round that has shares of both kinds.
+    fn merge_rows(&mut self, layout: Layout, page: &mut [u8], span: Range<usize>) {
+        let elements = |row: u64| row as usize * layout.width..(row as usize + 1) * layout.width;
+        while let Some((row, slot)) =
+            self.unapplied.pop_if(|(row, _)| elements(*row).end <= span.end)
+        {
+            let start = elements(row).start - span.start;
+            let sums = &self.slab[layout.bytes(elements(slot))];
+            cpu::add(layout.dtype, page, Pick::span(start..start + layout.width), sums);
+        }
+    }
+
+    /// Makes it empty, for another round.
+    pub fn clear(&mut self) {
+        if self.slab.capacity() > KEPT {
+            *self = Accumulator::default();
+        }
+        self.pages.clear();
+        self.slots.clear();
+        self.unapplied.clear();
+        self.slab.resize(0);
+        self.window = 0..0;
+    }
+}
+
+type Reserved = Result<(), std::collections::TryReserveError>;

@@ -1,0 +1,12 @@
+//! The server's side: lanes, each a thread with its own links and its own slices of the tables.
+//!
+//! A push goes from [`lane`] through [`slice`](mod@slice) and [`round`] to [`weights`].
+
+mod accumulator;
+pub(crate) mod build;
+pub(crate) mod lane;
+mod round;
+mod slice;
+pub(crate) mod thread;
+pub(crate) mod updater;
+mod weights;

@@ -1,0 +1,175 @@
+//! The thread that runs a lane: it polls the links that are busy, and sleeps on the rest.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::time::{Duration, Instant};
+
+use rowire_transport::{Doorbell, Grant, Spinner};
+use smallvec::SmallVec;
+
+use super::lane::Lane;
+use crate::error::Error;
+use crate::protocol::channel::Channel;
+use crate::protocol::control::Seat;
+
+/// While some links are busy, the others are looked at this often.
+const GLANCE: Duration = Duration::from_micros(50);
+
+pub(crate) enum Command {
+    Connect {
+        channel: Channel,
+        seat: Option<Seat>,
+        grant: Grant,
+    },
+    /// Runs on the lane's thread, between frames.
+    Run(Box<dyn FnOnce(&mut Lane) + Send>),
+    Stop,
+}
+
+/// Reaches a lane's thread.
+#[derive(Clone)]
+pub(crate) struct LaneHandle {
+    commands: Sender<Command>,
+    doorbell: Arc<Doorbell>,
+}
+
+impl LaneHandle {
+    /// Starts a thread for `lane`. It calls `failed` if it stops without being told to.
+    pub fn spawn(
+        lane: Lane,
+        failed: impl FnOnce(Error) + Send + 'static,
+    ) -> io::Result<(LaneHandle, std::thread::JoinHandle<()>)> {
+        let ((commands, inbox), doorbell) = (mpsc::channel(), Arc::new(Doorbell::new()?));
+        let mut thread = LaneThread { lane, ports: Vec::new(), inbox, doorbell: doorbell.clone() };
+        let run = move || match catch_unwind(AssertUnwindSafe(|| thread.run())) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => failed(Error::io("wait for frames", error)),
+            Err(panic) => failed(Error::panicked("a lane", &*panic)),
+        };
+        Ok((
+            LaneHandle { commands, doorbell },
+            std::thread::Builder::new().name("rowire-lane".into()).spawn(run)?,
+        ))
+    }
+
+    /// A lane that has stopped drops the command.
+    pub fn send(&self, command: Command) {
+        self.commands.send(command).ok();
+        self.doorbell.ring();
+    }
+}
+
+struct Port {
+    client: usize,
+    channel: Channel,
+    _grant: Grant,
+    /// It is polled. Otherwise it is armed, and its descriptor wakes it.
+    awake: bool,
+    /// The glances since anything moved on it.
+    quiet: u32,
+}
+
+struct LaneThread {
+    lane: Lane,
+    ports: Vec<Port>,
+    inbox: Receiver<Command>,
+    doorbell: Arc<Doorbell>,
+}
+
+impl LaneThread {
+    fn run(&mut self) -> io::Result<()> {
+        let (mut spinner, mut glanced) = (Spinner::default(), Instant::now());
+        loop {
+            let busy = self.serve();
+            if busy {
+                spinner.reset();
+            }
+            let drowsy = !busy && !spinner.spin();
+            if drowsy || glanced.elapsed() > GLANCE {
+                if self.listen(drowsy)? && !self.obey() {
+                    return Ok(());
+                }
+                glanced = Instant::now();
+            }
+        }
+    }
+
+    /// Gives each waking link a turn, and says whether anything moved.
+    fn serve(&mut self) -> bool {
+        let (lane, mut busy) = (&mut self.lane, false);
+        self.ports.retain_mut(|port| {
+            match port.awake.then(|| lane.serve(port.client, &mut port.channel)) {
+                None | Some(Ok(false)) => true,
+                Some(Ok(true)) => {
+                    (busy, port.quiet) = (true, 0);
+                    true
+                }
+                Some(Err(error)) => {
+                    if error.kind() == io::ErrorKind::InvalidData {
+                        tracing::warn!("dropping a link: {error}");
+                    }
+                    lane.disconnect(port.client);
+                    false
+                }
+            }
+        });
+        if lane.take_broadcast() {
+            self.ports.iter_mut().filter(|port| lane.has_notes(port.client)).for_each(Port::wake);
+        }
+        busy
+    }
+
+    /// Arms the quiet links, or all if `drowsy`, and wakes those that have something. It blocks only
+    /// if all are armed. Returns whether the doorbell rang.
+    fn listen(&mut self, drowsy: bool) -> io::Result<bool> {
+        let mut sleeps = SmallVec::<[_; 64]>::new();
+        let mut woken = SmallVec::<[usize; 64]>::new();
+        let count = self.ports.len();
+        for (index, port) in self.ports.iter_mut().enumerate() {
+            port.quiet = port.quiet.saturating_add(1);
+            if drowsy || !port.awake || port.quiet > 8 {
+                port.awake = false;
+                match port.channel.arm(self.lane.is_listening(port.client)) {
+                    Some(sleep) => sleeps.push((Some(index), sleep)),
+                    None => woken.push(index),
+                }
+            }
+        }
+        let timeout = (!drowsy || sleeps.len() < count).then_some(Duration::ZERO);
+        let mut rang = false;
+        sleeps.push((None, self.doorbell.sleep()));
+        rowire_transport::sleep(sleeps, timeout, |label| match label {
+            Some(index) => woken.push(index),
+            None => rang = true,
+        })?;
+        woken.into_iter().for_each(|index| self.ports[index].wake());
+        Ok(rang)
+    }
+
+    /// Carries out the commands that wait, and says whether to go on.
+    fn obey(&mut self) -> bool {
+        self.doorbell.silence();
+        loop {
+            match self.inbox.try_recv() {
+                Ok(Command::Connect { channel, seat, grant }) => {
+                    let client = self.lane.connect(seat);
+                    self.ports.push(Port { client, channel, _grant: grant, awake: true, quiet: 0 });
+                }
+                Ok(Command::Run(task)) => task(&mut self.lane),
+                Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return false,
+                Err(TryRecvError::Empty) => return true,
+            }
+        }
+    }
+}
+
+impl Port {
+    fn wake(&mut self) {
+        if !std::mem::replace(&mut self.awake, true) {
+            self.channel.disarm();
+        }
+        self.quiet = 0;
+    }
+}

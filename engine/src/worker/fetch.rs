@@ -1,0 +1,95 @@
+//! From a slice into the caller's tensors: straight from shared memory, or by asking the lane.
+
+use std::io;
+
+use rowire_kernels::{Pick, cpu};
+use rowire_transport::Reader;
+use smallvec::SmallVec;
+
+use super::op::{Chunk, Op};
+use super::route::{Question, Route};
+use super::send::bytes;
+use crate::protocol::channel::Channel;
+use crate::protocol::frame::{Header, Kind};
+
+/// Reads of the same rows that may collide with updates before the lane is asked instead.
+const ATTEMPTS: usize = 3;
+/// From this size on, values go from the link to the output without a stop in the ring.
+const RECEIVE_IN_PLACE: usize = 32 << 10;
+
+impl Op {
+    /// Copies a chunk straight from the slice, and says whether every row came whole.
+    pub(super) fn read(&mut self, chunk: &Chunk, slice: &Reader) -> bool {
+        let (spec, cache) = (&self.table.info.spec, self.cache);
+        let (from, to) = self.plan.locate(&self.table.info, chunk);
+        let mut copy = |from: Pick<'_>, to: Pick<'_>| {
+            slice.read(|values| {
+                for output in &mut self.outputs {
+                    cpu::copy(spec.dtype, output.bytes(), to, values, from, cache);
+                }
+            })
+        };
+        let changes = copy(from, to);
+        if changes.is_empty() {
+            return true;
+        }
+        // Only the runs that an update touched are read again, each by itself.
+        let mut torn: SmallVec<[usize; 256]> = SmallVec::new();
+        torn.extend(
+            (0..from.count()).filter(|&run| changes.touch(&bytes(spec.dtype, from.run(run)))),
+        );
+        torn.into_iter().all(|run| {
+            let to = match (from.row_ids(), to.row_ids()) {
+                (None, _) => to,
+                (Some(_), Some(_)) => Pick::span(to.run(run)),
+                (Some(_), None) => {
+                    let start = to.extent().start + run * from.extent().len();
+                    Pick::span(start..start + from.extent().len())
+                }
+            };
+            let from = from.run(run);
+            (1..ATTEMPTS).any(|_| {
+                !copy(Pick::span(from.clone()), to).touch(&bytes(spec.dtype, from.clone()))
+            })
+        })
+    }
+
+    /// Asks the lane for a chunk, if the window and the credit allow it.
+    pub(super) fn ask(&mut self, chunk: &Chunk, route: &mut Route) -> io::Result<bool> {
+        let info = &self.table.info;
+        let header = self.plan.name(Header::new(Kind::Pull, info.id), chunk);
+        if !route.may_pull() || !route.channel.can_send(header.ids_len())? {
+            return Ok(false);
+        }
+        let ids: &[u8] = match header.rows {
+            0 => &[],
+            _ => bytemuck::cast_slice(&self.plan.ids[chunk.entries.clone()]),
+        };
+        route.channel.send_with(header, header.ids_len(), |payload| {
+            payload[..ids.len()].copy_from_slice(ids)
+        })?;
+        let len = chunk.elements.len() * info.spec.dtype.size();
+        route.asked(Question {
+            op: Some((info.id, self.number)),
+            chunk: Some((chunk.clone(), len)),
+        });
+        self.unanswered += 1;
+        Ok(true)
+    }
+
+    /// Takes the answer to [`Op::ask`] from the channel, and says whether all of it had come.
+    pub(super) fn receive(&mut self, chunk: &Chunk, channel: &mut Channel) -> io::Result<bool> {
+        let (dtype, (_, to)) =
+            (self.table.info.spec.dtype, self.plan.locate(&self.table.info, chunk));
+        if let ([only], None) = (&mut self.outputs[..], to.row_ids())
+            && to.len() * dtype.size() >= RECEIVE_IN_PLACE
+        {
+            return channel.payload_into(&mut only.bytes()[bytes(dtype, to.extent())]);
+        }
+        let Some(values) = channel.payload()? else { return Ok(false) };
+        for output in &mut self.outputs {
+            cpu::copy(dtype, output.bytes(), to, values, Pick::span(0..to.len()), self.cache);
+        }
+        Ok(true)
+    }
+}

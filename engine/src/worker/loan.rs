@@ -1,0 +1,135 @@
+//! Lending the caller's tensors to ops, which other threads may drive.
+//!
+//! This is the engine's only `unsafe`. The rule that makes it sound: an op's views are dropped
+//! before its ticket finishes, and whoever holds a [`Loan`] keeps the memory borrowed until then.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use rowire_kernels::{Buffer, Context, DType, Tensor, TensorMut};
+
+use crate::error::{Error, ErrorKind, Result, bail};
+
+/// The promise that tensors stay borrowed for as long as the ops made from them exist. Only
+/// `api::submit` makes one: it either waits for those ops, or hands their owner to the driver.
+pub(crate) struct Loan(());
+
+impl Loan {
+    pub fn until_finished() -> Loan {
+        Loan(())
+    }
+}
+
+/// A copy of a host tensor without gaps, if its own memory will not do for the kernels.
+pub(crate) fn packed_copy(tensor: &Tensor<'_>, filled: bool) -> Result<Option<Buffer>> {
+    if tensor.as_bytes().is_some() {
+        return Ok(None);
+    }
+    if tensor.context() != Context::Cpu {
+        bail!(
+            Invalid,
+            "the tensor is on {}, and this build reaches only host memory",
+            tensor.context()
+        );
+    }
+    let (mut copy, len) = (Buffer::default(), tensor.len().saturating_mul(tensor.dtype().size()));
+    let no_room =
+        |why| Error::new(ErrorKind::OutOfMemory, format!("cannot pack a strided tensor: {why}"));
+    copy.try_resize(len).map_err(no_room)?;
+    if filled {
+        tensor.pack(&mut copy);
+    }
+    Ok(Some(copy))
+}
+
+/// The bytes of a tensor for which [`packed_copy`] gave `copy`.
+pub(crate) fn packed<'a>(tensor: &'a Tensor<'_>, copy: &'a Option<Buffer>) -> &'a [u8] {
+    copy.as_deref().or(tensor.as_bytes()).unwrap_or_default()
+}
+
+pub(crate) struct Input {
+    view: Tensor<'static>,
+    copy: Option<Buffer>,
+}
+
+impl Input {
+    pub fn new(tensor: &Tensor<'_>, _: &Loan) -> Result<Input> {
+        // SAFETY: only the lifetime changes, and the loan outlasts us. If the memory is also an
+        // output, no slice of it is held across a write: see `Input::bytes`.
+        let view = unsafe { std::mem::transmute::<Tensor<'_>, Tensor<'static>>(tensor.clone()) };
+        Ok(Input { copy: packed_copy(tensor, true)?, view })
+    }
+
+    /// Use the result for one chunk, and drop it before any output is written.
+    pub fn bytes(&self) -> &[u8] {
+        packed(&self.view, &self.copy)
+    }
+}
+
+pub(crate) struct Output {
+    view: TensorMut<'static>,
+    copy: Option<Buffer>,
+}
+
+impl Output {
+    pub fn new(tensor: TensorMut<'_>, _: &Loan) -> Result<Output> {
+        let copy = packed_copy(tensor.as_tensor(), false)?;
+        // SAFETY: only the lifetime changes, and the loan outlasts us.
+        Ok(Output {
+            view: unsafe { std::mem::transmute::<TensorMut<'_>, TensorMut<'static>>(tensor) },
+            copy,
+        })
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        self.copy.as_deref_mut().or(self.view.as_mut_bytes()).unwrap_or_default()
+    }
+
+    /// Hands the caller a complete result.
+    pub fn deliver(mut self) {
+        if let Some(copy) = self.copy.take() {
+            self.view.unpack(&copy);
+        }
+    }
+}
+
+impl Drop for Output {
+    /// A table of bools may have been given other bytes than 0 and 1, which Rust must never see.
+    fn drop(&mut self) {
+        if self.view.dtype() == DType::Bool {
+            self.bytes().iter_mut().for_each(|byte| *byte = (*byte).min(1));
+        }
+    }
+}
+
+/// The owner of an async call's buffers, at an address that stays put while ops point into it.
+pub(crate) struct Kept<B>(NonNull<B>);
+
+// SAFETY: a `Kept` owns its `B`, as a `Box` would.
+unsafe impl<B: Send> Send for Kept<B> {}
+// SAFETY: a shared `Kept` gives no access to its `B`.
+unsafe impl<B: Send> Sync for Kept<B> {}
+
+impl<B> Kept<B> {
+    pub fn new(buffers: B) -> Kept<B> {
+        Kept(NonNull::from(Box::leak(Box::new(buffers))))
+    }
+
+    pub fn get_mut(&mut self) -> &mut B {
+        // SAFETY: we own the value, and this is called before any op points into it.
+        unsafe { self.0.as_mut() }
+    }
+
+    pub fn into_inner(self) -> B {
+        // SAFETY: the pointer came from a `Box`, and `ManuallyDrop` keeps us from freeing it again.
+        *unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) }
+    }
+}
+
+impl<B> Drop for Kept<B> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a `Box`, and this is its last use.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}

@@ -1,0 +1,292 @@
+//! One operation on one table, planned as a leg for each slice.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rowire_kernels::Pick;
+use rowire_kernels::cpu::{Cache, Groups};
+use smallvec::SmallVec;
+
+use super::Ticket;
+use super::loan::{Input, Output};
+use super::queue::TableState;
+use crate::error::Error;
+use crate::protocol::frame::Header;
+use crate::protocol::table::{Rule, TableInfo, TableSpec};
+
+/// What an op sends.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Action {
+    Push,
+    Write,
+    SetRule(Rule),
+}
+
+/// Which rows an op names.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Rows {
+    #[default]
+    All,
+    /// Those of [`Plan::groups`], to send.
+    Sorted,
+    /// Those of [`Plan::ids`], to fetch.
+    Listed,
+}
+
+/// An op's traffic with one slice. Its rows' elements, laid end to end, are cut into chunks.
+#[derive(Debug, Default)]
+pub(super) struct Leg {
+    /// Its range of the op's rows.
+    pub entries: Range<usize>,
+    /// The elements sent, and whether the last frame was.
+    pub sent: usize,
+    pub ended: bool,
+    /// The elements asked for or read.
+    pub fetched: usize,
+}
+
+/// An op's lists. They are reused from op to op, so the steady state allocates nothing.
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    pub(super) rows: Rows,
+    /// One for each slice.
+    pub(super) legs: Vec<Leg>,
+    /// The caller's ids; once planned for fetching, their rows within each leg's slice.
+    pub ids: Vec<u64>,
+    /// Where each of `ids` goes in the output. Empty if they are still in order.
+    pub(super) places: Vec<u64>,
+    pub(super) groups: Groups,
+    pub(super) scratch: Vec<u64>,
+}
+
+impl Plan {
+    /// Plans for every row.
+    pub fn all(&mut self, table: &TableInfo) {
+        self.cut(Rows::All, table, |_, slice| table.placement.positions(slice).end);
+    }
+
+    /// Plans to send the rows `self.ids`: sorted by position, and so by slice.
+    pub fn sort(&mut self, table: &TableInfo, keep_last: bool) {
+        table.placement.to_positions(&mut self.ids);
+        self.groups.build(&self.ids, table.spec.rows() as u64);
+        if keep_last {
+            self.groups.keep_last();
+        }
+        self.cut(Rows::Sorted, table, |plan, slice| {
+            let end = table.placement.positions(slice).end as u64;
+            plan.groups.ids().partition_point(|&position| position < end)
+        });
+    }
+
+    /// Plans to fetch the rows `self.ids`: dealt out by slice, and otherwise in the caller's order.
+    pub fn list(&mut self, table: &TableInfo) {
+        let (placement, count) = (&table.placement, self.ids.len());
+        placement.to_positions(&mut self.ids);
+        self.places.clear();
+        self.cut(Rows::Listed, table, |_, _| 0);
+        if let [only] = &mut self.legs[..] {
+            only.entries = 0..count;
+            return;
+        }
+        self.ids
+            .iter()
+            .for_each(|&position| self.legs[placement.slice_at(position)].entries.end += 1);
+        self.legs
+            .iter_mut()
+            .fold(0, |start, leg| start + std::mem::replace(&mut leg.entries, start..start).end);
+        self.places.resize(count, 0);
+        self.scratch.resize(count, 0);
+        for (place, &position) in (0..).zip(&self.ids) {
+            let slice = placement.slice_at(position);
+            let entry = &mut self.legs[slice].entries.end;
+            self.scratch[*entry] = position - placement.positions(slice).start as u64;
+            self.places[*entry] = place;
+            *entry += 1;
+        }
+        std::mem::swap(&mut self.ids, &mut self.scratch);
+    }
+
+    /// Plans for no row at all.
+    pub fn none(&mut self, table: &TableInfo) {
+        self.cut(Rows::All, table, |_, _| 0);
+    }
+
+    fn cut(&mut self, rows: Rows, table: &TableInfo, end_of: impl Fn(&Plan, usize) -> usize) {
+        self.rows = rows;
+        self.legs.clear();
+        for slice in 0..table.placement.homes().len() {
+            let entries = self.legs.last().map_or(0, |leg| leg.entries.end)..end_of(self, slice);
+            self.legs.push(Leg { entries, ..Leg::default() });
+        }
+    }
+
+    /// The bytes held, in use or not.
+    pub fn capacity(&self) -> usize {
+        8 * (self.ids.capacity() + self.places.capacity() + self.scratch.capacity())
+            + self.groups.capacity()
+    }
+
+    /// The next chunk of a leg from the element `start`: whole rows, or a piece of a wide one, in
+    /// about `budget` bytes at `size` bytes an element.
+    pub(super) fn chunk(
+        &self,
+        spec: &TableSpec,
+        slice: usize,
+        start: usize,
+        budget: usize,
+        size: usize,
+    ) -> Chunk {
+        let (width, entries) = (spec.width(), &self.legs[slice].entries);
+        let (row, column) =
+            (start.checked_div(width).unwrap_or(0), start.checked_rem(width).unwrap_or(0));
+        let (rows, columns) = if start == entries.len() * width {
+            (0, 0..0)
+        } else if spec.has_wide_rows() {
+            (1, column..width.min(column + budget / size))
+        } else {
+            let id = if self.rows == Rows::All { 0 } else { size_of::<u64>() };
+            ((budget / (width * size + id)).clamp(1, entries.len() - row), 0..width)
+        };
+        let (first, elements) = (entries.start + row, start..start + rows * columns.len());
+        Chunk {
+            slice,
+            last: elements.end == entries.len() * width,
+            elements,
+            entries: first..first + rows,
+            columns,
+        }
+    }
+
+    /// Makes `header` name a chunk's elements.
+    pub(super) fn name(&self, header: Header, chunk: &Chunk) -> Header {
+        match self.rows {
+            Rows::All => header.naming(0, chunk.elements.clone()),
+            Rows::Sorted | Rows::Listed => {
+                header.naming(chunk.entries.len(), chunk.columns.clone())
+            }
+        }
+    }
+
+    /// Where a chunk's values are in the slice, and in the caller's tensors. Not for sorted rows.
+    pub(super) fn locate(&mut self, table: &TableInfo, chunk: &Chunk) -> (Pick<'_>, Pick<'_>) {
+        let (width, Chunk { slice, elements, entries, columns, .. }) =
+            (table.spec.width(), chunk.clone());
+        let start = entries.start * width + columns.start;
+        let in_order = Pick::span(start..start + elements.len());
+        if self.rows == Rows::Listed {
+            let places = self.places.get(entries.clone());
+            let to =
+                places.map_or(in_order, |places| Pick::columns(places, width, columns.clone()));
+            return (Pick::columns(&self.ids[entries], width, columns), to);
+        }
+        if table.placement.is_natural() {
+            return (Pick::span(elements), in_order);
+        }
+        let first = self.legs[slice].entries.start;
+        self.scratch.clear();
+        self.scratch
+            .extend(entries.map(|entry| table.placement.row(slice, (entry - first) as u64)));
+        (Pick::span(elements), Pick::columns(&self.scratch, width, columns))
+    }
+}
+
+/// What one frame carries or asks for.
+#[derive(Clone, Debug)]
+pub(super) struct Chunk {
+    pub slice: usize,
+    /// Among the leg's elements. For a whole table, these are the slice's.
+    pub elements: Range<usize>,
+    /// Among the op's rows.
+    pub entries: Range<usize>,
+    pub columns: Range<usize>,
+    /// It ends its leg.
+    pub last: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Sending {
+    Waiting,
+    /// `held` if earlier pulls or writes were outstanding when it began.
+    Started {
+        held: bool,
+    },
+    Done,
+}
+
+pub(crate) struct Op {
+    pub table: Arc<TableState>,
+    pub plan: Box<Plan>,
+    pub action: Option<Action>,
+    pub inputs: SmallVec<[Input; 1]>,
+    /// An op that sends has outputs only if both are the whole table.
+    pub outputs: SmallVec<[Output; 1]>,
+    pub priority: i32,
+    pub cache: Cache,
+    pub ticket: Ticket,
+    /// Orders all ops and meetings of this worker.
+    pub(super) number: u64,
+    /// The pushes to the table that were called before it, and its own.
+    pub(super) round: u64,
+    pub(super) sending: Sending,
+    /// Frames whose answers are due.
+    pub(super) unanswered: usize,
+    pub(super) error: Option<Error>,
+}
+
+impl Op {
+    pub fn new(
+        table: Arc<TableState>,
+        plan: Box<Plan>,
+        action: Option<Action>,
+        priority: i32,
+    ) -> Op {
+        let sending = if action.is_some() { Sending::Waiting } else { Sending::Done };
+        let (inputs, outputs) = Default::default();
+        let (ticket, number, round, unanswered) = Default::default();
+        Op {
+            table,
+            plan,
+            action,
+            inputs,
+            outputs,
+            priority,
+            cache: Cache::Keep,
+            ticket,
+            number,
+            round,
+            sending,
+            unanswered,
+            error: None,
+        }
+    }
+
+    /// The bytes of one of its tensors.
+    pub fn bytes(&self) -> usize {
+        let spec = &self.table.info.spec;
+        self.plan.legs.last().map_or(0, |leg| leg.entries.end) * spec.width() * spec.dtype.size()
+    }
+
+    pub(super) fn pushes(&self) -> bool {
+        matches!(self.action, Some(Action::Push))
+    }
+
+    pub(super) fn writes(&self) -> bool {
+        matches!(self.action, Some(Action::Write))
+    }
+
+    pub(super) fn pulls(&self) -> bool {
+        !self.outputs.is_empty()
+    }
+
+    /// What to call it in an error.
+    pub fn describe(&self) -> String {
+        let verb = match (&self.action, self.pulls()) {
+            (Some(Action::Push), true) => "pushpull on",
+            (Some(Action::Push), false) => "push to",
+            (Some(Action::Write), _) => "write to",
+            (Some(Action::SetRule(_)), _) => "setting the rule of",
+            (None, _) => "pull from",
+        };
+        format!("{verb} {}", self.table.info.spec.key)
+    }
+}

@@ -1,0 +1,296 @@
+//! One table's ops, and the rules that say which of them may move.
+//!
+//! - Frames are sent in the order of the calls.
+//! - A push to a shared round waits only for admission. If it passes a pull or a write, it is
+//!   *held*: the lane takes it in, and applies it after a `Release`.
+//! - A write waits for everything before it, and a pull for earlier pushes and writes.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use rowire_transport::Reader;
+
+use super::op::{Action, Op, Sending};
+use super::route::Route;
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::protocol::OPEN_ROUNDS;
+use crate::protocol::frame::{HEADER, HELD, Header, Kind, STREAMED};
+use crate::protocol::table::{Rule, TableInfo};
+
+/// What a table's handles and its queue share.
+#[derive(Debug)]
+pub(crate) struct TableState {
+    pub info: Arc<TableInfo>,
+    /// The rule that this worker last set.
+    pub rule: Mutex<Rule>,
+    /// The scheduler has been given its queue.
+    pub open: AtomicBool,
+    pub deleted: AtomicBool,
+    /// An error that no call has raised yet.
+    failure: Mutex<Option<Error>>,
+}
+
+impl TableState {
+    pub fn new(info: Arc<TableInfo>) -> Arc<TableState> {
+        let (open, deleted, failure) = Default::default();
+        Arc::new(TableState {
+            rule: Mutex::new(info.spec.rule.clone()),
+            info,
+            open,
+            deleted,
+            failure,
+        })
+    }
+
+    /// Leaves an error for the next call on the table.
+    pub fn defer(&self, error: Error) {
+        lock(&self.failure).get_or_insert(error);
+    }
+
+    pub fn take_failure(&self) -> Option<Error> {
+        lock(&self.failure).take()
+    }
+}
+
+/// A slice, as the worker knows it.
+pub(crate) struct Remote {
+    pub(super) route: usize,
+    /// The slice's memory, if it is on this host.
+    reader: Option<Reader>,
+    /// The last round of which it was sent anything.
+    sent: u64,
+    /// The last round that it has applied, and up to which element the next.
+    applied: (u64, usize),
+}
+
+impl Remote {
+    pub fn new(route: usize, reader: Option<Reader>) -> Remote {
+        Remote { route, reader, sent: 0, applied: (0, 0) }
+    }
+
+    /// Whether it has applied all that it was sent of the rounds up to `round`.
+    pub(super) fn has_applied(&self, round: u64) -> bool {
+        self.applied.0 >= round.min(self.sent)
+    }
+
+    pub(super) fn note_applied(&mut self, applied: (u64, usize), route: &mut Route) {
+        let was_settled = self.has_applied(u64::MAX);
+        self.applied = self.applied.max(applied);
+        route.unsettled -= usize::from(!was_settled && self.has_applied(u64::MAX));
+    }
+}
+
+/// What the ops before an op are still doing.
+#[derive(Clone, Copy, Default)]
+struct Earlier {
+    sending: bool,
+    pulling: bool,
+    writing: bool,
+}
+
+pub(crate) struct Queue {
+    pub(super) table: Arc<TableState>,
+    pub(super) slices: Vec<Remote>,
+    pub(super) ops: VecDeque<Op>,
+    /// The pushes called so far.
+    pub(super) rounds: u64,
+    /// Held rounds that are all sent, with their ops' numbers.
+    pub(super) held: VecDeque<(u64, u64)>,
+    /// Rounds are shared with other workers.
+    shared: bool,
+    /// Every slice is to hear of every round, even if it gets no rows.
+    marks_all: bool,
+}
+
+impl Queue {
+    pub fn new(table: Arc<TableState>, slices: Vec<Remote>, shared: bool) -> Queue {
+        let (ops, held) = Default::default();
+        let marks_all = table.info.spec.rule.counts_empty_rounds();
+        Queue { table, slices, ops, rounds: 0, held, shared, marks_all }
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.shared
+    }
+
+    pub(super) fn add(&mut self, mut op: Op) {
+        self.rounds += u64::from(op.pushes());
+        op.round = self.rounds;
+        self.ops.push_back(op);
+    }
+
+    pub(super) fn has_applied(&self, round: u64) -> bool {
+        self.slices.iter().all(|slice| slice.has_applied(round))
+    }
+
+    /// Moves each op that may move by about a chunk a leg, and hands `finished` those that end.
+    /// Returns the bytes moved.
+    pub(super) fn advance(
+        &mut self,
+        routes: &mut [Route],
+        mut finished: impl FnMut(Op),
+    ) -> Result<usize> {
+        let (mut earlier, mut moved, mut index) = (Earlier::default(), 0, 0);
+        while index < self.ops.len() {
+            if self.ops[index].sending == Sending::Waiting && self.admits(&self.ops[index], earlier)
+            {
+                self.start(index, earlier, routes);
+            }
+            moved += self.send(index, routes)?;
+            if !earlier.sending && !earlier.writing {
+                moved += self.fetch(index, routes)?;
+            }
+            let op = &self.ops[index];
+            if self.is_finished(op, earlier) {
+                self.ops.remove(index).into_iter().for_each(&mut finished);
+                moved += HEADER;
+                continue;
+            }
+            earlier.sending |= op.sending != Sending::Done;
+            earlier.pulling |= op.pulls();
+            earlier.writing |= op.writes();
+            index += 1;
+        }
+        self.release(routes);
+        Ok(moved)
+    }
+
+    fn admits(&self, op: &Op, earlier: Earlier) -> bool {
+        let alone = !earlier.pulling && !earlier.writing;
+        !earlier.sending
+            && match op.action {
+                Some(Action::Push) if self.shared => {
+                    self.has_applied(op.round.saturating_sub(OPEN_ROUNDS))
+                }
+                Some(Action::Push) => alone,
+                Some(Action::Write) => alone && self.has_applied(op.round),
+                _ => true,
+            }
+    }
+
+    fn start(&mut self, index: usize, earlier: Earlier, routes: &mut [Route]) {
+        if let Some(failure) = self.table.take_failure() {
+            return self.abort(index, failure);
+        }
+        let op = &mut self.ops[index];
+        op.sending = Sending::Started { held: op.pushes() && (earlier.pulling || earlier.writing) };
+        let everywhere = match &op.action {
+            Some(Action::SetRule(rule)) => {
+                self.marks_all = rule.counts_empty_rounds();
+                true
+            }
+            _ => op.pushes() && (self.shared || self.marks_all || self.slices.len() == 1),
+        };
+        let (pushes, no_values) = (op.pushes(), self.table.info.spec.width() == 0);
+        for (leg, slice) in op.plan.legs.iter_mut().zip(&mut self.slices) {
+            leg.ended = !everywhere && (leg.entries.is_empty() || no_values);
+            if pushes && !leg.ended {
+                routes[slice.route].unsettled += usize::from(slice.has_applied(u64::MAX));
+                // Rounds that passed the slice by are as good as applied there.
+                if slice.has_applied(u64::MAX) {
+                    slice.applied = slice.applied.max((op.round - 1, 0));
+                }
+                slice.sent = op.round;
+            }
+        }
+    }
+
+    fn send(&mut self, index: usize, routes: &mut [Route]) -> Result<usize> {
+        let op = &mut self.ops[index];
+        let Sending::Started { held } = op.sending else { return Ok(0) };
+        let mut moved = 0;
+        for (leg, slice) in self.slices.iter().enumerate() {
+            if !op.plan.legs[leg].ended {
+                let streamed = op.pulls() && (self.shared || slice.reader.is_some());
+                let flags = if held { HELD } else { 0 } | if streamed { STREAMED } else { 0 };
+                let route = &mut routes[slice.route];
+                moved += op.send(leg, flags, route).map_err(|error| route.lost(error))?;
+            }
+        }
+        if op.plan.legs.iter().all(|leg| leg.ended) {
+            op.sending = Sending::Done;
+            self.held.extend(held.then_some((op.round, op.number)));
+        }
+        Ok(moved)
+    }
+
+    fn fetch(&mut self, index: usize, routes: &mut [Route]) -> Result<usize> {
+        let (op, spec) = (&mut self.ops[index], &self.table.info.spec);
+        if !op.pulls() || op.sending == Sending::Waiting {
+            return Ok(0);
+        }
+        let mut moved = 0;
+        for (leg, slice) in self.slices.iter().enumerate() {
+            // Two chunks to every one sent, so that reading keeps up and finds them in the cache.
+            for _ in 0..2 {
+                let (route, state) = (&mut routes[slice.route], &op.plan.legs[leg]);
+                let chunk = op.plan.chunk(
+                    spec,
+                    leg,
+                    state.fetched,
+                    route.channel.chunk(),
+                    spec.dtype.size(),
+                );
+                let within = |reached: usize| op.pushes() && chunk.elements.end <= reached;
+                let applied = slice.has_applied(op.round)
+                    || (slice.applied.0 + 1 == op.round && within(slice.applied.1));
+                // A round of ours alone is applied as it arrives, so a request may follow right
+                // behind it. Not so a wide row, which the lane may gather first.
+                let sent =
+                    op.sending == Sending::Done || (within(state.sent) && !spec.has_wide_rows());
+                let ready = applied || (sent && !self.shared && slice.reader.is_none());
+                if chunk.elements.is_empty() || !ready {
+                    break;
+                }
+                if slice.reader.as_ref().is_some_and(|reader| op.read(&chunk, reader)) {
+                    moved += chunk.elements.len() * spec.dtype.size();
+                } else if op.ask(&chunk, route).map_err(|error| route.lost(error))? {
+                    moved += HEADER;
+                } else {
+                    break;
+                }
+                op.plan.legs[leg].fetched = chunk.elements.end;
+            }
+        }
+        Ok(moved)
+    }
+
+    fn is_finished(&self, op: &Op, earlier: Earlier) -> bool {
+        let width = self.table.info.spec.width();
+        let fetched = || op.plan.legs.iter().all(|leg| leg.fetched == leg.entries.len() * width);
+        // A pull vouches for all earlier pushes, also those to slices that it does not read.
+        let pulled =
+            || !earlier.sending && !earlier.writing && fetched() && self.has_applied(op.round);
+        op.sending == Sending::Done
+            && (op.error.is_some() || op.unanswered == 0 && (!op.pulls() || pulled()))
+    }
+
+    /// Releases the held rounds that no pull or write is before any more.
+    fn release(&mut self, routes: &mut [Route]) {
+        while let Some(&(round, number)) = self.held.front()
+            && !self.ops.iter().any(|op| op.number < number && (op.pulls() || op.writes()))
+        {
+            let header = Header::new(Kind::Release, self.table.info.id).in_round(round);
+            self.slices.iter().for_each(|slice| routes[slice.route].post(header));
+            self.held.pop_front();
+        }
+    }
+
+    /// Makes an op fail. One that has begun to send goes on sending, so that no round is left
+    /// half done; one that has not uses up no round.
+    pub(super) fn abort(&mut self, index: usize, error: Error) {
+        let op = &mut self.ops[index];
+        op.error = op.error.take().or(Some(error.within(op.describe())));
+        op.outputs.clear();
+        if op.sending != Sending::Waiting {
+            return;
+        }
+        op.sending = Sending::Done;
+        if op.action.take() == Some(Action::Push) {
+            self.rounds -= 1;
+            self.ops.range_mut(index..).for_each(|op| op.round -= 1);
+        }
+    }
+}
