@@ -76,10 +76,8 @@ impl Output {
     pub fn new(tensor: TensorMut<'_>, _: &Loan) -> Result<Output> {
         let copy = packed_copy(tensor.as_tensor(), false)?;
         // SAFETY: only the lifetime changes, and the loan outlasts us.
-        Ok(Output {
-            view: unsafe { std::mem::transmute::<TensorMut<'_>, TensorMut<'static>>(tensor) },
-            copy,
-        })
+        let view = unsafe { std::mem::transmute::<TensorMut<'_>, TensorMut<'static>>(tensor) };
+        Ok(Output { view, copy })
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
