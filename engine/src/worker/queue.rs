@@ -148,7 +148,7 @@ impl Queue {
                 moved += HEADER;
                 continue;
             }
-            earlier.sending |= op.sending != Sending::Done;
+            earlier.sending |= op.sending != Sending::Done && !op.writes();
             earlier.pulling |= op.pulls();
             earlier.writing |= op.writes();
             index += 1;
