@@ -1,0 +1,139 @@
+//! A link in memory, whose bytes arrive only when the simulation says so.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use rowire_kernels::Buffer;
+use rowire_transport::{Doorbell, Interest, Link, Sleep, Staging};
+
+use crate::lock;
+use crate::protocol::channel::Channel;
+
+/// Whether a simulated thread is running.
+pub type Awake = Arc<AtomicBool>;
+
+/// One direction of a link.
+#[derive(Default)]
+pub struct Pipe {
+    flying: VecDeque<u8>,
+    landed: VecDeque<u8>,
+    /// The bytes that were committed and not yet released.
+    used: usize,
+    reader: Option<Awake>,
+    writer: Option<Awake>,
+}
+
+impl Pipe {
+    /// Lets up to `most` bytes arrive, and says whether any did.
+    pub fn deliver(&mut self, most: usize) -> bool {
+        let len = most.min(self.flying.len());
+        self.landed.extend(self.flying.drain(..len));
+        if len > 0 {
+            wake(&mut self.reader);
+        }
+        len > 0
+    }
+}
+
+fn wake(sleeper: &mut Option<Awake>) {
+    sleeper.take().inspect(|awake| awake.store(true, Relaxed));
+}
+
+struct SimulatedLink {
+    outgoing: Arc<Mutex<Pipe>>,
+    incoming: Arc<Mutex<Pipe>>,
+    reserved: Buffer,
+    received: Staging,
+    /// What `used` was when credit was last refused.
+    refused_at: usize,
+    awake: Awake,
+}
+
+/// The two ends of a link, for the threads `awake`, and its two pipes.
+pub fn pair(ring: usize, awake: [Awake; 2]) -> ([Channel; 2], [Arc<Mutex<Pipe>>; 2]) {
+    let pipes: [Arc<Mutex<Pipe>>; 2] = Default::default();
+    let end = |side: usize| {
+        let (outgoing, incoming, awake) =
+            (pipes[side].clone(), pipes[1 - side].clone(), awake[side].clone());
+        let (reserved, received) = (Buffer::default(), Staging::new(ring).unwrap());
+        Channel::new(Box::new(SimulatedLink {
+            outgoing,
+            incoming,
+            reserved,
+            received,
+            refused_at: 0,
+            awake,
+        }))
+    };
+    ([end(0), end(1)], pipes)
+}
+
+impl Link for SimulatedLink {
+    fn capacity(&self) -> usize {
+        self.received.capacity()
+    }
+
+    fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>> {
+        let used = lock(&self.outgoing).used;
+        if used + len > self.capacity() {
+            self.refused_at = used;
+            return Ok(None);
+        }
+        Ok(Some(self.reserved.resize(len)))
+    }
+
+    fn commit(&mut self, len: usize) {
+        let mut pipe = lock(&self.outgoing);
+        pipe.flying.extend(&self.reserved[..len]);
+        pipe.used += len;
+    }
+
+    fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
+        let landed = &mut lock(&self.incoming).landed;
+        self.received.space(landed.len()).unwrap().copy_from_slice(landed.make_contiguous());
+        self.received.push(std::mem::take(landed).len());
+        Ok(self.received.bytes().get(..len))
+    }
+
+    fn arrived(&self) -> usize {
+        self.received.bytes().len()
+    }
+
+    fn release(&mut self, len: usize) {
+        self.received.pop(len);
+        let mut pipe = lock(&self.incoming);
+        pipe.used -= len;
+        wake(&mut pipe.writer);
+    }
+
+    fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.peek(0)?;
+        let len = self.arrived().min(target.len());
+        target[..len].copy_from_slice(&self.received.bytes()[..len]);
+        if len > 0 {
+            self.release(len);
+        }
+        Ok(len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn unsent(&self) -> usize {
+        0
+    }
+
+    fn arm(&mut self, interest: Interest) -> Option<Sleep<'_>> {
+        static NEVER_POLLED: LazyLock<Doorbell> = LazyLock::new(|| Doorbell::new().unwrap());
+        let (mut incoming, mut outgoing) = (lock(&self.incoming), lock(&self.outgoing));
+        incoming.reader = interest.data.then(|| self.awake.clone());
+        outgoing.writer = interest.credit.then(|| self.awake.clone());
+        let news = (interest.data && !incoming.landed.is_empty())
+            || (interest.credit && outgoing.used < self.refused_at);
+        (!news).then(|| NEVER_POLLED.sleep())
+    }
+}
