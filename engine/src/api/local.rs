@@ -49,8 +49,14 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
     })?;
     let server = Peer { role: Role::Server, rank: 0, address: HERE.to_owned() };
     driver.post(Mail::Route(Route::new(Channel::new(Box::new(link)), server, None)));
-    let identity =
-        Identity { kind: Some(kind), rank: Some(0), workers: 1, servers: 1, shared: false };
+    let identity = Identity {
+        kind: Some(kind),
+        rank: Some(0),
+        workers: 1,
+        servers: 1,
+        shared: false,
+        invitation: None,
+    };
     Ok(Session::new(identity, driver, catalog, Reach::Local(lane), Some(updaters), None))
 }
 

@@ -34,6 +34,7 @@ pub(super) struct Identity {
     pub servers: u32,
     /// Rounds are shared with other workers.
     pub shared: bool,
+    pub invitation: Option<String>,
 }
 
 /// The way to the lanes.

@@ -74,7 +74,7 @@ fn join(
             servers: config.servers,
             part: Part::Worker { rank: config.rank, mode },
         },
-        None => Join { workers: None, servers: None, part: Part::Guest { job: None } },
+        None => Join { workers: None, servers: None, part: Part::Guest { job: config.job } },
     };
     let welcome = line.join(join, &config.patience)?;
     let catalog = Arc::<Catalog>::default();
@@ -94,6 +94,7 @@ fn join(
         workers: welcome.workers,
         servers,
         shared: seat.is_some(),
+        invitation: Some(format!("{:016x}@{}", welcome.job, line.remote)),
     };
     let reach =
         Reach::Remote(Dialer::new(welcome.servers, &line, seat, config), Default::default());

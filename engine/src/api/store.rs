@@ -61,6 +61,12 @@ impl Store {
         self.session.identity.servers
     }
 
+    /// What another process needs to join this very job as a guest, through
+    /// [`Config::invitation`](crate::Config::invitation). A local store has none.
+    pub fn invitation(&self) -> Option<&str> {
+        self.session.identity.invitation.as_deref()
+    }
+
     /// The keys of all tables, sorted.
     pub fn keys(&self) -> Result<Vec<Key>> {
         self.session.keys()

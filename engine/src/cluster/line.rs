@@ -39,6 +39,9 @@ impl Line {
                     Err(error) => failure = error,
                 }
             }
+            if config.job.is_some() {
+                bail!(Closed, "the job has ended: nothing answers at {root} ({failure})");
+            }
             let finding = format!(
                 "no job answers at {root} ({failure}): it has not started, or it has ended"
             );

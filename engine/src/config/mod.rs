@@ -22,6 +22,8 @@ use crate::server::updater::{Rows, Updater, UpdaterResult};
 pub struct Config {
     pub(crate) transport: Transport,
     pub(crate) root: Option<String>,
+    /// The job that a guest must find at `root`, at once.
+    pub(crate) job: Option<u64>,
     pub(crate) rank: Option<u32>,
     pub(crate) server_id: Option<u32>,
     pub(crate) workers: Option<u32>,
@@ -39,6 +41,7 @@ impl Default for Config {
         Config {
             transport: Transport::Auto,
             root: None,
+            job: None,
             rank: None,
             server_id: None,
             workers: None,
@@ -107,6 +110,16 @@ impl Config {
     /// The `host:port` at which server 0 listens and coordinates.
     pub fn root(self, root: impl Into<String>) -> Config {
         Config { root: Some(root.into()), ..self }
+    }
+
+    /// Points a guest at the job of a [`Store::invitation`](crate::Store::invitation). If that job
+    /// has ended, [`connect`](crate::connect) says so at once.
+    pub fn invitation(self, invitation: &str) -> Result<Config> {
+        let parts = invitation.split_once('@');
+        match parts.and_then(|(job, root)| Some((u64::from_str_radix(job, 16).ok()?, root))) {
+            Some((job, root)) => Ok(Config { job: Some(job), ..self.root(root) }),
+            None => bail!(Config, "{invitation:?} is not a store's invitation"),
+        }
     }
 
     /// This worker's rank. Without it, the worker is given one when all have joined.
