@@ -1,1 +1,28 @@
-//! Workloads.
+//! What `rowire bench` does: checked workloads between real processes, beside the bare link.
+//!
+//! **Internal to Rowire.** Nothing here is stable; use the command line.
+//!
+//! [`run`] works through a [`Plan`]. For each measurement it starts a `job` of child processes
+//! whose workers run a [`Workload`], has `floor` move the same bytes without Rowire, and hands
+//! both to `report`.
+
+#![deny(unsafe_code)]
+
+mod error;
+mod floor;
+mod job;
+mod plan;
+mod report;
+mod run;
+mod size;
+mod timing;
+mod workload;
+
+pub use error::{Error, Result};
+pub use job::{Cluster, Launcher, child};
+pub use plan::{Medium, Plan, sweep};
+pub use report::Format;
+pub use run::run;
+pub use size::Size;
+pub use timing::Steps;
+pub use workload::{Outcome, Workload};

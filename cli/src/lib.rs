@@ -1,1 +1,61 @@
-//! The program.
+//! The `rowire` command line, as a function that any program can host.
+//!
+//! **Internal to Rowire.** The commands and their flags are stable; this crate's API is not.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod bench_child;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use clap::Parser;
+
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+/// The status that clap, too, gives a bad command line.
+const USAGE: u8 = 2;
+
+/// A parameter store for training: dense and row-sparse push/pull at the speed of the link
+#[derive(Debug, Parser)]
+#[command(name = "rowire", bin_name = "rowire", version, no_binary_name = true)]
+enum Command {
+    Bench(bench::Args),
+    #[command(name = bench_child::NAME, hide = true)]
+    BenchChild(bench_child::Args),
+}
+
+/// Runs the command in `args`, which do not include the program's name, and returns its exit
+/// status. It never exits the process itself.
+///
+/// `program` is how to reach this function in a new process: `["rowire"]`, say, or
+/// `["python", "-m", "rowire"]`. Commands that start children append their arguments to it.
+///
+/// ```
+/// assert_eq!(rowire_cli::main(vec!["rowire".into()], ["--version".into()]), 0);
+/// ```
+pub fn main(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = match Command::try_parse_from(args) {
+        Ok(command) => command,
+        // Help and the version come this way too.
+        Err(error) => {
+            error.print().ok();
+            return if error.use_stderr() { USAGE } else { SUCCESS };
+        }
+    };
+    // A host that already has a subscriber keeps it.
+    let logger = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).finish();
+    tracing::subscriber::set_global_default(logger).ok();
+    match command {
+        Command::Bench(args) => bench::run(program, &args),
+        Command::BenchChild(args) => bench_child::run(&args),
+    }
+}
+
+/// Prints `error`, and returns `status`.
+fn fail(status: u8, error: impl Display) -> u8 {
+    writeln!(io::stderr(), "error: {error}").ok();
+    status
+}

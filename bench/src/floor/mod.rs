@@ -1,0 +1,51 @@
+//! The bare link: a workload's bytes, moved with plain copies and sockets and no protocol.
+//!
+//! A floor is always that of one worker and one server. It uses none of Rowire's links or kernels,
+//! only its huge-page memory. Where a step has several parts, they are timed apart and added, so
+//! a store that overlaps them can beat the floor.
+
+mod cores;
+mod rows;
+mod shm;
+mod tcp;
+
+use std::io;
+
+use crate::workload::ids::Popularity;
+use crate::workload::sparse::{BATCH, BATCH_BYTES, ROWS, WIDTH};
+use crate::{Medium, Workload};
+
+const ID_BYTES: usize = size_of::<u64>();
+const ROW_BYTES: usize = WIDTH * size_of::<f32>();
+
+/// The median time of one bare step.
+pub(crate) fn seconds(workload: Workload, medium: Medium) -> io::Result<f64> {
+    let steps = workload.steps();
+    // In shared memory a worker reaches the rows itself, and nothing else need move.
+    let transfer = |up, down| match medium {
+        Medium::Shm => Ok(0.0),
+        Medium::Tcp => tcp::exchange(up, down, steps),
+    };
+    match (workload, medium) {
+        (Workload::SparsePull, _) => {
+            let gather = rows::gather(&Popularity::uniform(ROWS))?;
+            Ok(gather + transfer(BATCH * ID_BYTES, BATCH_BYTES)?)
+        }
+        (Workload::SparseStep, _) => {
+            // A worker can sum repeated ids, so only the distinct rows' gradients must travel.
+            let popularity = Popularity::zipf(ROWS);
+            let up = BATCH * ID_BYTES + distinct_ids(&popularity) * (ID_BYTES + ROW_BYTES);
+            Ok(rows::gather_and_update(&popularity)? + transfer(up, BATCH_BYTES)?)
+        }
+        (_, Medium::Shm) => shm::exchange(workload.table_bytes(), steps),
+        (_, Medium::Tcp) => tcp::exchange(workload.table_bytes(), workload.table_bytes(), steps),
+    }
+}
+
+/// In one batch. It differs little from batch to batch.
+fn distinct_ids(popularity: &Popularity) -> usize {
+    let mut ids = popularity.batches(0).next().unwrap_or_default();
+    ids.sort_unstable();
+    ids.dedup();
+    ids.len()
+}

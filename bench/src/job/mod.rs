@@ -1,0 +1,143 @@
+//! Jobs of real processes on this host's loopback address.
+
+mod child;
+mod children;
+mod message;
+
+use std::ffi::OsString;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+
+pub use self::child::child;
+use self::children::Children;
+use self::message::{Assignment, News, Order, Role, Task};
+use crate::{Error, Medium, Outcome, Result, Steps, Workload};
+
+/// How long an idle job is watched.
+const IDLE: Duration = Duration::from_secs(2);
+
+/// The processes of a job.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Cluster {
+    /// The number of workers.
+    pub workers: u32,
+    /// The number of separate servers. With 0, each worker embeds one.
+    pub servers: u32,
+    /// Each server's lanes, unless the server is to choose.
+    pub threads: Option<u32>,
+}
+
+/// How to start a job's processes.
+#[derive(Clone, Debug)]
+pub struct Launcher {
+    /// A program and its first arguments. Given one more, it must pass that to [`child`].
+    pub command: Vec<OsString>,
+    /// How long a job may go without a result before it is killed.
+    pub timeout: Duration,
+}
+
+/// What a job found.
+pub(crate) struct Measured {
+    /// For each workload, the outcomes of all workers together.
+    pub outcomes: Vec<Outcome>,
+    /// The sum of the separate servers' peak resident bytes.
+    pub server_peak: Option<usize>,
+}
+
+impl Launcher {
+    /// Runs `workloads` in turn, in one job.
+    pub(crate) fn measure(
+        &self,
+        cluster: Cluster,
+        medium: Medium,
+        workloads: Vec<(Workload, Steps)>,
+    ) -> Result<Measured> {
+        let (mut outcomes, mut server_peak) = (vec![Outcome::default(); workloads.len()], None);
+        let mut missing = workloads.len() * cluster.workers as usize;
+        let mut job = self.start(cluster, medium, Task::Run(workloads))?;
+        while let Some(news) = job.children.next()? {
+            match news {
+                News::Outcome(at, outcome) if at < outcomes.len() => {
+                    outcomes[at].seconds.extend(outcome.seconds);
+                    outcomes[at].wrong += outcome.wrong;
+                    missing = missing.saturating_sub(1);
+                }
+                News::PeakMemory(bytes) => *server_peak.get_or_insert(0) += bytes,
+                _ => {}
+            }
+        }
+        if missing > 0 {
+            return Err(Error::Child("a worker ended without its results".into()));
+        }
+        Ok(Measured { outcomes, server_peak })
+    }
+
+    /// The share of one core that all processes of an idle job use together.
+    pub(crate) fn idle_share(&self, cluster: Cluster, medium: Medium) -> Result<f64> {
+        let mut job = self.start(cluster, medium, Task::Idle)?;
+        for _ in 0..cluster.workers {
+            job.children.wait_for(|news| matches!(news, News::Idling).then_some(()))?;
+        }
+        let (before, start) = (job.cpu_time()?, Instant::now());
+        std::thread::sleep(IDLE);
+        let share = job.cpu_time()?.saturating_sub(before).div_duration_f64(start.elapsed());
+        job.children.tell_all(Order::Resume);
+        while job.children.next()?.is_some() {}
+        Ok(share)
+    }
+
+    fn start(&self, cluster: Cluster, medium: Medium, task: Task) -> Result<Job<'_>> {
+        let (role, root) = (Role::Server(0), (Ipv4Addr::LOCALHOST, 0).into());
+        let mut assignment = Assignment { role, root, cluster, medium, task };
+        let mut job = Job { children: Children::new(self), _port: None };
+        if cluster.servers == 0 {
+            let (socket, root) = hold_port(root).map_err(Error::io("find a free port"))?;
+            (job._port, assignment.root) = (Some(socket), root);
+        } else {
+            job.children.start(&assignment)?;
+            assignment.root = job.children.wait_for(|news| match news {
+                News::Listening(address) => Some(address),
+                _ => None,
+            })?;
+        }
+        let servers = (1..cluster.servers).map(Role::Server);
+        for role in servers.chain((0..cluster.workers).map(Role::Worker)) {
+            assignment.role = role;
+            job.children.start(&assignment)?;
+        }
+        Ok(job)
+    }
+}
+
+struct Job<'a> {
+    children: Children<'a>,
+    _port: Option<Socket>,
+}
+
+impl Job<'_> {
+    fn cpu_time(&mut self) -> Result<Duration> {
+        self.children.tell_all(Order::TellCpuTime);
+        let answers = (0..self.children.len()).map(|_| {
+            self.children.wait_for(|news| match news {
+                News::CpuTime(time) => Some(time),
+                _ => None,
+            })
+        });
+        answers.sum()
+    }
+}
+
+/// An embedded server cannot tell its address before the other workers have joined, so the parent
+/// picks its port. A socket that is bound but does not listen keeps the system from giving the
+/// port to anyone else, and still lets the server bind it.
+fn hold_port(any: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let socket = Socket::new(Domain::for_address(any), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&any.into())?;
+    let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
+    Ok((socket, address))
+}

@@ -1,0 +1,78 @@
+//! Results on standard output, and progress on standard error.
+
+mod json;
+mod record;
+mod text;
+
+use std::io::{self, Write};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub(crate) use self::record::Record;
+use self::text::Row;
+use crate::{Cluster, Error, Medium, Result};
+
+/// How results are printed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Tables.
+    Text,
+    /// One JSON object a line.
+    Json,
+}
+
+pub(crate) struct Report {
+    format: Format,
+    cluster: Cluster,
+    /// Of the table that was last printed to.
+    heading: Option<String>,
+    /// Hidden unless standard error is a terminal. It is redrawn only between measurements.
+    progress: ProgressBar,
+}
+
+impl Report {
+    /// For a run that will call [`Report::begin`] `stages` times.
+    pub fn new(format: Format, cluster: Cluster, stages: usize) -> Report {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        let progress =
+            ProgressBar::new(stages as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+        Report { format, cluster, heading: None, progress }
+    }
+
+    pub fn begin(&self, stage: String) {
+        self.progress.inc(1);
+        self.progress.set_message(stage);
+        self.progress.force_draw();
+    }
+
+    pub fn record(&mut self, record: &Record) -> Result<()> {
+        let lines = match self.format {
+            Format::Text => Ok(self.under_heading(text::record(record))),
+            Format::Json => json::record(record),
+        };
+        self.print(lines)
+    }
+
+    pub fn idle(&mut self, medium: Medium, share: f64) -> Result<()> {
+        let lines = match self.format {
+            Format::Text => Ok(self.under_heading(text::idle(medium, share))),
+            Format::Json => json::idle(medium, self.cluster, share),
+        };
+        self.print(lines)
+    }
+
+    /// A row's line, after whatever must introduce it.
+    fn under_heading(&mut self, Row { heading, line }: Row) -> String {
+        match self.heading.replace(heading.clone()) {
+            Some(previous) if previous == heading => line,
+            Some(_) => format!("\n{heading}\n{line}"),
+            None => format!("{}\n\n{heading}\n{line}", text::preamble(self.cluster)),
+        }
+    }
+
+    fn print(&self, lines: serde_json::Result<String>) -> Result<()> {
+        let printed = self.progress.suspend(|| writeln!(io::stdout(), "{}", lines?));
+        printed.map_err(Error::io("print the results"))
+    }
+}

@@ -1,0 +1,74 @@
+//! Results for people: tables.
+
+use super::Record;
+use crate::{Cluster, Medium, Workload};
+
+/// A line of a table, and the heading that it belongs under.
+pub(super) struct Row {
+    pub heading: String,
+    pub line: String,
+}
+
+impl Row {
+    /// Each column is a name, a width and a value.
+    fn new(title: &str, columns: &[(&str, usize, String)]) -> Row {
+        let (mut heading, mut line) = (format!("{title}\n"), String::new());
+        for (name, width, value) in columns {
+            heading += &format!("  {name:>width$}");
+            line += &format!("  {value:>width$}");
+        }
+        Row { heading, line }
+    }
+}
+
+pub(super) fn preamble(cluster: Cluster) -> String {
+    let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let servers = match cluster.servers {
+        0 => "a server in each worker".to_owned(),
+        servers => count(servers, "server"),
+    };
+    format!(
+        "Rowire {}: {} and {servers}, on this host.\n\
+         \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol.",
+        env!("CARGO_PKG_VERSION"),
+        count(cluster.workers, "worker"),
+    )
+}
+
+pub(super) fn record(record: &Record) -> Row {
+    let rate = ("GB/s", 7, format!("{:.3}", record.gigabytes_per_second()));
+    let (bare, wrong) = (("bare", 9, time(record.bare)), ("wrong", 5, record.wrong.to_string()));
+    if let Workload::Sweep(size) = record.workload {
+        let share = ("of bare", 7, format!("{:.0}%", 100.0 * record.bare / record.median));
+        let (size, median) = (("size", 9, size.to_string()), ("time", 9, time(record.median)));
+        let title = format!("Push and pull one table, on {}", record.medium);
+        return Row::new(&title, &[size, median, rate, bare, share, wrong]);
+    }
+    let memory = record
+        .server_peak
+        .map_or("-".to_owned(), |peak| format!("{} / {}", peak >> 20, record.memory_limit() >> 20));
+    let columns = [
+        ("workload", 12, record.workload.to_string()),
+        ("median", 9, time(record.median)),
+        ("p99", 9, time(record.p99)),
+        rate,
+        bare,
+        ("x bare", 6, format!("{:.2}", record.median / record.bare)),
+        wrong,
+        ("server MiB / limit", 18, memory),
+    ];
+    Row::new(&format!("Workloads, on {}", record.medium), &columns)
+}
+
+pub(super) fn idle(medium: Medium, share: f64) -> Row {
+    let share = ("of one core", 11, format!("{:.3}%", 100.0 * share));
+    Row::new("CPU use of an idle job", &[("transport", 12, medium.to_string()), share])
+}
+
+fn time(seconds: f64) -> String {
+    match seconds {
+        ..1e-3 => format!("{:.2} us", seconds * 1e6),
+        ..1.0 => format!("{:.2} ms", seconds * 1e3),
+        _ => format!("{seconds:.2} s"),
+    }
+}

@@ -1,0 +1,60 @@
+//! Working through a plan.
+
+use crate::job::Launcher;
+use crate::report::{Format, Record, Report};
+use crate::{Error, Medium, Plan, Result, Workload, floor};
+
+/// Makes every measurement of `plan`, and prints each to standard output as it is made.
+///
+/// Wrong answers do not stop the run, but end it with [`Error::Wrong`].
+pub fn run(plan: &Plan, launcher: &Launcher, format: Format) -> Result<()> {
+    for &workload in &plan.workloads {
+        workload.check_steps(plan.steps(workload), plan.cluster.workers)?;
+    }
+    let sweep: Vec<_> = plan.sweep.iter().map(|&size| Workload::Sweep(size)).collect();
+    let jobs = usize::from(!sweep.is_empty()) + plan.workloads.len() + usize::from(plan.idle);
+    let stages = plan.media.len() * (jobs + sweep.len() + plan.workloads.len());
+    let mut run =
+        Run { plan, launcher, report: Report::new(format, plan.cluster, stages), wrong: 0 };
+
+    for &medium in plan.media.iter().filter(|_| !sweep.is_empty()) {
+        run.measure(medium, &sweep)?;
+    }
+    for &medium in &plan.media {
+        for &workload in &plan.workloads {
+            run.measure(medium, &[workload])?;
+        }
+    }
+    for &medium in plan.media.iter().filter(|_| plan.idle) {
+        run.report.begin(format!("{medium} idle"));
+        run.report.idle(medium, launcher.idle_share(plan.cluster, medium)?)?;
+    }
+    if run.wrong == 0 { Ok(()) } else { Err(Error::Wrong(run.wrong)) }
+}
+
+struct Run<'a> {
+    plan: &'a Plan,
+    launcher: &'a Launcher,
+    report: Report,
+    wrong: u64,
+}
+
+impl Run<'_> {
+    /// Runs `workloads` in one job and then, with the cores free again, their bare floors.
+    fn measure(&mut self, medium: Medium, workloads: &[Workload]) -> Result<()> {
+        let name = workloads.first().map_or("", |workload| workload.name());
+        self.report.begin(format!("{medium} {name}"));
+        let tasks = workloads.iter().map(|&workload| (workload, self.plan.steps(workload)));
+        let measured = self.launcher.measure(self.plan.cluster, medium, tasks.collect())?;
+
+        for (&workload, outcome) in workloads.iter().zip(measured.outcomes) {
+            self.report.begin(format!("{medium} {workload}, bare"));
+            let bare = floor::seconds(workload, medium)
+                .map_err(Error::io(format!("measure the bare link for {medium} {workload}")))?;
+            self.wrong += outcome.wrong;
+            let (cluster, peak) = (self.plan.cluster, measured.server_peak);
+            self.report.record(&Record::new(workload, medium, cluster, outcome, bare, peak))?;
+        }
+        Ok(())
+    }
+}

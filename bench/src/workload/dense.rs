@@ -1,0 +1,95 @@
+//! Pushing and pulling whole tables, as one exchange a step.
+//!
+//! The values are a window on a repeating pattern. Each step moves the window, so every element
+//! differs from what it was in the steps before, and no input is rewritten between steps.
+
+use rowire::{DType, Init, Store, Table};
+
+use super::{Outcome, agrees, floats};
+use crate::Result;
+use crate::timing::{Steps, Stopwatch};
+
+/// A prime, so that it divides neither the window's stride nor the size of any chunk.
+const PERIOD: usize = 251;
+/// The floats in a cache line, so that inputs keep their alignment.
+const STRIDE: usize = 16;
+
+pub(super) fn run(store: &Store, shapes: &[Vec<usize>], steps: Steps) -> Result<Outcome> {
+    let init = |(key, shape): (u32, &Vec<usize>)| store.init(key, Init::zeros(shape, DType::F32));
+    let tables = (0..).zip(shapes).map(init).collect::<Result<Vec<_>, _>>()?;
+    let outcome = exchange(store, &tables, steps)?;
+    tables.iter().try_for_each(|table| store.delete(table.key()))?;
+    Ok(outcome)
+}
+
+fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
+    // Where each table lies in the window, and in the output.
+    let (mut spans, mut len) = (Vec::new(), 0);
+    for table in tables {
+        let start = len;
+        len += table.shape().iter().product::<usize>();
+        spans.push(start..len);
+    }
+    let mut pattern = store.empty(&[len + PERIOD * STRIDE], DType::F32)?;
+    let mut out = store.empty(&[len], DType::F32)?;
+    let (pattern, out) = (floats(&mut pattern), floats(&mut out));
+    pattern.iter_mut().zip((1..=PERIOD).cycle()).for_each(|(slot, value)| *slot = value as f32);
+
+    let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
+    for step in steps.all() {
+        let (pushed, mut rest) = (&pattern[step % PERIOD * STRIDE..], &mut *out);
+        let calls = tables.iter().zip(&spans).map(|(table, span)| {
+            let out = rest.split_off_mut(..span.len()).unwrap_or_default();
+            table.call().push(&pushed[span.clone()]).pull(out)
+        });
+        watch.time(|| store.run(calls))?;
+        for span in &spans {
+            let (pulled, pushed) = (&out[span.clone()], &pushed[span.clone()]);
+            wrong += u64::from(!is_sum(pulled, pushed, store.num_workers()));
+        }
+    }
+    Ok(Outcome { seconds: watch.seconds(), wrong })
+}
+
+/// Every worker pushes the same values, and their sums are small whole numbers, so exact.
+fn is_sum(pulled: &[f32], pushed: &[f32], workers: u32) -> bool {
+    agrees(pulled, pushed.iter().map(|value| workers as f32 * value))
+}
+
+#[cfg(test)]
+mod tests {
+    use rowire::{Config, Kind, Update};
+
+    use super::*;
+
+    const STEPS: Steps = Steps { warmup: 2, timed: 3 };
+
+    #[test]
+    fn one_wrong_value_fails_its_tensor() {
+        assert!(is_sum(&[2.0; 1000], &[1.0; 1000], 2));
+        for (place, value) in [(0, 1.0), (500, f32::NAN), (999, 2.0f32.next_up())] {
+            let mut pulled = [2.0; 1000];
+            pulled[place] = value;
+            assert!(!is_sum(&pulled, &[1.0; 1000], 2));
+        }
+    }
+
+    #[test]
+    fn every_stale_answer_is_counted() {
+        // This rule takes the first push, and ignores the rest.
+        let config = Config::default().updater("stale", |mut rows| {
+            let pushed = rows.pushed.as_slice::<f32>().ok_or("not float32")?;
+            let stored = rows.stored.as_mut_slice::<f32>().ok_or("not float32")?;
+            if stored[0] == 0.0 {
+                stored.copy_from_slice(pushed);
+            }
+            Ok(())
+        });
+        let store = rowire::create(Kind::Local, &config).unwrap();
+        let init = || Init::zeros(&[3], DType::F32);
+        let sound = store.init(0, init()).unwrap();
+        let stale = store.init(1, init().update(Update::named("stale"))).unwrap();
+        let outcome = exchange(&store, &[sound, stale], STEPS).unwrap();
+        assert_eq!((outcome.wrong, outcome.seconds.len()), (4, 3));
+    }
+}
