@@ -114,6 +114,7 @@ impl Coordinator {
                 bail!(Disagreement, "workers 0 and {rank} disagree on the {difference}");
             }
             if let Purpose::Delete(key) = &first.purpose
+                && self.mode.is_some_and(|mode| mode.sync)
                 && let Some(table) = self.catalog.get(key)
                 && let [ours, theirs] =
                     [first, other].map(|at| *at.pushed.get(&table.id).unwrap_or(&0))
