@@ -24,10 +24,11 @@ pub(super) struct Stalls {
 impl Stalls {
     pub fn watch(&mut self, ticket: Ticket, watched: bool) {
         if watched {
+            // Not when a watch ends: a timeout is explained after that.
+            self.finding.take_if(|_| self.watched.is_empty());
             self.watched.push(ticket);
         } else if let Some(index) = self.watched.iter().position(|&other| other == ticket) {
             self.watched.swap_remove(index);
-            self.finding = None;
         }
     }
 
