@@ -100,7 +100,7 @@ fn join(
         Reach::Remote(Dialer::new(welcome.servers, &line, seat, config), Default::default());
     let store = Store { session: Session::new(identity, driver, catalog, reach, None, embedded) };
     // A forced transport that cannot be had is an error now, not at some later call.
-    if config.transport == Transport::Shm {
+    if config.transport != Transport::Auto {
         store.links().inspect_err(|error| store.abort(&error.to_string()))?;
     }
     Ok(store)
