@@ -244,7 +244,10 @@ impl Driver {
     pub fn abandon(&self, ticket: Ticket, buffers: Box<dyn Any + Send>) {
         let mut desk = lock(&self.desk);
         match desk.slots.get_mut(&ticket) {
-            Some(slot) if slot.unfinished > 0 => slot.orphan = Some(buffers),
+            Some(slot) if slot.unfinished > 0 => {
+                slot.orphan = Some(buffers);
+                slot.defer_errors();
+            }
             _ => desk.slots.remove(&ticket).iter_mut().for_each(Slot::defer_errors),
         }
     }
@@ -448,9 +451,11 @@ impl Driver {
                 Ok(outcome) => slot.outcome = outcome,
                 Err(error) => slot.errors.push((error, table)),
             }
-            if slot.unfinished == 0 && slot.orphan.is_some() {
+            if slot.orphan.is_some() {
                 slot.defer_errors();
-                orphans.extend(desk.slots.remove(&ticket));
+                if slot.unfinished == 0 {
+                    orphans.extend(desk.slots.remove(&ticket));
+                }
             }
         }
         if any && desk.waiters > 0 {

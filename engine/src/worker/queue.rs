@@ -125,12 +125,12 @@ impl Queue {
         self.slices.iter().all(|slice| slice.has_applied(round))
     }
 
-    /// Moves each op that may move by about a chunk a leg, and hands `finished` those that end.
-    /// Returns the bytes moved.
+    /// Moves each op that may move by about a chunk a leg, and hands those that end to `finished`,
+    /// which says whether they ended well. Returns the bytes moved.
     pub(super) fn advance(
         &mut self,
         routes: &mut [Route],
-        mut finished: impl FnMut(Op),
+        mut finished: impl FnMut(Op) -> bool,
     ) -> Result<usize> {
         let (mut earlier, mut moved, mut index) = (Earlier::default(), 0, 0);
         while index < self.ops.len() {
@@ -144,9 +144,12 @@ impl Queue {
             }
             let op = &self.ops[index];
             if self.is_finished(op, earlier) {
-                self.ops.remove(index).into_iter().for_each(&mut finished);
                 moved += HEADER;
-                continue;
+                if self.ops.remove(index).is_none_or(&mut finished) {
+                    continue;
+                }
+                // If its handle was dropped, the driver leaves its error for the ops after it.
+                break;
             }
             earlier.sending |= op.sending != Sending::Done && !op.writes();
             earlier.pulling |= op.pulls();
