@@ -124,10 +124,6 @@ impl Session {
     }
 
     pub fn find(&self, key: &Key) -> Result<Arc<TableState>> {
-        self.check_process()?;
-        if let Some(table) = self.catalog.get(key) {
-            return Ok(table);
-        }
         self.catch_up()?;
         self.catalog
             .get(key)

@@ -72,7 +72,7 @@ impl Store {
         self.session.keys()
     }
 
-    /// The table with this key.
+    /// The table with this key. A guest asks the coordinator each time, so it should keep the handle.
     pub fn table(&self, key: impl Into<Key>) -> Result<Table> {
         Ok(Table { state: self.session.table(&key.into())?, session: self.session.clone() })
     }
