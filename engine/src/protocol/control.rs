@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::key::Key;
 use super::table::{Rule, TableId, TableInfo, TableSpec};
-use crate::error::{Error, Result};
+use crate::error::{Error, Peer, Result};
 
 /// A number for each table that has one.
 pub(crate) type Rounds = std::collections::BTreeMap<TableId, u64>;
@@ -62,6 +62,11 @@ pub(crate) enum Notice {
         table: TableId,
         round: u64,
         error: Error,
+    },
+    /// A worker of a sync job will push no more than these rounds.
+    Departed {
+        peer: Peer,
+        pushed: Rounds,
     },
     /// Those whom the start of the job or a barrier waits for.
     Missing(String),

@@ -125,6 +125,7 @@ impl Scheduler {
         match notice {
             Notice::Met { id, result } => self.met(id, result),
             Notice::Doomed { table, round, error } => self.doom(table, round, &error),
+            Notice::Departed { peer, pushed } => self.stalls.departed.push((peer, pushed)),
             Notice::Missing(who) => self.stalls.report(format!("a barrier waits for {who}")),
             Notice::Delete(table) => self.remove(table, &deleted()),
             Notice::Ended(result) => self.fail(result.err().unwrap_or_else(job_ended)),
@@ -201,6 +202,7 @@ impl Scheduler {
             busy |= route.flush().map_err(|error| route.lost(error))?;
         }
         if !busy {
+            busy = self.doom_deserted();
             self.report_stalls();
         }
         Ok(busy)

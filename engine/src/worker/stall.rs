@@ -4,7 +4,7 @@ use super::Ticket;
 use super::meeting::Stage;
 use super::op::{Op, Sending};
 use super::scheduler::Scheduler;
-use crate::error::{Error, ErrorKind, Role, name_all};
+use crate::error::{Error, ErrorKind, Peer, Role, name_all};
 use crate::protocol::OPEN_ROUNDS;
 use crate::protocol::control::{Request, Rounds};
 use crate::protocol::frame::{Header, Kind};
@@ -19,6 +19,8 @@ pub(super) struct Stalls {
     reported: (Rounds, bool),
     /// The last finding of an inquiry.
     finding: Option<String>,
+    /// Workers that have left, with all that they pushed.
+    pub departed: Vec<(Peer, Rounds)>,
 }
 
 impl Stalls {
@@ -112,6 +114,21 @@ impl Scheduler {
                 .push_back(Request::Stalled { waits, pushed: report.1.then(|| self.pushed()) });
             self.stalls.reported = report;
         }
+    }
+
+    /// Fails ops that need a worker that has left, even if no thread is blocked on them. Says
+    /// whether it found any.
+    pub(super) fn doom_deserted(&mut self) -> bool {
+        let deserted = self.stalls.departed.iter().find_map(|(peer, pushed)| {
+            self.active.iter().find_map(|table| {
+                let (queue, round) = (&self.queues[table], pushed.get(table).unwrap_or(&0) + 1);
+                queue.ops.iter().find(|op| op.round_to_finish() >= round)?;
+                let key = &queue.table.info.spec.key;
+                let what = format!("has left without pushing round {round} of {key}");
+                Some((*table, round, Error::lost(peer, what)))
+            })
+        });
+        deserted.map(|(table, round, error)| self.doom(table, round, &error)).is_some()
     }
 
     /// Fails all that waits for `round` of `table`, or a later one.

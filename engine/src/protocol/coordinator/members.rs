@@ -228,11 +228,29 @@ impl Coordinator {
     pub(super) fn leave(&mut self, rank: usize, pushed: Rounds, gone: bool) {
         let Some(member) = self.workers[rank].presence.member() else { return };
         let Some(peer) = self.peer(member) else { return };
+        self.announce_departure(&peer, &pushed);
         let presence = Presence::Left { peer, pushed, member: (!gone).then_some(member) };
         self.workers[rank] = Worker { presence, ..Worker::default() };
         if gone {
             self.members.remove(&member);
             self.end_if_deserted();
+        }
+    }
+
+    /// Tells the workers, unless one that left earlier pushed no more to any table. So the usual
+    /// end of a job costs one notice a worker.
+    fn announce_departure(&mut self, peer: &Peer, pushed: &Rounds) {
+        let pushed_no_more = |worker: &Worker| match &worker.presence {
+            Presence::Left { pushed: earlier, .. } => {
+                earlier.iter().all(|(table, rounds)| Some(rounds) <= pushed.get(table))
+            }
+            _ => false,
+        };
+        if self.mode.is_some_and(|mode| mode.sync) && !self.workers.iter().any(pushed_no_more) {
+            let news = Notice::Departed { peer: peer.clone(), pushed: pushed.clone() };
+            let others = (0..).zip(&self.workers).filter(|&(rank, _)| rank != peer.rank);
+            let others = others.filter_map(|(_, worker)| worker.presence.member());
+            self.outbox.extend(others.map(|member| (member, news.clone())));
         }
     }
 
