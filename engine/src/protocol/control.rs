@@ -32,6 +32,8 @@ pub(crate) enum Request {
         waits: Rounds,
         pushed: Option<Rounds>,
     },
+    /// The table was given a rule that counts empty rounds.
+    Counted(TableId),
     /// Asks for a `Missing`.
     Who,
     /// The worker will push no more. Until it is `gone`, it still waits for its rounds.
@@ -53,6 +55,8 @@ pub(crate) enum Notice {
     Create(Arc<TableInfo>),
     /// Likewise an order or news.
     Delete(TableId),
+    /// From now on, every slice of the table is to hear of every push.
+    Counted(TableId),
     Met {
         id: u64,
         result: Result<Outcome>,

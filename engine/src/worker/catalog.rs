@@ -33,6 +33,11 @@ impl Catalog {
                 lock(&self.0).insert(table.spec.key.clone(), TableState::new(table.clone()));
                 return;
             }
+            Notice::Counted(id) => {
+                let tables = lock(&self.0);
+                let named = tables.values().filter(|table| table.info.id == *id);
+                return named.for_each(|table| table.counted.store(true, Relaxed));
+            }
             Notice::Delete(id) => lock(&self.0).retain(|_, table| {
                 table.deleted.fetch_or(table.info.id == *id, Relaxed);
                 table.info.id != *id

@@ -6,7 +6,7 @@
 //! - A write waits for everything before it, and a pull for earlier pushes and writes.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rowire_transport::Reader;
@@ -28,6 +28,8 @@ pub(crate) struct TableState {
     /// The scheduler has been given its queue.
     pub open: AtomicBool,
     pub deleted: AtomicBool,
+    /// Anyone has given it a rule that counts empty rounds, so every slice hears of every push.
+    pub counted: AtomicBool,
     /// An error that no call has raised yet.
     failure: Mutex<Option<Error>>,
 }
@@ -37,6 +39,7 @@ impl TableState {
         let (open, deleted, failure) = Default::default();
         Arc::new(TableState {
             rule: Mutex::new(info.spec.rule.clone()),
+            counted: info.spec.rule.counts_empty_rounds().into(),
             info,
             open,
             deleted,
@@ -100,15 +103,12 @@ pub(crate) struct Queue {
     pub(super) held: VecDeque<(u64, u64)>,
     /// Rounds are shared with other workers.
     shared: bool,
-    /// Every slice is to hear of every round, even if it gets no rows.
-    marks_all: bool,
 }
 
 impl Queue {
     pub fn new(table: Arc<TableState>, slices: Vec<Remote>, shared: bool) -> Queue {
         let (ops, held) = Default::default();
-        let marks_all = table.info.spec.rule.counts_empty_rounds();
-        Queue { table, slices, ops, rounds: 0, held, shared, marks_all }
+        Queue { table, slices, ops, rounds: 0, held, shared }
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -179,12 +179,10 @@ impl Queue {
         }
         let op = &mut self.ops[index];
         op.sending = Sending::Started { held: op.pushes() && (earlier.pulling || earlier.writing) };
+        let counted = self.table.counted.load(Relaxed);
         let everywhere = match &op.action {
-            Some(Action::SetRule(rule)) => {
-                self.marks_all = rule.counts_empty_rounds();
-                true
-            }
-            _ => op.pushes() && (self.shared || self.marks_all || self.slices.len() == 1),
+            Some(Action::SetRule(_)) => true,
+            _ => op.pushes() && (self.shared || counted || self.slices.len() == 1),
         };
         let (pushes, no_values) = (op.pushes(), self.table.info.spec.width() == 0);
         for (leg, slice) in op.plan.legs.iter_mut().zip(&mut self.slices) {

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::Ticket;
 use super::meeting::Meeting;
-use super::op::{Op, Plan};
+use super::op::{Action, Op, Plan};
 use super::queue::{Queue, TableState};
 use super::route::Route;
 use super::stall::Stalls;
@@ -116,6 +116,11 @@ impl Scheduler {
             (None, Some(queue)) => {
                 self.active.extend(queue.ops.is_empty().then_some(id));
                 self.unsorted = true;
+                if matches!(&op.action, Some(Action::SetRule(rule)) if rule.counts_empty_rounds())
+                    && !op.table.counted.swap(true, Relaxed)
+                {
+                    self.requests.push_back(Request::Counted(id));
+                }
                 queue.add(op);
             }
         }
@@ -129,7 +134,7 @@ impl Scheduler {
             Notice::Missing(who) => self.stalls.report(format!("a barrier waits for {who}")),
             Notice::Delete(table) => self.remove(table, &deleted()),
             Notice::Ended(result) => self.fail(result.err().unwrap_or_else(job_ended)),
-            Notice::Welcome(_) | Notice::Create(_) => {}
+            Notice::Welcome(_) | Notice::Create(_) | Notice::Counted(_) => {}
         }
     }
 

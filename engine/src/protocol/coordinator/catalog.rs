@@ -1,6 +1,6 @@
 //! The job's tables, and the choice of where a new one goes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -19,6 +19,8 @@ pub(super) struct Catalog {
     /// The bytes and the slices on each lane.
     load: FxHashMap<Home, (usize, usize)>,
     next_id: TableId,
+    /// The tables that, since they were made, were given a rule that counts empty rounds.
+    pub counted: BTreeSet<TableId>,
 }
 
 impl Catalog {
@@ -41,7 +43,10 @@ impl Catalog {
     }
 
     pub fn remove(&mut self, key: &Key) -> Option<Arc<TableInfo>> {
-        self.tables.remove(key).inspect(|table| self.weigh(table, usize::saturating_sub))
+        let table = self.tables.remove(key)?;
+        self.weigh(&table, usize::saturating_sub);
+        self.counted.remove(&table.id);
+        Some(table)
     }
 
     fn weigh(&mut self, table: &TableInfo, change: fn(usize, usize) -> usize) {

@@ -189,7 +189,7 @@ impl Coordinator {
     }
 
     /// Tells the workers and guests.
-    fn announce(&mut self, news: &Notice) {
+    pub(super) fn announce(&mut self, news: &Notice) {
         let audience =
             self.members.iter().filter(|(_, member)| member.welcomed && !member.is_server());
         self.outbox.extend(audience.map(|(&member, _)| (member, news.clone())));

@@ -223,6 +223,8 @@ impl Coordinator {
         let welcome =
             Welcome { job: self.job, rank, workers, servers: endpoints.collect(), tables };
         self.tell(member, Notice::Welcome(welcome));
+        let counted = self.catalog.counted.iter();
+        self.outbox.extend(counted.map(|&table| (member, Notice::Counted(table))));
     }
 
     pub(super) fn leave(&mut self, rank: usize, pushed: Rounds, gone: bool) {

@@ -77,6 +77,11 @@ impl Coordinator {
                 (self.workers[rank].waits, self.workers[rank].heading) = (waits, pushed);
             }
             (Request::Leave { pushed, gone }, Some(rank)) => self.leave(rank, pushed, gone),
+            (Request::Counted(table), _) => {
+                if self.catalog.counted.insert(table) {
+                    self.announce(&Notice::Counted(table));
+                }
+            }
             (Request::Who, _) => self.tell(from, Notice::Missing(self.missing())),
             (Request::Quit(cause), _) => self.remove(from, format_args!("failed: {cause}")),
             (Request::Done(result), _) => self.server_done(from, result),
