@@ -227,7 +227,8 @@ impl Scheduler {
         while moved < TURN
             && let Some(queue) = active.get(index).and_then(|id| queues.get_mut(id))
         {
-            moved += queue.advance(routes, |op| finished.push_mut(Finished::of(op)).result.is_ok())?;
+            moved +=
+                queue.advance(routes, |op| finished.push_mut(Finished::of(op)).result.is_ok())?;
             if queue.ops.is_empty() {
                 active.remove(index);
             } else {
