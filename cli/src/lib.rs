@@ -12,6 +12,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use clap::Parser;
+use tracing::Level;
 
 const SUCCESS: u8 = 0;
 const FAILURE: u8 = 1;
@@ -45,13 +46,18 @@ pub fn main(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>) ->
             return if error.use_stderr() { USAGE } else { SUCCESS };
         }
     };
-    // A host that already has a subscriber keeps it.
-    let logger = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).finish();
-    tracing::subscriber::set_global_default(logger).ok();
+    // A benchmark starts many jobs, and their routine lines would break up its tables.
+    log_to_stderr(Level::WARN);
     match command {
         Command::Bench(args) => bench::run(program, &args),
         Command::BenchChild(args) => bench_child::run(&args),
     }
+}
+
+/// A host that already has a subscriber keeps it.
+fn log_to_stderr(level: Level) {
+    let logger = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level);
+    tracing::subscriber::set_global_default(logger.with_target(false).finish()).ok();
 }
 
 /// Prints `error`, and returns `status`.
