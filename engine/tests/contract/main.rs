@@ -1,0 +1,27 @@
+//! The contract: a module for each of its twelve promises, and then the rest of the public API.
+//!
+//! Every test runs as `shm`, `tcp` and `mixed`, and some also as `local`. So
+//! `cargo test --test contract tcp` runs the whole contract on TCP alone.
+
+#[macro_use]
+mod harness;
+mod process;
+
+mod any_context;
+mod at_most_once;
+mod bad_calls;
+mod barrier;
+mod bounded_memory;
+mod buffers;
+mod ids;
+mod no_silent_wait;
+mod one_copy;
+mod order;
+mod rounds;
+mod same_answer;
+
+mod guests;
+mod oracle;
+mod rules;
+mod startup;
+mod tables;
