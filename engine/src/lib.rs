@@ -38,7 +38,7 @@ pub use api::{
     Adagrad, Adam, Call, Init, LinkInfo, Optimizer, Partition, Pending, Pinned, Reduce, Server,
     Sgd, Shard, Store, Table, Update, connect, create, serve,
 };
-pub use config::{Config, Kind, Transport};
+pub use config::{Config, Kind, Rendezvous, Transport};
 pub use error::{Error, ErrorKind, Peer, Result, Role};
 pub use protocol::key::Key;
 pub use rowire_kernels::{

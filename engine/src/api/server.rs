@@ -9,15 +9,17 @@ use rowire_kernels::{Buffer, Tensor};
 
 use super::Update;
 use crate::cluster::host::Host;
-use crate::config::Config;
-use crate::error::{Result, bail};
+use crate::cluster::scheduler::Scheduler;
+use crate::config::{Config, Plan};
+use crate::error::{Result, Role, bail};
 use crate::protocol::control::ShardSpec;
 use crate::protocol::key::Key;
 use crate::protocol::table::Shape;
 use crate::server::build::Brought;
 use crate::worker::loan::{packed, packed_copy};
 
-/// Runs a server until its job ends. The error, if any, is why the job failed.
+/// Runs a server until its job ends, or a scheduler if that is the process's role. The error, if
+/// any, is why the job failed.
 pub fn serve(config: &Config) -> Result<()> {
     Server::bind(config)?.run()
 }
@@ -83,7 +85,7 @@ impl<'a> Shard<'a> {
     }
 }
 
-/// A server that is listening, and has not yet joined its job.
+/// A server or a scheduler that is listening, and has not yet joined its job.
 ///
 /// ```
 /// use rowire::{Config, Kind, Server, Shard};
@@ -101,19 +103,32 @@ impl<'a> Shard<'a> {
 /// serving.join().unwrap()?;
 /// # Ok::<(), rowire::Error>(())
 /// ```
-pub struct Server(Host);
+pub struct Server(Duty);
+
+enum Duty {
+    Serve(Box<Host>),
+    Schedule(Box<Scheduler>),
+}
 
 impl Server {
-    /// Listens. Server 0 does so at `root`, where port 0 picks a free one; others first wait for it.
+    /// Listens, as a scheduler if that is the process's [role](Config::role) and else as a server.
+    /// The coordinator does so at `root`, where port 0 picks a free one; others first wait for it.
     pub fn bind(config: &Config) -> Result<Server> {
         config.check()?;
-        let only = (config.servers == Some(1)).then_some(0);
-        Host::open(&Config { server_id: config.server_id.or(only), ..config.clone() }).map(Server)
+        Ok(Server(match config.assigned_role() {
+            role @ Some(Role::Scheduler) => {
+                Duty::Schedule(Scheduler::open(&Plan::new(config, role)?, config)?.into())
+            }
+            _ => Duty::Serve(Host::open(&Plan::new(config, Some(Role::Server))?, config)?.into()),
+        }))
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
-        self.0.address
+        match &self.0 {
+            Duty::Serve(host) => host.address,
+            Duty::Schedule(scheduler) => scheduler.address,
+        }
     }
 
     /// Serves until the job ends. The error, if any, is why the job failed.
@@ -121,8 +136,12 @@ impl Server {
         self.run_with(&[])
     }
 
-    /// [`Server::run`], bringing rows of its own.
+    /// [`Server::run`], bringing rows of its own. A scheduler holds no rows, and ignores them.
     pub fn run_with(self, shards: &[Shard<'_>]) -> Result<()> {
+        let host = match self.0 {
+            Duty::Serve(host) => host,
+            Duty::Schedule(scheduler) => return scheduler.run(),
+        };
         let prepared = shards.iter().map(|shard| {
             shard.prepare().map_err(|e| e.within(format_args!("the shard of {}", shard.key)))
         });
@@ -139,7 +158,7 @@ impl Server {
                 bail!(Invalid, "a server may bring only one shard of {}", shard.key);
             }
         }
-        self.0.run(specs, &brought)
+        host.run(specs, &brought)
     }
 }
 

@@ -9,17 +9,21 @@ use super::session::{Identity, Reach, Session};
 use crate::cluster::dialer::Dialer;
 use crate::cluster::host::Host;
 use crate::cluster::line::Line;
-use crate::cluster::spawn;
-use crate::config::{Config, Kind, Patience, Transport};
-use crate::error::{Result, bail};
+use crate::cluster::{interfaces, search, spawn};
+use crate::config::{Config, Kind, Patience, Plan, Root, Transport};
+use crate::error::{Result, Role, bail};
 use crate::protocol::control::{Join, Mode, Notice, Part, Seat};
 use crate::worker::catalog::Catalog;
 use crate::worker::driver::{Control, Driver};
 
 /// Makes a local store, or joins a job as a worker.
 ///
-/// A `Dist*` store finds its job at `root`. With `servers` unset or 0, each worker embeds a
-/// server. With no `root` at all, it is the only worker of a job in its own process.
+/// A `Dist*` store finds its job through its launcher, `root` or `ip_config`. With `servers` unset
+/// or 0, each worker embeds a server. With nothing to find, it is the only worker of a job in its
+/// own process. `docs/starting-jobs.md` has the whole story.
+///
+/// One program can play every role: where [`Config::serves`], making a `Dist*` store serves the job
+/// and then **exits the process** with status 0. It returns only if the job fails.
 pub fn create(kind: Kind, config: &Config) -> Result<Store> {
     config.check()?;
     let sync = match kind {
@@ -29,25 +33,14 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
         Kind::DistSync => true,
         Kind::DistAsync => false,
     };
-    let mut config = config.clone();
-    if config.root.is_none() {
-        if config.workers.is_some_and(|workers| workers != 1)
-            || config.servers.is_some_and(|servers| servers > 0)
-        {
-            bail!(Config, "a job of several processes needs root, the host:port of server 0");
-        }
-        tracing::info!(
-            "no launcher and no root: running as one worker, with a server in this process"
-        );
-        config = config.root("127.0.0.1:0").workers(1);
+    if config.serves() {
+        super::serve(config)?;
+        std::process::exit(0);
     }
-    let embedded = config
-        .servers
-        .is_none_or(|servers| servers == 0)
-        .then(|| Embedded::start(&mut config))
-        .transpose()?;
+    let mut plan = Plan::new(config, Some(Role::Worker))?;
+    let embedded = plan.embeds.then(|| Embedded::start(&mut plan, config)).transpose()?;
     let mode = Mode { sync, deterministic: config.deterministic };
-    join(Some((kind, mode)), &config, embedded)
+    join(Some((kind, mode)), &plan, config, embedded)
 }
 
 /// Joins a job as a guest: with no rank, outside rounds and barriers, and free to come and go.
@@ -56,26 +49,23 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
 /// they may also make and delete tables, and shut the servers down.
 pub fn connect(config: &Config) -> Result<Store> {
     config.check()?;
-    join(None, config, None)
+    join(None, &Plan::new(config, None)?, config, None)
 }
 
 fn join(
     worker: Option<(Kind, Mode)>,
+    plan: &Plan,
     config: &Config,
     embedded: Option<Embedded>,
 ) -> Result<Store> {
-    let Some(root) = &config.root else {
-        bail!(Config, "a guest needs root, the host:port of server 0")
+    // Only servers listen, but a wrong name is better heard from the first process that has it.
+    interfaces::chosen(&plan.advertise)?;
+    let mut line = search::find(&plan.root, config)?;
+    let part = match worker {
+        Some((_, mode)) => Part::Worker { rank: plan.rank, mode },
+        None => Part::Guest { job: config.job },
     };
-    let mut line = Line::open(root, config)?;
-    let join = match worker {
-        Some((_, mode)) => Join {
-            workers: config.workers,
-            servers: config.servers,
-            part: Part::Worker { rank: config.rank, mode },
-        },
-        None => Join { workers: None, servers: None, part: Part::Guest { job: config.job } },
-    };
+    let join = Join { workers: plan.workers, servers: plan.servers, part };
     let welcome = line.join(join, &config.patience)?;
     let catalog = Arc::<Catalog>::default();
     let driver = Driver::new(config.patience.clone(), |driver| {
@@ -94,7 +84,7 @@ fn join(
         workers: welcome.workers,
         servers,
         shared: seat.is_some(),
-        invitation: Some(format!("{:016x}@{}", welcome.job, line.remote)),
+        invitation: Some(line.invitation.to_string()),
     };
     let reach =
         Reach::Remote(Dialer::new(welcome.servers, &line, seat, config), Default::default());
@@ -125,22 +115,12 @@ pub(super) struct Embedded {
 }
 
 impl Embedded {
-    /// Starts the server whose id is the worker's rank, and points `config` at its job.
-    fn start(config: &mut Config) -> Result<Embedded> {
-        let Some(workers @ 1..) = config.workers else {
-            bail!(Config, "set workers, and also servers if they are separate processes");
-        };
-        let Some(rank) = config.rank.or((workers == 1).then_some(0)) else {
-            bail!(
-                Config,
-                "a worker that embeds a server needs its rank; for separate servers, set servers"
-            );
-        };
-        config.servers = Some(workers);
-        let mut host = Host::open(&config.clone().server_id(rank))?;
+    /// Starts the server whose id is the worker's rank, and points `plan` at its job.
+    fn start(plan: &mut Plan, config: &Config) -> Result<Embedded> {
+        let mut host = Host::open(plan, config)?;
         // Only the worker's own threads may be interrupted.
         host.ignore_interrupts();
-        config.root = Some(host.line.remote.to_string());
+        plan.root = Root::Invitation(host.line.invitation.clone());
         let (line, (report, ended)) = (host.line.clone(), mpsc::channel());
         spawn("server", move || report.send(host.run(Vec::new(), &BTreeMap::new())))?;
         Ok(Embedded { line, ended, patience: config.patience.endless() })

@@ -12,7 +12,7 @@ use rowire_transport::{Budget, Link, Reader};
 
 use super::handshake::{self, Hello};
 use super::line::Line;
-use super::root;
+use super::socket;
 use crate::api::LinkInfo;
 use crate::config::{Config, Transport};
 use crate::error::{Error, Peer, Result, Role, bail};
@@ -99,7 +99,7 @@ impl Dialer {
     }
 
     fn link_tcp(&self, address: SocketAddr, hello: &Hello) -> io::Result<Result<Box<dyn Link>>> {
-        let socket = root::dial(address, self.timeout)?;
+        let socket = socket::dial(address, self.timeout)?;
         match handshake::call::<u64>(&socket, hello)? {
             Ok(ring) => Ok(Ok(Box::new(TcpLink::new(socket, checked(ring)?)?))),
             Err(refusal) => Ok(Err(refusal)),

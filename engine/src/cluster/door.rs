@@ -15,7 +15,7 @@ use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
 
 use super::handshake::{self, Hello};
 use super::hub::Entrance;
-use crate::config::Transport;
+use crate::config::{Config, Transport};
 use crate::error::{Error, Result, bail};
 use crate::lock;
 use crate::protocol::channel::Channel;
@@ -25,17 +25,17 @@ use crate::server::thread::{Command, LaneHandle};
 
 /// What is behind a door.
 pub(super) struct Rooms {
-    pub hub: Option<Entrance>,
+    hub: Option<Entrance>,
     pub nonce: u64,
     pub lanes: Vec<LaneHandle>,
     /// The files of the slices that workers on this host may map.
     pub files: Mutex<HashMap<(TableId, u32), Arc<OwnedFd>>>,
-    pub budget: Budget,
+    budget: Budget,
     /// About how many links there will be.
-    pub links: usize,
-    pub transport: Transport,
-    pub deterministic: bool,
-    pub peer_timeout: Duration,
+    links: usize,
+    transport: Transport,
+    deterministic: bool,
+    peer_timeout: Duration,
 }
 
 /// Dropping it closes the listeners.
@@ -122,13 +122,29 @@ fn usher<S: Send + 'static>(
 }
 
 impl Rooms {
+    pub fn new(
+        hub: Option<Entrance>,
+        lanes: Vec<LaneHandle>,
+        workers: Option<u32>,
+        config: &Config,
+    ) -> Result<Arc<Rooms>> {
+        Ok(Arc::new(Rooms {
+            hub,
+            nonce: super::nonce()?,
+            links: workers.unwrap_or(0).max(1) as usize * lanes.len(),
+            lanes,
+            files: Mutex::default(),
+            budget: Budget::new(super::RING_BUDGET),
+            transport: config.transport,
+            deterministic: config.deterministic,
+            peer_timeout: config.peer_timeout,
+        }))
+    }
+
     fn take_tcp(&self, socket: TcpStream) -> io::Result<()> {
-        super::root::prepare(&socket, self.peer_timeout)?;
+        super::socket::prepare(&socket, self.peer_timeout)?;
         match (handshake::take_call(&socket)?, &self.hub) {
-            (Hello::Control, Some(hub)) => {
-                handshake::answer(&socket, &Ok(hub.role))?;
-                hub.listen(socket)
-            }
+            (Hello::Control { job }, Some(hub)) => hub.admit(socket, job),
             (hello, _) => self.link(socket, hello, Transport::Tcp, TcpLink::new),
         }
     }
@@ -173,7 +189,7 @@ impl Rooms {
         let Hello::Link { server, lane, seat, ring } = hello else {
             bail!(
                 Config,
-                "this process does not coordinate a job; root must be server 0's address"
+                "this process does not coordinate a job; root must be the address of server 0, or of the scheduler"
             );
         };
         let Some(lane) = self.lanes.get(lane as usize).filter(|_| server == self.nonce) else {

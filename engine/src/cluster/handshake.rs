@@ -6,7 +6,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::wire;
-use crate::error::Result;
+use crate::config::Invitation;
+use crate::error::{Result, Role};
 use crate::protocol::VERSION;
 use crate::protocol::control::Seat;
 use crate::protocol::table::TableId;
@@ -16,12 +17,21 @@ const MAGIC: [u8; 8] = *b"\x89ROWIRE\n";
 /// What a connection is for. `server` is the nonce of the server that the caller means.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Hello {
-    /// Answered with the coordinator's role.
-    Control,
+    /// Answered with an [`Introduction`]. `job` is set by a caller that has an invitation.
+    Control { job: Option<u64> },
     /// Answered with the size of the rings, at most `ring`.
     Link { server: u64, lane: u32, seat: Option<Seat>, ring: u64 },
     /// Answered with whether the slice's file follows.
     Map { server: u64, table: TableId, slice: u32 },
+}
+
+/// What a coordinator says of itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Introduction {
+    pub role: Role,
+    pub invitation: Invitation,
+    /// It listens at every address of its host.
+    pub everywhere: bool,
 }
 
 /// The name of a server's Unix socket.

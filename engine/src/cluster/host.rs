@@ -1,19 +1,20 @@
 //! A running server: its door, its lanes, and the orders that it takes from the coordinator.
 
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 
-use rowire_transport::Budget;
 use rustix::process::{Resource, getrlimit};
 
+use super::board::{self, Posting};
 use super::dialer::SMALLEST_MAPPED;
 use super::door::{Door, Rooms};
 use super::hub::Hub;
 use super::line::Line;
-use super::root;
-use crate::config::{Config, Transport};
+use super::listeners::Listeners;
+use super::search;
+use crate::config::{Config, Plan, Transport};
 use crate::error::{Error, Result, Role, bail};
 use crate::lock;
 use crate::protocol::control::{Endpoint, Join, Notice, Part, Request, ShardSpec};
@@ -27,12 +28,16 @@ use crate::worker::driver::Control;
 
 /// Fields drop in order: no new connections, then the last words, and only then the links.
 pub(crate) struct Host {
+    _posting: Option<Posting>,
     _door: Door,
     _hub: Option<Hub>,
     lanes: Lanes,
     rooms: Arc<Rooms>,
     pub line: Line,
+    /// Where it listens; at the root, if it coordinates.
     pub address: SocketAddr,
+    advertised: Vec<SocketAddr>,
+    plan: Plan,
     config: Config,
 }
 
@@ -44,13 +49,13 @@ struct Lanes {
 }
 
 impl Lanes {
-    fn spawn(config: &Config) -> Result<Lanes> {
+    fn spawn(count: u32, config: &Config) -> Result<Lanes> {
         let mut lanes = Lanes {
             threads: Vec::new(),
             updaters: Updaters::new(config.updaters.clone()),
             alarm: Arc::default(),
         };
-        for _ in 0..config.lanes() {
+        for _ in 0..count {
             let alarm = lanes.alarm.clone();
             let failed = move |error| {
                 alarm.0.get_or_init(|| error);
@@ -81,59 +86,37 @@ impl Drop for Lanes {
 }
 
 impl Host {
-    /// Listens, and reaches the coordinator, which server 0 starts. `config.servers` counts
-    /// embedded servers too.
-    pub fn open(config: &Config) -> Result<Host> {
-        let Some(root) = &config.root else {
-            bail!(Config, "a server needs root, the host:port of server 0")
+    /// Listens, and reaches the coordinator or starts it.
+    pub fn open(plan: &Plan, config: &Config) -> Result<Host> {
+        let mut listeners = Listeners::new(plan)?;
+        let (hub, line) = if plan.coordinates {
+            let address = listeners.open_root(Role::Server)?;
+            (Some(Hub::spawn(Role::Server, plan, address)?), None)
+        } else {
+            (None, Some(search::find(&plan.root, config)?))
         };
-        if config.server_id != Some(0) {
-            let line = Line::open(root, config)?;
-            let listener = root::bind(SocketAddr::new(line.local.ip(), 0));
-            return Host::start(
-                listener.map_err(|error| Error::io("listen", error))?,
-                None,
-                Some(line),
-                config,
-            );
-        }
-        let (Some(workers), Some(servers @ 1..)) = (config.workers, config.servers) else {
-            bail!(
-                Config,
-                "server 0 coordinates the job, so it needs workers, and servers of 1 or more"
-            );
-        };
-        Host::start(
-            root::listen(root)?,
-            Some(Hub::spawn(Role::Server, workers, servers)?),
-            None,
-            config,
-        )
-    }
+        let advertised = listeners.open_for_lanes(line.as_ref().map(|line| line.routed))?;
+        let (address, sockets) = listeners.finish()?;
 
-    fn start(
-        listener: TcpListener,
-        hub: Option<Hub>,
-        line: Option<Line>,
-        config: &Config,
-    ) -> Result<Host> {
-        let address = listener.local_addr().map_err(|error| Error::io("listen", error))?;
-        let lanes = Lanes::spawn(config)?;
-        let rooms = Arc::new(Rooms {
-            hub: hub.as_ref().map(Hub::entrance),
-            nonce: super::nonce()?,
-            lanes: lanes.threads.iter().map(|(lane, _)| lane.clone()).collect(),
-            files: Mutex::default(),
-            budget: Budget::new(super::RING_BUDGET),
-            links: config.workers.unwrap_or(0).max(1) as usize * lanes.threads.len(),
-            transport: config.transport,
-            deterministic: config.deterministic,
-            peer_timeout: config.peer_timeout,
-        });
-        let door = Door::open(vec![listener], rooms.clone())?;
-        let line = line.map_or_else(|| Line::open(&address.to_string(), config), Ok)?;
+        let lanes = Lanes::spawn(config.lanes(advertised.len()), config)?;
+        let handles = lanes.threads.iter().map(|(lane, _)| lane.clone()).collect();
+        let rooms = Rooms::new(hub.as_ref().map(Hub::entrance), handles, plan.workers, config)?;
+        let door = Door::open(sockets, rooms.clone())?;
+        let line = line.map_or_else(|| Line::call(address, None, config.peer_timeout), Ok)?;
         lanes.alarm.1.get_or_init(|| line.clone());
-        Ok(Host { _door: door, _hub: hub, lanes, rooms, line, address, config: config.clone() })
+        let posting = hub.as_ref().map(|hub| board::post(&plan.root, hub.invitation()));
+        Ok(Host {
+            _posting: posting.transpose()?.flatten(),
+            _door: door,
+            _hub: hub,
+            lanes,
+            rooms,
+            line,
+            address,
+            advertised,
+            plan: plan.clone(),
+            config: config.clone(),
+        })
     }
 
     pub fn ignore_interrupts(&mut self) {
@@ -160,10 +143,11 @@ impl Host {
         shards: Vec<ShardSpec>,
         brought: &BTreeMap<Key, Brought<'_>>,
     ) -> Result<()> {
-        let Config { workers, servers, server_id: id, ref patience, .. } = self.config;
+        let Plan { workers, servers, rank: id, .. } = self.plan;
+        let patience = &self.config.patience;
         let endpoint = Endpoint {
             nonce: self.rooms.nonce,
-            addresses: vec![self.address],
+            addresses: self.advertised.clone(),
             lanes: self.rooms.lanes.len() as u32,
         };
         let welcome = self.line.join(

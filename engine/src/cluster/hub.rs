@@ -2,16 +2,21 @@
 
 use std::collections::HashMap;
 use std::io::BufReader;
-use std::net::{Shutdown, TcpStream};
-use std::sync::Arc;
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
-use super::wire;
-use crate::error::{Result, Role};
-use crate::protocol::control::Request;
-use crate::protocol::coordinator::{Coordinator, MemberId};
+use super::handshake::{self, Introduction};
+use super::{interfaces, wire};
+use crate::config::{Invitation, Plan};
+use crate::error::{Result, Role, bail};
+use crate::protocol::control::{Join, Notice, Part, Request};
+use crate::protocol::coordinator::{Coordinator, MemberId, job_ended};
+
+/// The hub sits in the job as its first guest, and so is the first to hear of its end.
+const HUB: MemberId = 0;
 
 enum Event {
     Opened(MemberId, Connection),
@@ -21,29 +26,56 @@ enum Event {
 }
 
 /// Dropping it delivers what is still to be said, and closes every member's connection.
-pub(crate) struct Hub {
+pub(super) struct Hub {
     entrance: Entrance,
     thread: Option<JoinHandle<()>>,
 }
 
 /// Leads new connections to a [`Hub`].
 #[derive(Clone)]
-pub(crate) struct Entrance {
-    /// What the coordinator's process is.
-    pub role: Role,
+pub(super) struct Entrance {
+    introduction: Introduction,
     events: Sender<Event>,
     members: Arc<AtomicU64>,
+    ended: Arc<OnceLock<Result<()>>>,
 }
 
 impl Hub {
-    pub fn spawn(role: Role, workers: u32, servers: u32) -> Result<Hub> {
-        let ((events, inbox), coordinator) =
-            (mpsc::channel(), Coordinator::new(super::nonce()?, workers, servers));
-        let thread = super::spawn("hub", move || coordinate(coordinator, &inbox))?;
-        Ok(Hub {
-            entrance: Entrance { role, events, members: Arc::default() },
-            thread: Some(thread),
-        })
+    /// Starts the job of `plan`, in a process that is a `role` and listens at `address`.
+    pub fn spawn(role: Role, plan: &Plan, address: SocketAddr) -> Result<Hub> {
+        let (Some(workers), Some(servers @ 1..)) = (plan.workers, plan.servers) else {
+            bail!(
+                Config,
+                "{role} 0 coordinates the job, so it needs workers, and servers of 1 or more"
+            );
+        };
+        let (job, everywhere) = (super::nonce()?, address.ip().is_unspecified());
+        let ips = if everywhere { interfaces::all()? } else { vec![address.ip()] };
+        let addresses = ips.into_iter().map(|ip| (ip, address.port()).into()).collect();
+        let (events, inbox) = mpsc::channel();
+        let entrance = Entrance {
+            introduction: Introduction {
+                role,
+                invitation: Invitation { job, addresses },
+                everywhere,
+            },
+            events,
+            members: Arc::new((HUB + 1).into()),
+            ended: Arc::default(),
+        };
+        let (coordinator, ended) =
+            (Coordinator::new(job, workers, servers), entrance.ended.clone());
+        let thread = super::spawn("hub", move || coordinate(coordinator, &inbox, &ended))?;
+        Ok(Hub { entrance, thread: Some(thread) })
+    }
+
+    pub fn invitation(&self) -> &Invitation {
+        &self.entrance.introduction.invitation
+    }
+
+    /// How the job ended, if it has.
+    pub fn ended(&self) -> Option<Result<()>> {
+        self.entrance.ended.get().cloned()
     }
 
     pub fn entrance(&self) -> Entrance {
@@ -59,11 +91,23 @@ impl Drop for Hub {
 }
 
 impl Entrance {
+    /// Answers a caller that is looking for `job`, or for any. One that is turned away may be
+    /// early for the next job at this address.
+    pub fn admit(&self, socket: TcpStream, job: Option<u64>) -> std::io::Result<()> {
+        let other = job.is_some_and(|job| job != self.introduction.invitation.job);
+        if other || self.ended.get().is_some() {
+            return handshake::answer::<Introduction>(&socket, &Err(job_ended()));
+        }
+        handshake::answer(&socket, &Ok(&self.introduction))?;
+        self.listen(socket)
+    }
+
     /// Passes on a connection's requests until it closes.
-    pub fn listen(&self, socket: TcpStream) -> std::io::Result<()> {
+    fn listen(&self, socket: TcpStream) -> std::io::Result<()> {
         socket.set_read_timeout(None)?;
-        let (id, address, socket) =
+        let (id, peer, socket) =
             (self.members.fetch_add(1, Relaxed), socket.peer_addr()?, Arc::new(socket));
+        let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let (mut event, mut reader) = (
             Event::Opened(id, Connection(socket.clone(), address.to_string())),
             BufReader::new(&*socket),
@@ -88,7 +132,9 @@ impl Drop for Connection {
     }
 }
 
-fn coordinate(mut coordinator: Coordinator, inbox: &Receiver<Event>) {
+fn coordinate(mut coordinator: Coordinator, inbox: &Receiver<Event>, ended: &OnceLock<Result<()>>) {
+    let guest = Join { workers: None, servers: None, part: Part::Guest { job: None } };
+    coordinator.handle(HUB, "the hub", Request::Join(guest));
     let mut connections = HashMap::new();
     for event in inbox {
         match event {
@@ -105,6 +151,9 @@ fn coordinate(mut coordinator: Coordinator, inbox: &Receiver<Event>) {
             Event::Stop => break,
         }
         while let Some((id, notice)) = coordinator.poll() {
+            if let (HUB, Notice::Ended(result)) = (id, &notice) {
+                ended.get_or_init(|| result.clone());
+            }
             // Its listener still passes on what the member said before it went, and then `Closed`.
             if let Some(Connection(socket, _)) = connections.get(&id)
                 && wire::send(&**socket, &notice).is_err()

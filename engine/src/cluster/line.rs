@@ -1,16 +1,17 @@
 //! A member's connection to the coordinator.
 
 use std::io;
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rowire_transport::Sleep;
 
-use super::handshake::{self, Hello};
-use super::{root, wire};
-use crate::config::{Config, Patience, Wait};
-use crate::error::{Error, Peer, Result, bail};
+use super::handshake::{self, Hello, Introduction};
+use super::{socket, wire};
+use crate::config::{Invitation, Patience, Wait};
+use crate::error::{Error, ErrorKind, Peer, Result, bail};
 use crate::protocol::control::{Join, Notice, Request, Welcome};
 use crate::protocol::coordinator::job_ended;
 use crate::worker::driver::Control;
@@ -19,51 +20,40 @@ use crate::worker::driver::Control;
 pub(crate) struct Line {
     socket: Arc<TcpStream>,
     coordinator: Peer,
-    /// The two ends.
-    pub local: SocketAddr,
     pub remote: SocketAddr,
+    /// Where the job's other members can reach this host. Unspecified means "where they reach the
+    /// coordinator", which is all that is known on its host if it listens everywhere.
+    pub routed: IpAddr,
+    /// The coordinator's, with the address that worked for us first.
+    pub invitation: Invitation,
 }
 
 impl Line {
-    /// Calls `root` until it answers: processes may start in any order.
-    pub fn open(root: &str, config: &Config) -> Result<Line> {
-        let mut wait = config.patience.begin();
-        loop {
-            let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
-            for address in root::resolve(root)? {
-                match Line::try_open(address, config) {
-                    Ok(line) => return line,
-                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                        return Err(Error::io(format!("join the job at {root}"), error));
-                    }
-                    Err(error) => failure = error,
-                }
-            }
-            if config.job.is_some() {
-                bail!(Closed, "the job has ended: nothing answers at {root} ({failure})");
-            }
-            let finding = format!(
-                "no job answers at {root} ({failure}): it has not started, or it has ended"
-            );
-            std::thread::sleep(wait.until_next_check());
-            if wait.check().map_err(|error| error.within(&finding))? {
-                tracing::warn!("still waiting: {finding}");
-            }
-        }
-    }
-
-    /// Calls once. The outer error is the connection's, and the inner one a refusal.
-    pub fn try_open(remote: SocketAddr, config: &Config) -> io::Result<Result<Line>> {
-        let socket = root::dial(remote, config.peer_timeout)?;
-        let (role, local) = (handshake::call(&socket, &Hello::Control)?, socket.local_addr()?);
-        socket.set_read_timeout(None)?;
-        let coordinator = |role| Peer { role, rank: 0, address: remote.to_string() };
-        Ok(role.map(|role| Line {
+    /// Calls `remote` once, for `job` or for any. [`ErrorKind::Closed`] means that it is not there,
+    /// and another kind that something else is.
+    pub(super) fn call(remote: SocketAddr, job: Option<u64>, timeout: Duration) -> Result<Line> {
+        let remote = socket::callable(remote);
+        let call = || {
+            let socket = socket::dial(remote, timeout)?;
+            let answer = handshake::call(&socket, &Hello::Control { job })?;
+            socket.set_read_timeout(None)?;
+            Ok((answer, socket.local_addr()?.ip(), socket))
+        };
+        let (answer, local, socket) = call().map_err(|error: io::Error| match error.kind() {
+            io::ErrorKind::InvalidData => Error::io(format!("join the job at {remote}"), error),
+            _ => Error::new(ErrorKind::Closed, error.to_string()),
+        })?;
+        let Introduction { role, mut invitation, everywhere } = answer?;
+        invitation.addresses.retain(|&address| address != remote);
+        invitation.addresses.insert(0, remote);
+        let beside = everywhere && (local.is_loopback() || local == remote.ip());
+        Ok(Line {
             socket: Arc::new(socket),
-            coordinator: coordinator(role),
-            local,
+            coordinator: Peer { role, rank: 0, address: remote.to_string() },
             remote,
-        }))
+            routed: if beside { Ipv4Addr::UNSPECIFIED.into() } else { local },
+            invitation,
+        })
     }
 
     /// Joins the job, and waits to be let in.

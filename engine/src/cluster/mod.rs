@@ -1,12 +1,18 @@
 //! Sockets and threads: how the processes of a job find and reach each other.
 
+mod board;
 pub(crate) mod dialer;
-pub(crate) mod door;
+mod door;
 mod handshake;
 pub(crate) mod host;
-pub(crate) mod hub;
+mod hub;
+pub(crate) mod interfaces;
 pub(crate) mod line;
-pub(crate) mod root;
+mod listeners;
+mod private;
+pub(crate) mod scheduler;
+pub(crate) mod search;
+mod socket;
 mod wire;
 
 use crate::error::{Error, Result};

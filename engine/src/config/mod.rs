@@ -1,18 +1,38 @@
 //! Settings. The environment is read here, once, and nowhere else.
+//!
+//! A [`Config`] keeps what its user said apart from what a launcher said. When a process takes up
+//! its role, the two become one [`Plan`].
 
 mod choices;
+mod env;
+mod ip_config;
+mod launcher;
 mod patience;
+mod plan;
+mod rendezvous;
+mod root;
+mod text;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::choices::{Kind, Transport};
+use self::launcher::Launcher;
 pub(crate) use self::patience::{Patience, Wait};
-use crate::error::{Result, bail};
+pub(crate) use self::plan::{Advertise, Plan};
+use self::plan::{Directions, Place};
+pub use self::rendezvous::Rendezvous;
+pub(crate) use self::root::{Address, Board, Invitation, Launch, Root};
+use crate::error::{Result, Role, bail};
 use crate::server::updater::{Rows, Updater, UpdaterResult};
 
-/// The settings of a worker, a server or a guest.
+const MOST_WORKERS: u32 = 65_536;
+const MOST_SERVERS: u32 = 65_534;
+const MOST_THREADS: u32 = 256;
+
+/// The settings of a worker, a server or a guest. `docs/settings.md` lists them.
 ///
 /// ```
 /// let config = rowire::Config::from_env()?.root("10.0.0.1:9400").workers(4).servers(2).rank(0);
@@ -20,17 +40,17 @@ use crate::server::updater::{Rows, Updater, UpdaterResult};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(crate) transport: Transport,
-    pub(crate) root: Option<String>,
-    /// The job that a guest must find at `root`, at once.
+    directions: Option<Directions>,
+    /// The only job that a guest may join, even if `root` is set after its invitation.
     pub(crate) job: Option<u64>,
-    pub(crate) rank: Option<u32>,
-    pub(crate) server_id: Option<u32>,
-    pub(crate) workers: Option<u32>,
-    pub(crate) servers: Option<u32>,
-    pub(crate) threads: Option<u32>,
+    place: Place,
+    launcher: Option<Launcher>,
+    rendezvous: Option<Arc<dyn Rendezvous>>,
+    threads: Option<u32>,
+    pub(crate) transport: Transport,
     pub(crate) deterministic: bool,
     pub(crate) peer_timeout: Duration,
+    pub(crate) start_timeout: Duration,
     pub(crate) patience: Patience,
     pub(crate) updaters: BTreeMap<String, Updater>,
 }
@@ -39,16 +59,16 @@ impl Default for Config {
     /// The defaults, whatever the environment says.
     fn default() -> Config {
         Config {
-            transport: Transport::Auto,
-            root: None,
+            directions: None,
             job: None,
-            rank: None,
-            server_id: None,
-            workers: None,
-            servers: None,
+            place: Place::default(),
+            launcher: None,
+            rendezvous: None,
             threads: None,
+            transport: Transport::Auto,
             deterministic: false,
             peer_timeout: Duration::from_secs(15),
+            start_timeout: Duration::from_secs(5 * 60),
             patience: Patience { timeout: Duration::from_secs(30 * 60), interrupt: None },
             updaters: BTreeMap::new(),
         }
@@ -56,93 +76,82 @@ impl Default for Config {
 }
 
 impl Config {
-    const NAMES: &[&str] = &[
-        "transport",
-        "root",
-        "rank",
-        "server_id",
-        "workers",
-        "servers",
-        "threads",
-        "deterministic",
-        "peer_timeout",
-        "timeout",
-    ];
-
-    /// The defaults, overridden by each `ROWIRE_<NAME>` in the environment.
-    pub fn from_env() -> Result<Config> {
-        Config::NAMES.iter().try_fold(Config::default(), |config, name| {
-            let variable = format!("ROWIRE_{}", name.to_uppercase());
-            match std::env::var_os(&variable).filter(|value| !value.is_empty()) {
-                Some(value) => config
-                    .set(name, &value.to_string_lossy())
-                    .map_err(|error| error.within(variable)),
-                None => Ok(config),
-            }
-        })
-    }
-
-    /// Sets a setting by its name, from the text that its environment variable would have.
-    pub fn set(self, name: &str, value: &str) -> Result<Config> {
-        let value = value.trim();
-        Ok(match name {
-            "transport" => self.transport(value.parse()?),
-            "root" => self.root(value),
-            "rank" => self.rank(count(value)?),
-            "server_id" => self.server_id(count(value)?),
-            "workers" => self.workers(count(value)?),
-            "servers" => self.servers(count(value)?),
-            "threads" => self.threads(count(value)?),
-            "deterministic" => self.deterministic(flag(value)?),
-            "peer_timeout" => self.peer_timeout(seconds(value)?),
-            "timeout" => self.timeout(seconds(value)?),
-            _ => {
-                bail!(Config, "unknown setting {name:?}; choose from {}", Config::NAMES.join(", "))
-            }
-        })
-    }
-
     /// Forces a transport. One that cannot be had is then an error, never a fallback.
     pub fn transport(self, transport: Transport) -> Config {
         Config { transport, ..self }
     }
 
-    /// The `host:port` at which server 0 listens and coordinates.
+    /// Where the job is found: the `host:port` at which its coordinator listens, or the path, with
+    /// a `/` in it, of a file in which the coordinator leaves its address. It replaces `ip_config`.
     pub fn root(self, root: impl Into<String>) -> Config {
-        Config { root: Some(root.into()), ..self }
+        Config { directions: Some(Directions::Root(root.into())), ..self }
+    }
+
+    /// A file that lists the servers, in any of DGL's three formats. It replaces `root`.
+    pub fn ip_config(self, path: impl Into<PathBuf>) -> Config {
+        Config { directions: Some(Directions::IpConfig(path.into())), ..self }
     }
 
     /// Points a guest at the job of a [`Store::invitation`](crate::Store::invitation). If that job
     /// has ended, [`connect`](crate::connect) says so at once.
     pub fn invitation(self, invitation: &str) -> Result<Config> {
-        let parts = invitation.split_once('@');
-        match parts.and_then(|(job, root)| Some((u64::from_str_radix(job, 16).ok()?, root))) {
-            Some((job, root)) => Ok(Config { job: Some(job), ..self.root(root) }),
-            None => bail!(Config, "{invitation:?} is not a store's invitation"),
-        }
+        let Some(invitation) = Invitation::parse(invitation) else {
+            bail!(Config, "{invitation:?} is not a store's invitation");
+        };
+        let job = Some(invitation.job);
+        Ok(Config { directions: Some(Directions::Invitation(invitation)), job, ..self })
+    }
+
+    /// Offers PyTorch's store. It is used only by a torchrun job on several nodes with no `root`.
+    pub fn rendezvous(self, store: impl Rendezvous + 'static) -> Config {
+        Config { rendezvous: Some(Arc::new(store)), ..self }
+    }
+
+    /// What this process is to be. See [`Config::serves`].
+    pub fn role(mut self, role: Role) -> Config {
+        self.place.role = Some(role);
+        self
     }
 
     /// This worker's rank. Without it, the worker is given one when all have joined.
-    pub fn rank(self, rank: u32) -> Config {
-        Config { rank: Some(rank), ..self }
+    pub fn rank(mut self, rank: u32) -> Config {
+        self.place.rank = Some(rank);
+        self
     }
 
-    /// This server's id.
-    pub fn server_id(self, id: u32) -> Config {
-        Config { server_id: Some(id), ..self }
+    /// This server's id. Without it, the server is given one when all have joined.
+    pub fn server_id(mut self, id: u32) -> Config {
+        self.place.server_id = Some(id);
+        self
     }
 
     /// The number of workers. With 0, the servers are a pool for guests.
-    pub fn workers(self, workers: u32) -> Config {
-        Config { workers: Some(workers), ..self }
+    pub fn workers(mut self, workers: u32) -> Config {
+        self.place.workers = Some(workers);
+        self
     }
 
     /// The number of separate servers. With 0, each worker embeds one.
-    pub fn servers(self, servers: u32) -> Config {
-        Config { servers: Some(servers), ..self }
+    pub fn servers(mut self, servers: u32) -> Config {
+        self.place.servers = Some(servers);
+        self
     }
 
-    /// A server's lanes, each a thread. The default is one for every eight cores, from 1 to 4.
+    /// Tells a server that a scheduler coordinates the job, and not server 0.
+    pub fn scheduler(mut self, scheduler: bool) -> Config {
+        self.place.scheduler = Some(scheduler);
+        self
+    }
+
+    /// The network interfaces on which a server is reached, by name or address, with commas
+    /// between them. Its lanes take them in turn. The default is the one that routes to `root`.
+    pub fn interface(mut self, interfaces: &str) -> Config {
+        self.place.advertise = Some(Advertise::interfaces(interfaces));
+        self
+    }
+
+    /// A server's lanes, each a thread. The default is one for every eight cores, from 1 to 4, and
+    /// at least one for each interface.
     pub fn threads(self, threads: u32) -> Config {
         Config { threads: Some(threads), ..self }
     }
@@ -156,6 +165,11 @@ impl Config {
     /// How long a peer may be silent while a connection is set up. The default is 15 seconds.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Config {
         Config { peer_timeout, ..self }
+    }
+
+    /// How long a process calls a `root` at which no job answers. The default is 5 minutes.
+    pub fn start_timeout(self, start_timeout: Duration) -> Config {
+        Config { start_timeout, ..self }
     }
 
     /// The limit of any one wait. The default is 30 minutes.
@@ -182,20 +196,41 @@ impl Config {
         self
     }
 
+    /// Whether this process is to be a server or a scheduler, by `role` or by `DMLC_ROLE`.
+    ///
+    /// If so, [`create`](crate::create) serves and then exits the process. A program that must
+    /// exit in its own way asks this first, and calls [`serve`](crate::serve).
+    pub fn serves(&self) -> bool {
+        self.assigned_role().is_some_and(|role| role != Role::Worker)
+    }
+
+    /// Whether a launcher or a setting points this process to others. If not, a `Dist*` store is
+    /// a job of its own.
+    pub fn has_job(&self) -> bool {
+        self.directions.is_some() || self.launcher.as_ref().is_some_and(Launcher::has_others)
+    }
+
+    pub(crate) fn assigned_role(&self) -> Option<Role> {
+        self.place.role.or_else(|| self.launcher.as_ref()?.role())
+    }
+
     /// Refuses settings that cannot work, whatever the process is to be.
     pub(crate) fn check(&self) -> Result<()> {
         for (name, value, most) in [
-            ("workers", self.workers, 65_536),
-            ("servers", self.servers, 65_534),
-            ("threads", self.threads, 256),
+            ("workers", self.place.workers, MOST_WORKERS),
+            ("servers", self.place.servers, MOST_SERVERS),
+            ("threads", self.threads, MOST_THREADS),
         ] {
             if let Some(value) = value.filter(|&value| value > most) {
                 bail!(Config, "{name} is {value}, and may be at most {most}");
             }
         }
-        if self.threads == Some(0) || self.peer_timeout.is_zero() || self.patience.timeout.is_zero()
-        {
-            bail!(Config, "threads, peer_timeout and timeout must each be more than 0");
+        let timeouts = [self.peer_timeout, self.start_timeout, self.patience.timeout];
+        if self.threads == Some(0) || timeouts.contains(&Duration::ZERO) {
+            bail!(
+                Config,
+                "threads, start_timeout, peer_timeout and timeout must each be more than 0"
+            );
         }
         if self.transport == Transport::Verbs {
             bail!(
@@ -206,29 +241,9 @@ impl Config {
         Ok(())
     }
 
-    pub(crate) fn lanes(&self) -> u32 {
+    /// The lanes of a server that is reached at so many addresses.
+    pub(crate) fn lanes(&self, addresses: usize) -> u32 {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        self.threads.unwrap_or_else(|| (cores() / 8).clamp(1, 4) as u32)
-    }
-}
-
-fn count(text: &str) -> Result<u32> {
-    text.parse().or_else(|_| bail!(Config, "{text:?} is not a whole number, 0 or more"))
-}
-
-fn flag(text: &str) -> Result<bool> {
-    match text.to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => bail!(Config, "{text:?} is neither true (or 1) nor false (or 0)"),
-    }
-}
-
-fn seconds(text: &str) -> Result<Duration> {
-    match text.parse::<f64>() {
-        Ok(seconds) if seconds > 0.0 => {
-            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-        }
-        _ => bail!(Config, "{text:?} is not a number of seconds above 0"),
+        self.threads.unwrap_or_else(|| (cores() / 8).clamp(1, 4).max(addresses) as u32)
     }
 }

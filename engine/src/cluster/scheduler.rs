@@ -1,0 +1,45 @@
+//! A process that coordinates a job and holds none of its tables.
+
+use std::net::SocketAddr;
+
+use super::board::{self, Posting};
+use super::door::{Door, Rooms};
+use super::hub::Hub;
+use super::listeners::Listeners;
+use crate::config::{Config, Patience, Plan};
+use crate::error::{Result, Role};
+
+/// Fields drop in order: no new connections, and then the last words.
+pub(crate) struct Scheduler {
+    _posting: Option<Posting>,
+    _door: Door,
+    hub: Hub,
+    pub address: SocketAddr,
+    patience: Patience,
+}
+
+impl Scheduler {
+    pub fn open(plan: &Plan, config: &Config) -> Result<Scheduler> {
+        let mut listeners = Listeners::new(plan)?;
+        let hub = Hub::spawn(Role::Scheduler, plan, listeners.open_root(Role::Scheduler)?)?;
+        let (address, sockets) = listeners.finish()?;
+        let door =
+            Door::open(sockets, Rooms::new(Some(hub.entrance()), Vec::new(), None, config)?)?;
+        let posting = board::post(&plan.root, hub.invitation())?;
+        tracing::info!("the scheduler listens at {address}");
+        let patience = config.patience.endless();
+        Ok(Scheduler { _posting: posting, _door: door, hub, address, patience })
+    }
+
+    /// Returns when the job ends.
+    pub fn run(self) -> Result<()> {
+        let mut wait = self.patience.begin();
+        loop {
+            if let Some(result) = self.hub.ended() {
+                return result;
+            }
+            std::thread::sleep(wait.until_next_check());
+            wait.check()?;
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! From the environment to a [`Config`].
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use super::launcher::Launcher;
+use super::{Config, text};
+use crate::error::{Result, bail};
+
+/// Environment variables. One that is blank counts as unset.
+pub(super) struct Vars(BTreeMap<OsString, OsString>);
+
+impl<T: Into<OsString>> FromIterator<(T, T)> for Vars {
+    fn from_iter<I: IntoIterator<Item = (T, T)>>(vars: I) -> Vars {
+        Vars(vars.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+impl Vars {
+    pub fn text(&self, name: &str) -> Option<String> {
+        let value = self.0.get(&OsString::from(name))?.to_string_lossy();
+        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.text(name).is_some()
+    }
+
+    /// Parses a variable if it is set, and names it in any error.
+    pub fn parse<T>(&self, name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        self.text(name).map(|value| parse(&value).map_err(|error| error.within(name))).transpose()
+    }
+}
+
+impl Config {
+    /// The defaults, each `ROWIRE_<NAME>` in the environment, and whatever a launcher has put
+    /// there. Settings, from here or made later, win over the launcher's.
+    pub fn from_env() -> Result<Config> {
+        Config::from_vars(&std::env::vars_os().collect())
+    }
+
+    pub(super) fn from_vars(vars: &Vars) -> Result<Config> {
+        if vars.has("ROWIRE_ROOT") && vars.has("ROWIRE_IP_CONFIG") {
+            bail!(Config, "ROWIRE_ROOT and ROWIRE_IP_CONFIG both say where the job is; unset one");
+        }
+        let mut config = Config::default();
+        for name in text::NAMES {
+            let variable = format!("ROWIRE_{}", name.to_uppercase());
+            if let Some(value) = vars.text(&variable) {
+                config = config.set(name, &value).map_err(|error| error.within(variable))?;
+            }
+        }
+        Ok(Config { launcher: Launcher::detect(vars)?, ..config })
+    }
+}

@@ -1,0 +1,94 @@
+//! What launchers say through the environment.
+
+mod dmlc;
+mod slurm;
+mod tasks;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use self::dmlc::Dmlc;
+use self::tasks::Tasks;
+use super::env::Vars;
+use super::plan::Place;
+use super::{Rendezvous, Root};
+use crate::error::{Result, Role};
+
+#[derive(Clone, Debug)]
+pub(super) enum Launcher {
+    /// Starts all three roles.
+    Dmlc(Dmlc),
+    /// Starts numbered copies of one program.
+    Tasks(Tasks),
+}
+
+impl Launcher {
+    /// Launchers nest, and an inner one inherits the outer one's variables. So only one is heard:
+    /// the first of ours, dmlc's tracker, torchrun, Open MPI, MPICH and Slurm.
+    pub fn detect(vars: &Vars) -> Result<Option<Launcher>> {
+        let numbered = vars.has("ROWIRE_RANK") || vars.has("ROWIRE_SERVER_ID");
+        if numbered && vars.has("ROWIRE_ROOT") && vars.has("ROWIRE_WORKERS") {
+            // Ours speaks through the settings themselves.
+            return Ok(None);
+        }
+        if let Some(dmlc) = Dmlc::detect(vars)? {
+            return Ok(Some(Launcher::Dmlc(dmlc)));
+        }
+        let detectors = [tasks::torchrun, tasks::open_mpi, tasks::mpich, slurm::srun];
+        let tasks = detectors.iter().find_map(|detect| detect(vars).transpose());
+        Ok(tasks.transpose()?.map(Launcher::Tasks))
+    }
+
+    pub fn role(&self) -> Option<Role> {
+        match self {
+            Launcher::Dmlc(dmlc) => dmlc.place.role,
+            Launcher::Tasks(_) => None,
+        }
+    }
+
+    pub fn has_others(&self) -> bool {
+        !matches!(self, Launcher::Tasks(Tasks { size: 1, .. }))
+    }
+
+    /// Tasks are a job's workers, or its servers, only if there are as many of them. Otherwise
+    /// they are something else, such as the one shell of `srun --pty`.
+    pub fn fits(&self, role: Option<Role>, place: &Place) -> bool {
+        let Launcher::Tasks(Tasks { size, .. }) = *self else { return true };
+        match role {
+            Some(Role::Worker) | None => place.workers.is_none_or(|workers| workers == size),
+            Some(Role::Server) => place.servers == Some(size),
+            Some(Role::Scheduler) => false,
+        }
+    }
+
+    /// Fills in what the settings leave open.
+    pub fn fill(&self, role: Option<Role>, place: Place) -> Place {
+        let said = match *self {
+            Launcher::Dmlc(ref dmlc) => dmlc.place.clone(),
+            Launcher::Tasks(Tasks { rank, .. }) if role == Some(Role::Server) => {
+                Place { server_id: Some(rank), ..Place::default() }
+            }
+            Launcher::Tasks(Tasks { rank, size, .. }) => {
+                Place { rank: Some(rank), workers: Some(size), ..Place::default() }
+            }
+        };
+        Place {
+            role: place.role.or(said.role),
+            rank: place.rank.or(said.rank),
+            server_id: place.server_id.or(said.server_id),
+            workers: place.workers.or(said.workers),
+            servers: place.servers.or(said.servers),
+            scheduler: place.scheduler.or(said.scheduler),
+            advertise: place.advertise.or(said.advertise),
+        }
+    }
+
+    /// The root of a job whose settings give none.
+    pub fn root(&self, place: &Place, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
+        match self {
+            Launcher::Dmlc(dmlc) => dmlc.root(place),
+            Launcher::Tasks(tasks) => tasks.root(place, store),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Settings by name, from text: how the environment, flags and bindings give them.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{Config, MOST_SERVERS, MOST_THREADS, MOST_WORKERS, Root};
+use crate::error::{Result, Role, bail};
+
+pub(super) const NAMES: &[&str] = &[
+    "transport",
+    "root",
+    "ip_config",
+    "role",
+    "rank",
+    "server_id",
+    "workers",
+    "servers",
+    "scheduler",
+    "interface",
+    "token",
+    "threads",
+    "deterministic",
+    "peer_timeout",
+    "start_timeout",
+    "timeout",
+];
+
+impl Config {
+    /// Sets a setting by its name, from the text that its environment variable would have.
+    pub fn set(self, name: &str, value: &str) -> Result<Config> {
+        let value = value.trim();
+        Ok(match name {
+            "transport" => self.transport(value.parse()?),
+            "root" => Root::parse(value).map(|_| self.root(value))?,
+            "ip_config" => self.ip_config(value),
+            "role" => self.role(role(value)?),
+            "rank" => self.rank(count(value, 0..=MOST_WORKERS - 1)?),
+            "server_id" => self.server_id(count(value, 0..=MOST_SERVERS - 1)?),
+            "workers" => self.workers(count(value, 0..=MOST_WORKERS)?),
+            "servers" => self.servers(count(value, 0..=MOST_SERVERS)?),
+            "scheduler" => self.scheduler(flag(value)?),
+            "interface" => self.interface(value),
+            "token" => bail!(
+                Config,
+                "this release cannot check a token, so the job would be open to whoever reaches \
+                 its ports; unset token, and run on a network that you trust"
+            ),
+            "threads" => self.threads(count(value, 1..=MOST_THREADS)?),
+            "deterministic" => self.deterministic(flag(value)?),
+            "peer_timeout" => self.peer_timeout(seconds(value)?),
+            "start_timeout" => self.start_timeout(seconds(value)?),
+            "timeout" => self.timeout(seconds(value)?),
+            _ => bail!(Config, "unknown setting {name:?}; choose from {}", NAMES.join(", ")),
+        })
+    }
+}
+
+pub(super) fn count(text: &str, range: RangeInclusive<u32>) -> Result<u32> {
+    match text.parse() {
+        Ok(count) if range.contains(&count) => Ok(count),
+        _ => {
+            bail!(
+                Config,
+                "{text:?} is not a whole number from {} to {}",
+                range.start(),
+                range.end()
+            )
+        }
+    }
+}
+
+pub(super) fn port(text: &str) -> Result<u16> {
+    match text.parse() {
+        Ok(port @ 1..) => Ok(port),
+        _ => bail!(Config, "{text:?} is not a port, from 1 to 65535"),
+    }
+}
+
+pub(super) fn role(text: &str) -> Result<Role> {
+    match text.to_lowercase().as_str() {
+        "worker" => Ok(Role::Worker),
+        "server" => Ok(Role::Server),
+        "scheduler" => Ok(Role::Scheduler),
+        _ => bail!(Config, "unknown role {text:?}; choose from worker, server, scheduler"),
+    }
+}
+
+fn flag(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => bail!(Config, "{text:?} is neither true (or 1) nor false (or 0)"),
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    match text.parse::<f64>() {
+        Ok(seconds) if seconds > 0.0 => {
+            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        }
+        _ => bail!(Config, "{text:?} is not a number of seconds above 0"),
+    }
+}
