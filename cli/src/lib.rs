@@ -6,6 +6,8 @@
 
 mod bench;
 mod bench_child;
+mod launch;
+mod serve;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -23,6 +25,9 @@ const USAGE: u8 = 2;
 #[derive(Debug, Parser)]
 #[command(name = "rowire", bin_name = "rowire", version, no_binary_name = true)]
 enum Command {
+    Launch(launch::Args),
+    #[command(name = serve::NAME)]
+    Serve(Box<serve::Args>),
     Bench(bench::Args),
     #[command(name = bench_child::NAME, hide = true)]
     BenchChild(bench_child::Args),
@@ -47,8 +52,10 @@ pub fn main(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>) ->
         }
     };
     // A benchmark starts many jobs, and their routine lines would break up its tables.
-    log_to_stderr(Level::WARN);
+    log_to_stderr(if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN });
     match command {
+        Command::Launch(args) => launch::run(program, &args),
+        Command::Serve(args) => serve::run(&args),
         Command::Bench(args) => bench::run(program, &args),
         Command::BenchChild(args) => bench_child::run(&args),
     }

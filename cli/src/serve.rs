@@ -1,0 +1,82 @@
+//! `rowire serve`: one server, or the scheduler.
+
+use rowire::{Config, Error, ErrorKind, Result};
+
+use crate::{FAILURE, SUCCESS, USAGE, fail};
+
+pub(crate) const NAME: &str = "serve";
+
+/// Declares a flag for each setting, and passes on its text for the engine to judge.
+macro_rules! settings {
+    ($($(#[$attribute:meta])* $name:ident: $value:literal,)*) => {
+        /// Run a server, or the scheduler, until its job ends
+        ///
+        /// Each flag is a setting, and wins over ROWIRE_<NAME> and over a launcher's variables.
+        /// With DMLC_ROLE and its variables set, no flag is needed.
+        #[derive(Debug, clap::Args)]
+        pub(crate) struct Args {
+            $($(#[$attribute])* #[arg(long, value_name = $value)] $name: Option<String>,)*
+        }
+
+        impl Args {
+            fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
+                let flags = [$((stringify!($name), self.$name.as_deref())),*];
+                flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
+            }
+        }
+    };
+}
+
+settings! {
+    /// What this process is [default: server]
+    #[arg(value_parser = ["server", "scheduler"])]
+    role: "ROLE",
+    /// The coordinator's host:port, or the path of a file that all hosts share
+    root: "ROOT",
+    /// A list of the servers in one of DGL's formats, in place of --root
+    #[arg(conflicts_with = "root")]
+    ip_config: "FILE",
+    /// This server's id. Server 0 coordinates, unless a scheduler does
+    server_id: "ID",
+    /// The job's workers; with 0, the servers are a pool for guests
+    workers: "COUNT",
+    /// The job's servers
+    servers: "COUNT",
+    /// Whether another process, with --role scheduler, coordinates [default: false]
+    scheduler: "BOOL",
+    /// Names or addresses to be reached at, with commas between [default: the route to the root]
+    interface: "NAMES",
+    /// Any of auto, shm and tcp [default: auto]
+    transport: "NAME",
+    /// Lanes [default: one for every eight cores, from 1 to 4, and one for each interface]
+    threads: "COUNT",
+    /// Sum each round in the order of ranks [default: false]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    deterministic: "BOOL",
+    /// How long to call a root at which no job answers [default: 300]
+    start_timeout: "SECONDS",
+    /// How long a peer may be silent while a connection is set up [default: 15]
+    peer_timeout: "SECONDS",
+    /// The limit of any one wait, other than for the job's end [default: 1800]
+    timeout: "SECONDS",
+    /// Refused: this release cannot check one
+    token: "SECRET",
+}
+
+pub(crate) fn run(args: &Args) -> u8 {
+    match args.config().and_then(|config| rowire::serve(&config)) {
+        Ok(()) => SUCCESS,
+        Err(error) if error.kind() == ErrorKind::Config => fail(USAGE, error),
+        Err(error) => fail(FAILURE, error),
+    }
+}
+
+impl Args {
+    fn config(&self) -> Result<Config> {
+        self.settings().try_fold(Config::from_env()?, |config, (name, value)| {
+            config.set(name, value).map_err(|error| {
+                Error::new(error.kind(), format!("--{}: {error}", name.replace('_', "-")))
+            })
+        })
+    }
+}
