@@ -4,13 +4,14 @@
 //!
 //! [`run`] works through a [`Plan`]. For each measurement it starts a `job` of child processes
 //! whose workers run a [`Workload`], has `floor` move the same bytes without Rowire, and hands
-//! both to `report`.
+//! both to `report`. [`join`] instead runs it as one worker of a launcher's job.
 
 #![deny(unsafe_code)]
 
 mod error;
 mod floor;
 mod job;
+mod joined;
 mod plan;
 mod report;
 mod run;
@@ -20,6 +21,7 @@ mod workload;
 
 pub use error::{Error, Result};
 pub use job::{Cluster, Launcher, child};
+pub use joined::join;
 pub use plan::{Medium, Plan, sweep};
 pub use report::Format;
 pub use run::run;

@@ -53,7 +53,7 @@ pub fn sweep(begin: Size, end: Size, factor: usize) -> Result<Vec<Size>> {
 pub enum Medium {
     /// Shared memory.
     Shm,
-    /// TCP over loopback.
+    /// TCP, over loopback unless a launcher has spread the job.
     Tcp,
 }
 
@@ -61,7 +61,8 @@ impl Medium {
     /// Every medium.
     pub const ALL: [Medium; 2] = [Medium::Shm, Medium::Tcp];
 
-    pub(crate) fn transport(self) -> Transport {
+    /// The setting that forces it.
+    pub fn transport(self) -> Transport {
         match self {
             Medium::Shm => Transport::Shm,
             Medium::Tcp => Transport::Tcp,

@@ -53,7 +53,14 @@ impl Run<'_> {
                 .map_err(Error::io(format!("measure the bare link for {medium} {workload}")))?;
             self.wrong += outcome.wrong;
             let (cluster, peak) = (self.plan.cluster, measured.server_peak);
-            self.report.record(&Record::new(workload, medium, cluster, outcome, bare, peak))?;
+            self.report.record(&Record::new(
+                workload,
+                medium,
+                cluster,
+                outcome,
+                Some(bare),
+                peak,
+            ))?;
         }
         Ok(())
     }

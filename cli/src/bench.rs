@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::value_parser;
+use rowire::Config;
 use rowire_bench::{Cluster, Error, Format, Launcher, Medium, Plan, Result, Size, Workload};
 
 use crate::{FAILURE, SUCCESS, USAGE, bench_child, fail};
@@ -17,6 +18,9 @@ const FACTOR: usize = 4;
 /// With no flags, it runs a size sweep, five workloads and an idle job, on shared memory and on
 /// TCP. Any of -b, -e, -f, --workload and --idle runs only what it names. Every answer is checked,
 /// and a wrong one makes the exit status 1.
+///
+/// Under a launcher, or with ROWIRE_ROOT or ROWIRE_IP_CONFIG set, it starts no processes: it is one
+/// member of that job, which may span hosts, and worker 0 prints the results.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// The sweep's first size, in bytes or with K, M or G [default: 4]
@@ -47,13 +51,13 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "shm,tcp")]
     transport: Vec<Medium>,
 
-    /// Worker processes
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=1024))]
-    workers: u32,
+    /// Worker processes [default: 1]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=1024))]
+    workers: Option<u32>,
 
-    /// Server processes; with 0, each worker embeds a server
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(0..=1024))]
-    servers: u32,
+    /// Server processes; with 0, each worker embeds a server [default: 1]
+    #[arg(long, value_parser = value_parser!(u32).range(0..=1024))]
+    servers: Option<u32>,
 
     /// Lanes of each server [default: one for every eight cores, from 1 to 4]
     #[arg(long, value_parser = value_parser!(u32).range(1..=256))]
@@ -69,14 +73,11 @@ pub(crate) struct Args {
     json: bool,
 }
 
-pub(crate) fn run(mut program: Vec<OsString>, args: &Args) -> u8 {
-    program.push(bench_child::NAME.into());
-    let launcher = Launcher { command: program, timeout: Duration::from_secs(args.timeout.into()) };
-    let format = if args.json { Format::Json } else { Format::Text };
+pub(crate) fn run(program: Vec<OsString>, args: &Args) -> u8 {
     if cfg!(debug_assertions) {
         tracing::warn!("this is a debug build; for real figures, build with --release");
     }
-    match args.plan().and_then(|plan| rowire_bench::run(&plan, &launcher, format)) {
+    match args.measure(program) {
         Ok(()) => SUCCESS,
         Err(error @ Error::Invalid(_)) => fail(USAGE, error),
         Err(error) => fail(FAILURE, error),
@@ -84,6 +85,38 @@ pub(crate) fn run(mut program: Vec<OsString>, args: &Args) -> u8 {
 }
 
 impl Args {
+    fn measure(&self, mut program: Vec<OsString>) -> Result<()> {
+        let (plan, config) = (self.plan()?, Config::from_env()?);
+        let format = if self.json { Format::Json } else { Format::Text };
+        let timeout = Duration::from_secs(self.timeout.into());
+        if !config.has_job() {
+            program.push(bench_child::NAME.into());
+            return rowire_bench::run(&plan, &Launcher { command: program, timeout }, format);
+        }
+        if self.idle {
+            return Err(Error::Invalid("--idle needs a job of its own, without a launcher".into()));
+        }
+        let config = self.settings(config.timeout(timeout))?;
+        if config.serves() {
+            return Ok(rowire::serve(&config)?);
+        }
+        rowire_bench::join(&plan, &config, format)
+    }
+
+    /// In a launcher's job, the flags that describe a job are settings. Naming both transports,
+    /// as the default does, leaves the choice to each link.
+    fn settings(&self, mut config: Config) -> Result<Config> {
+        let counts =
+            [("workers", self.workers), ("servers", self.servers), ("threads", self.threads)];
+        for (name, count) in counts.into_iter().filter_map(|(name, count)| Some((name, count?))) {
+            config = config.set(name, &count.to_string())?;
+        }
+        Ok(match self.transport[..] {
+            [medium] => config.transport(medium.transport()),
+            _ => config,
+        })
+    }
+
     fn plan(&self) -> Result<Plan> {
         let sweeps = self.begin.is_some() || self.end.is_some() || self.factor.is_some();
         let chosen = sweeps || self.idle || !self.workload.is_empty();
@@ -91,8 +124,8 @@ impl Args {
         Ok(Plan {
             media: self.transport.clone(),
             cluster: Cluster {
-                workers: self.workers,
-                servers: self.servers,
+                workers: self.workers.unwrap_or(1),
+                servers: self.servers.unwrap_or(1),
                 threads: self.threads,
             },
             sweep: if sweeps || everything { self.sizes()? } else { Vec::new() },

@@ -24,6 +24,7 @@ pub enum Format {
 pub(crate) struct Report {
     format: Format,
     cluster: Cluster,
+    launched: bool,
     /// Of the table that was last printed to.
     heading: Option<String>,
     /// Hidden unless standard error is a terminal. It is redrawn only between measurements.
@@ -37,7 +38,12 @@ impl Report {
             .unwrap_or_else(|_| ProgressStyle::default_bar());
         let progress =
             ProgressBar::new(stages as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-        Report { format, cluster, heading: None, progress }
+        Report { format, cluster, launched: false, heading: None, progress }
+    }
+
+    /// Likewise, for a job that a launcher started.
+    pub fn of_launched(format: Format, cluster: Cluster, stages: usize) -> Report {
+        Report { launched: true, ..Report::new(format, cluster, stages) }
     }
 
     pub fn begin(&self, stage: String) {
@@ -67,7 +73,7 @@ impl Report {
         match self.heading.replace(heading.clone()) {
             Some(previous) if previous == heading => line,
             Some(_) => format!("\n{heading}\n{line}"),
-            None => format!("{}\n\n{heading}\n{line}", text::preamble(self.cluster)),
+            None => format!("{}\n\n{heading}\n{line}", text::preamble(self.cluster, self.launched)),
         }
     }
 

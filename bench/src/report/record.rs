@@ -12,7 +12,8 @@ pub(crate) struct Record {
     pub steps: usize,
     pub median: f64,
     pub p99: f64,
-    pub bare: f64,
+    /// `None` in a launcher's job.
+    pub bare: Option<f64>,
     pub wrong: u64,
     /// The sum of the separate servers' peak resident bytes, over their whole job.
     pub server_peak: Option<usize>,
@@ -24,7 +25,7 @@ impl Record {
         medium: Medium,
         cluster: Cluster,
         outcome: Outcome,
-        bare: f64,
+        bare: Option<f64>,
         server_peak: Option<usize>,
     ) -> Record {
         let Outcome { mut seconds, wrong } = outcome;

@@ -21,15 +21,21 @@ impl Row {
     }
 }
 
-pub(super) fn preamble(cluster: Cluster) -> String {
+pub(super) fn preamble(cluster: Cluster, launched: bool) -> String {
     let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let servers = match cluster.servers {
         0 => "a server in each worker".to_owned(),
         servers => count(servers, "server"),
     };
+    let place = match launched {
+        true => "in a launcher's job.",
+        false => {
+            "on this host.\n\
+             \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol."
+        }
+    };
     format!(
-        "Rowire {}: {} and {servers}, on this host.\n\
-         \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol.",
+        "Rowire {}: {} and {servers}, {place}",
         env!("CARGO_PKG_VERSION"),
         count(cluster.workers, "worker"),
     )
@@ -37,9 +43,11 @@ pub(super) fn preamble(cluster: Cluster) -> String {
 
 pub(super) fn record(record: &Record) -> Row {
     let rate = ("GB/s", 7, format!("{:.3}", record.gigabytes_per_second()));
-    let (bare, wrong) = (("bare", 9, time(record.bare)), ("wrong", 5, record.wrong.to_string()));
+    let of_bare = |show: &dyn Fn(f64) -> String| record.bare.map_or("-".to_owned(), show);
+    let (bare, wrong) = (("bare", 9, of_bare(&time)), ("wrong", 5, record.wrong.to_string()));
     if let Workload::Sweep(size) = record.workload {
-        let share = ("of bare", 7, format!("{:.0}%", 100.0 * record.bare / record.median));
+        let share =
+            ("of bare", 7, of_bare(&|bare| format!("{:.0}%", 100.0 * bare / record.median)));
         let (size, median) = (("size", 9, size.to_string()), ("time", 9, time(record.median)));
         let title = format!("Push and pull one table, on {}", record.medium);
         return Row::new(&title, &[size, median, rate, bare, share, wrong]);
@@ -53,7 +61,7 @@ pub(super) fn record(record: &Record) -> Row {
         ("p99", 9, time(record.p99)),
         rate,
         bare,
-        ("x bare", 6, format!("{:.2}", record.median / record.bare)),
+        ("x bare", 6, of_bare(&|bare| format!("{:.2}", record.median / bare))),
         wrong,
         ("server MiB / limit", 18, memory),
     ];
