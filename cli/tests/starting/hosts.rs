@@ -1,0 +1,194 @@
+//! Jobs on hosts that are network namespaces, from which no route leads out.
+
+use std::fs;
+
+use tempfile::TempDir;
+
+use crate::harness::*;
+use crate::program::{self, FLOATS, GUEST, SEED, STORE, STORES};
+
+/// A namespace with loopback and its own `/etc/hosts`. It ends with the process that holds it.
+struct Host {
+    holder: Process,
+    folder: TempDir,
+}
+
+impl Host {
+    fn new(names: &str) -> Host {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("hosts"), format!("127.0.0.1 localhost\n{names}\n")).unwrap();
+        let script = "mount --bind hosts /etc/hosts; ip link set lo up; echo ready; exec sleep 600";
+        let mut holder = command(["unshare", "--net", "--mount", "sh", "-ec", script], "");
+        let holder = Process::start(holder.current_dir(&folder));
+        holder.await_words("ready", 1);
+        Host { holder, folder }
+    }
+
+    fn start(&self, words: impl IntoIterator<Item = impl AsRef<str>>, env: &str) -> Process {
+        let target = self.holder.id().to_string();
+        let mut command = command(["nsenter", "--net", "--mount", "--target", &target], env);
+        command.env("TMPDIR", self.folder.path()).env("HOME", self.folder.path());
+        Process::start(command.args(words.into_iter().map(|word| word.as_ref().to_owned())))
+    }
+
+    fn program(&self, env: &str) -> Process {
+        self.start(program::words(), env)
+    }
+
+    fn rowire(&self, words: &str, env: &str) -> Process {
+        self.start([ROWIRE].into_iter().chain(words.split(' ')), env)
+    }
+
+    fn ip(&self, words: &str) {
+        self.start(["ip"].into_iter().chain(words.split(' ')), "").ends(0, &[]);
+    }
+
+    fn raise(&self, interface: &str, address: &str) {
+        self.ip(&format!("address add {address}/24 dev {interface}"));
+        self.ip(&format!("link set {interface} up"));
+    }
+
+    /// The kernel takes a moment to see that a cable is plugged in.
+    fn await_carrier(&self, interface: &str) {
+        let show = || self.start(["ip", "link", "show", interface], "").ends(0, &[]);
+        assert!(eventually(|| show().contains("state UP").then_some(())).is_some());
+    }
+
+    fn bytes_received(&self, interface: &str) -> usize {
+        let table = fs::read_to_string(format!("/proc/{}/net/dev", self.holder.id())).unwrap();
+        let row = table.split_once(&format!("{interface}:")).unwrap().1;
+        row.split_whitespace().next().unwrap().parse().unwrap()
+    }
+}
+
+/// Hosts `a` and `b`, at 10.N.0.1 and 10.N.0.2 on each `ethN`. `eth0`, their first interface and
+/// their default route, is a dead end. As on Debian, each knows its own name as loopback.
+fn two_hosts() -> [Host; 2] {
+    let [a, b] = ["127.0.1.1 a\n10.1.0.2 b", "10.1.0.1 a\n127.0.1.1 b"].map(Host::new);
+    for host in [&a, &b] {
+        host.ip("link add eth0 type veth peer name nowhere");
+        host.ip("link set nowhere up");
+    }
+    for link in ["eth1", "eth2"] {
+        a.ip(&format!("link add {link} type veth peer name {link} netns {}", b.holder.id()));
+    }
+    for (host, number) in [(&a, 1), (&b, 2)] {
+        (0..3).for_each(|n| host.raise(&format!("eth{n}"), &format!("10.{n}.0.{number}")));
+        host.ip("route add default dev eth0");
+    }
+    for host in [&a, &b] {
+        ["eth0", "eth1", "eth2"].iter().for_each(|interface| host.await_carrier(interface));
+    }
+    [a, b]
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn hosts_whose_first_interface_is_a_dead_end_still_connect() {
+    let [a, b] = two_hosts();
+    let file = a.folder.path().join("root").display().to_string();
+    for root in ["10.1.0.1:9400", "a:9400", &file] {
+        let worker = |rank| format!("{} ROWIRE_RANK={rank}", job(root, 3, 0));
+        let workers = [a.program(&worker(0)), a.program(&worker(1)), b.program(&worker(2))];
+        let output = succeed(workers, 3);
+        assert!(output.contains("worker 2 of 3 reached tcp:10.1.0.1:"), "{output}");
+        assert!(output.contains(" tcp:10.1.0.2:") && output.contains("shm:"), "{output}");
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn lanes_spread_over_two_interfaces() {
+    let [a, b] = two_hosts();
+    let job = job("10.1.0.1:9400", 1, 1);
+    succeed([a.rowire("serve --interface eth1,10.2.0.1", &job), b.program(&job)], 1);
+    let half_of_the_pushes = 5 * FLOATS * size_of::<f32>() / 2;
+    for interface in ["eth1", "eth2"] {
+        assert!(a.bytes_received(interface) >= half_of_the_pushes, "{interface}");
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn ip_config_may_name_hosts_that_know_themselves_as_loopback() {
+    let [a, b] = two_hosts();
+    let file = a.folder.path().join("ip_config.txt");
+    fs::write(&file, "a\nb\n").unwrap();
+    let job = format!("ROWIRE_IP_CONFIG={} ROWIRE_WORKERS=2 ROWIRE_SERVERS=4", file.display());
+    let hosts = [&a, &a, &b, &b].into_iter().enumerate();
+    let servers = hosts.map(|(id, host)| host.rowire(&format!("serve --server-id {id}"), &job));
+    let output = succeed(servers.chain([a.program(&job), b.program(&job)]), 2);
+    assert!(output.contains("tcp:10.1.0.1:30050 tcp:10.1.0.1:30051"), "{output}");
+    assert!(output.contains("tcp:10.1.0.2:30050 tcp:10.1.0.2:30051"), "{output}");
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn an_invitation_made_over_loopback_works_on_another_host() {
+    let [a, b] = two_hosts();
+    let job = job("a:9400", 1, 1);
+    let server = a.rowire("serve", &job);
+    let said = a.program(&format!("{job} {GUEST}=root")).ends(0, &["@127.0.1.1:9400,"]);
+    let invitation = invitation_in(&said);
+    b.program(&format!("{GUEST}={invitation}")).ends(0, &["guest reached tcp:10.1.0.1:9400"]);
+    succeed([server, a.program(&job)], 1);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn dmlc_and_slurm_jobs_span_hosts() {
+    let [a, b] = two_hosts();
+    let dmlc = "DMLC_PS_ROOT_URI=a DMLC_PS_ROOT_PORT=9091 DMLC_NUM_WORKER=2 DMLC_NUM_SERVER=2";
+    let roles = [
+        (&a, "scheduler"),
+        (&a, "server"),
+        (&b, "server DMLC_INTERFACE=eth2"),
+        (&a, "worker"),
+        (&b, "worker"),
+    ];
+    let job = roles.map(|(host, role)| host.program(&format!("{dmlc} DMLC_ROLE={role}")));
+    assert!(succeed(job, 2).contains("tcp:10.2.0.2:"));
+
+    let step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=a,b";
+    let tasks =
+        [(&a, 0), (&b, 1)].map(|(host, rank)| (host, format!("{step} SLURM_PROCID={rank}")));
+    succeed(tasks.each_ref().map(|(host, env)| host.program(env)), 2);
+    let benches = tasks.each_ref().map(|(host, env)| host.rowire("bench -b 1M -e 1M -n 3", env));
+    assert!(succeed(benches, 0).contains("Push and pull one table, on tcp"));
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn torchrun_across_hosts_needs_a_store_or_root() {
+    let [a, b] = two_hosts();
+    let run = "WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR=a MASTER_PORT=29500";
+    b.program(&format!("{run} RANK=1")).ends(1, &["under torchrun", "needs root"]);
+    // The second store finds the first one's address under the same key.
+    let run = format!("{run} {STORES}=2 {STORE}={}", a.folder.path().display());
+    succeed([b.program(&format!("{run} RANK=1")), a.program(&format!("{run} RANK=0"))], 2);
+}
+
+/// Runs two jobs at once, in a namespace with only loopback, with a script around each worker.
+fn two_mpi_jobs(launcher: &str) {
+    let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    let host = Host::new(&format!("127.0.0.1 {name}"));
+    let jobs = [1, 2].map(|seed| {
+        let words = launcher.split(' ').chain(["-n", "3", "sh", "-c", "\"$@\"; exit", "sh"]);
+        host.start(words.map(String::from).chain(program::words()), &format!("{SEED}={seed}"))
+    });
+    for job in jobs {
+        succeed([job], 3);
+    }
+}
+
+#[test]
+#[ignore = "needs a network namespace and Open MPI"]
+fn open_mpi_on_one_host_needs_no_setting() {
+    two_mpi_jobs("mpirun.openmpi --allow-run-as-root --oversubscribe");
+}
+
+#[test]
+#[ignore = "needs a network namespace and MPICH"]
+fn mpich_on_one_host_needs_no_setting() {
+    two_mpi_jobs("mpiexec.mpich");
+}
