@@ -137,8 +137,8 @@ fn bad_flags_say_what_is_wrong() {
 
 #[test]
 fn a_child_that_fails_is_named_with_its_reason() {
-    let output = bench("--workload latency").env("ROWIRE_TIMEOUT", "soon").output().unwrap();
-    assert_fails(output, 1, "server 0 failed: ROWIRE_TIMEOUT");
+    let output = bench("--workload latency").env("ROWIRE_INTERFACE", "nope0").output().unwrap();
+    assert_fails(output, 1, "server 0 failed: this host has no interface");
 }
 
 #[test]
