@@ -3,6 +3,9 @@
 use super::{CACHE_LINE, lookahead, prefetch, vectorized};
 use crate::{DType, Pick};
 
+/// Shorter runs are copied faster through the cache, however large their destination.
+const STREAMED: usize = 8 << 10;
+
 /// What a copy does to the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cache {
@@ -48,10 +51,7 @@ pub fn copy(
             32 => job.run(32, <[u8]>::copy_from_slice),
             64 => job.run(64, <[u8]>::copy_from_slice),
             128 => job.run(128, <[u8]>::copy_from_slice),
-            _ if cache == Cache::Bypass && job.can_stream(width) => {
-                job.run(width, stream);
-                finish_streaming();
-            }
+            STREAMED.. if cache == Cache::Bypass => job.run(width, stream),
             _ => job.run(width, <[u8]>::copy_from_slice),
         },
     );
@@ -103,46 +103,35 @@ impl Job<'_> {
             copy_run(&mut target[to.run(index, width)], &source[from.run(index, width)]);
         }
     }
-
-    /// Streaming pays only when it fills whole cache lines, one after another.
-    #[inline(always)]
-    fn can_stream(&self, width: usize) -> bool {
-        let aligned = (self.target.as_ptr().addr() + self.to.start) | width;
-        self.to.rows.is_none() && (width >= 64 * CACHE_LINE || aligned.is_multiple_of(16))
-    }
 }
 
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
 fn stream(target: &mut [u8], source: &[u8]) {
-    use std::arch::x86_64::{__m128i, _mm_stream_si128};
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
 
-    let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(target);
-    let (source_head, source) = source.split_at(head.len());
-    let (source_body, source_tail) = source.split_at(size_of_val(body));
-    for (to, from) in body.iter_mut().zip(source_body.chunks_exact(16)) {
-        // SAFETY: `to` is aligned and writable, and `finish_streaming` runs before any other
-        // access to it.
-        unsafe { _mm_stream_si128(to, bytemuck::pod_read_unaligned(from)) }
+    #[target_feature(enable = "avx")]
+    fn lines(target: &mut [[__m256i; 2]], source: &[u8]) {
+        for (to, from) in target.as_flattened_mut().iter_mut().zip(source.as_chunks::<32>().0) {
+            // SAFETY: `to` is aligned and writable, and the fence comes before any other access.
+            unsafe { _mm256_stream_si256(to, bytemuck::cast(*from)) }
+        }
+        _mm_sfence();
     }
-    if !(head.is_empty() && tail.is_empty()) {
-        head.copy_from_slice(source_head);
-        tail.copy_from_slice(source_tail);
+
+    if !is_x86_feature_detected!("avx") {
+        return target.copy_from_slice(source);
     }
+    // A line that is streamed only in part costs far more than it saves.
+    let start = target.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+    let end = start + (target.len() - start) / CACHE_LINE * CACHE_LINE;
+    target[..start].copy_from_slice(&source[..start]);
+    // SAFETY: the CPU has AVX.
+    unsafe { lines(bytemuck::cast_slice_mut(&mut target[start..end]), &source[start..end]) };
+    target[end..].copy_from_slice(&source[end..]);
 }
 
 /// Arm cores notice long runs of stores, and bypass the cache by themselves.
 #[cfg(not(target_arch = "x86_64"))]
-#[inline(always)]
 fn stream(target: &mut [u8], source: &[u8]) {
     target.copy_from_slice(source);
-}
-
-#[inline(always)]
-fn finish_streaming() {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64.
-    unsafe {
-        std::arch::x86_64::_mm_sfence();
-    }
 }

@@ -88,4 +88,16 @@ proptest! {
         let to = Part { rows: None, width: extent.end / Part::TABLE_ROWS + 1, extent };
         check_copy(dtype, &to, &from, Cache::Bypass, skew, &mut rng);
     }
+
+    #[test]
+    fn long_runs_stream_whatever_their_alignment(
+        len in 8000..9000usize, to in 0..130usize, from in 0..70usize, mut rng in rngs(),
+    ) {
+        let source: Vec<u8> = (0..from + len).map(|_| rng.u8(..)).collect();
+        let mut target = vec![7; to + len + 70];
+        let (to, from) = (to..to + len, from..from + len);
+        let expected = [&target[..to.start], &source[from.clone()], &target[to.end..]].concat();
+        cpu::copy(DType::U8, &mut target, Pick::span(to), &source, Pick::span(from), Cache::Bypass);
+        prop_assert_eq!(target, expected);
+    }
 }
