@@ -5,6 +5,7 @@
 //! A transport is one folder that implements [`Link`] and passes `tests/conformance.rs`.
 
 mod budget;
+mod fork;
 mod journal;
 mod link;
 mod memory;
@@ -17,6 +18,7 @@ pub mod tcp;
 mod wait;
 
 pub use budget::{Budget, Grant};
+pub use fork::ForkDetector;
 pub use journal::Changes;
 pub use link::{ALIGNMENT, Interest, Link, Sleep};
 pub use memory::{Memory, available_memory};

@@ -114,8 +114,8 @@ impl Mapping {
         unsafe { mm::mlock(self.at(0), self.len) }.is_ok()
     }
 
-    fn advise(&self, advice: Advice) -> io::Result<()> {
-        // SAFETY: the range is ours, and no advice that we give discards data.
+    pub(crate) fn advise(&self, advice: Advice) -> io::Result<()> {
+        // SAFETY: the range is ours, and no advice that we give discards this process's data.
         Ok(unsafe { mm::madvise(self.at(0), self.len, advice) }?)
     }
 

@@ -9,6 +9,9 @@ use crossbeam_utils::CachePadded;
 
 use crate::sync::{AtomicU64, Ordering, fence};
 
+/// From this many bytes on, the other side can start on them without waiting for a flush.
+const PROMPT: u64 = 4096;
+
 /// One side's progress, and whether the other side sleeps waiting for it.
 #[derive(Debug, Default)]
 #[repr(C)]
@@ -53,27 +56,39 @@ struct Side {
     capacity: u64,
     own: u64,
     other: u64,
+    /// `own`, when it was last stored in the shared counter, and when a sleeper was last looked for.
+    published: u64,
     announced: u64,
 }
 
 impl Side {
     fn new(capacity: usize) -> Side {
         assert!(capacity.is_power_of_two());
-        Side { capacity: capacity as u64, own: 0, other: 0, announced: 0 }
+        Side { capacity: capacity as u64, own: 0, other: 0, published: 0, announced: 0 }
     }
 
     fn offset(&self) -> usize {
         (self.own & (self.capacity - 1)) as usize
     }
 
+    /// Small steps are published together, since each store takes the line from a polling peer.
     fn advance(&mut self, counter: &Counter, len: usize) {
         self.own += len as u64;
-        // Release: pairs with the Acquire in `reserve` or `available`, so that our accesses to
-        // these bytes come before the other side's.
-        counter.position.store(self.own, Ordering::Release);
+        if self.own - self.published >= PROMPT {
+            self.publish(counter);
+        }
     }
 
-    fn must_wake(&mut self, counter: &Counter) -> bool {
+    fn publish(&mut self, counter: &Counter) {
+        if std::mem::replace(&mut self.published, self.own) != self.own {
+            // Release: pairs with the Acquire in `reserve` or `available`, so that our accesses to
+            // these bytes come before the other side's.
+            counter.position.store(self.own, Ordering::Release);
+        }
+    }
+
+    fn flush(&mut self, counter: &Counter) -> bool {
+        self.publish(counter);
         std::mem::replace(&mut self.announced, self.own) != self.own && counter.take_watcher()
     }
 }
@@ -95,7 +110,7 @@ impl Producer {
     /// The offset of `len` free bytes, if there are as many.
     pub fn reserve(&mut self, shared: &Counters, len: usize) -> io::Result<Option<usize>> {
         if self.free() < len {
-            // Acquire: pairs with the Release in `advance`.
+            // Acquire: pairs with the Release in `publish`.
             let read = shared.read.position.load(Ordering::Acquire);
             if !(self.0.other..=self.0.own).contains(&read) {
                 return Err(corrupt());
@@ -109,15 +124,15 @@ impl Producer {
         (self.0.capacity - (self.0.own - self.0.other)) as usize
     }
 
-    /// Publishes `len` reserved bytes.
+    /// Appends `len` reserved bytes.
     pub fn commit(&mut self, shared: &Counters, len: usize) {
         assert!(len <= self.free(), "committed more than was reserved");
         self.0.advance(&shared.written, len);
     }
 
-    /// Whether the consumer sleeps through what was committed since the last call.
-    pub fn must_wake(&mut self, shared: &Counters) -> bool {
-        self.0.must_wake(&shared.written)
+    /// Publishes what was committed, and says whether the consumer must be woken for it.
+    pub fn flush(&mut self, shared: &Counters) -> bool {
+        self.0.flush(&shared.written)
     }
 
     /// Asks to be woken for space, and says whether it is safe to sleep.
@@ -145,7 +160,7 @@ impl Consumer {
     /// than `wanted`.
     pub fn available(&mut self, shared: &Counters, wanted: usize) -> io::Result<(usize, usize)> {
         if self.unread() < wanted {
-            // Acquire: pairs with the Release in `advance`.
+            // Acquire: pairs with the Release in `publish`.
             let written = shared.written.position.load(Ordering::Acquire);
             if !(self.0.other..=self.0.own + self.0.capacity).contains(&written) {
                 return Err(corrupt());
@@ -166,9 +181,9 @@ impl Consumer {
         self.0.advance(&shared.read, len);
     }
 
-    /// Whether the producer sleeps through what was released since the last call.
-    pub fn must_wake(&mut self, shared: &Counters) -> bool {
-        self.0.must_wake(&shared.read)
+    /// Publishes what was released, and says whether the producer must be woken for it.
+    pub fn flush(&mut self, shared: &Counters) -> bool {
+        self.0.flush(&shared.read)
     }
 
     /// Asks to be woken for data, and says whether it is safe to sleep.
@@ -239,7 +254,7 @@ mod model {
             // SAFETY: the byte is reserved; loom checks that this excludes the consumer.
             ring.bytes[offset].with_mut(|byte| unsafe { *byte = value });
             producer.commit(&ring.counters, 1);
-            if producer.must_wake(&ring.counters) {
+            if producer.flush(&ring.counters) {
                 ring.data.notify();
             }
         }
@@ -258,7 +273,7 @@ mod model {
             // SAFETY: the byte is committed; loom checks that this excludes the producer.
             assert_eq!(ring.bytes[offset].with(|byte| unsafe { *byte }), value);
             consumer.release(&ring.counters, 1);
-            if consumer.must_wake(&ring.counters) {
+            if consumer.flush(&ring.counters) {
                 ring.space.notify();
             }
         }

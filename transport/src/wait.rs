@@ -71,6 +71,7 @@ impl Doorbell {
 /// and then, and when the offers are taken, it sleeps at once for a while.
 #[derive(Debug, Default)]
 pub struct Spinner {
+    polls: u32,
     idle_since: Option<Instant>,
     crowded_until: Option<Instant>,
     /// Rises with each offer that is taken, and falls with each that is not.
@@ -87,14 +88,21 @@ impl Spinner {
 
     /// Notes that there was work.
     pub fn reset(&mut self) {
-        self.idle_since = None;
+        (self.polls, self.idle_since) = (0, None);
     }
 
     /// Notes that there was none. Pauses a moment and returns true, or says to sleep.
     pub fn spin(&mut self) -> bool {
+        // Reading the clock takes longer than a poll, and would delay every quick reply.
+        self.polls = self.polls.wrapping_add(1);
+        if self.crowding == 0 && !self.polls.is_multiple_of(8) {
+            std::hint::spin_loop();
+            return true;
+        }
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
         if idle > Spinner::LONGEST || self.crowded_until.is_some_and(|until| now < until) {
+            self.polls = self.polls.wrapping_sub(1);
             return false;
         }
         if idle < Spinner::BEFORE_OFFERING && self.crowding == 0 {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use rowire_kernels::DType;
+use rowire_transport::ForkDetector;
 use rustc_hash::FxHashMap;
 
 use super::start::Embedded;
@@ -58,7 +59,7 @@ pub(super) struct Session {
     default_rules: Mutex<(Rule, Rule)>,
     may_push: AtomicBool,
     closed: AtomicBool,
-    process: u32,
+    fork: ForkDetector,
 }
 
 impl Session {
@@ -80,13 +81,13 @@ impl Session {
             embedded: embedded.into(),
             default_rules: Mutex::default(),
             closed: false.into(),
-            process: std::process::id(),
+            fork: ForkDetector::default(),
         })
     }
 
     /// A forked child has none of our threads, and must leave its parent's links alone.
     pub fn check_process(&self) -> Result<()> {
-        if std::process::id() != self.process {
+        if self.fork.is_forked() {
             bail!(
                 Closed,
                 "the store belongs to the process that this one was forked from; connect as a guest"

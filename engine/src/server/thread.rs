@@ -81,19 +81,20 @@ struct LaneThread {
 impl LaneThread {
     fn run(&mut self) -> io::Result<()> {
         let (mut spinner, mut glanced) = (Spinner::default(), Instant::now());
-        loop {
+        for pass in (0..16).cycle() {
             let busy = self.serve();
             if busy {
                 spinner.reset();
             }
             let drowsy = !busy && !spinner.spin();
-            if drowsy || glanced.elapsed() > GLANCE {
+            if drowsy || (busy || pass == 0) && glanced.elapsed() > GLANCE {
                 if self.listen(drowsy)? && !self.obey() {
-                    return Ok(());
+                    break;
                 }
                 glanced = Instant::now();
             }
         }
+        Ok(())
     }
 
     /// Gives each waking link a turn, and says whether anything moved.

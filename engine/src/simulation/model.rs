@@ -60,7 +60,7 @@ fn allowed<'a>(job: &Job, (rank, step): Place, history: &'a [Version]) -> &'a [V
 /// Each row's versions, oldest first.
 fn history(job: &Job, index: usize) -> Vec<Vec<Version>> {
     // A change is keyed by its round; a write comes between two rounds.
-    let mut changes: BTreeMap<(usize, Option<Place>), Vec<(Place, &Call)>> = BTreeMap::new();
+    let mut changes: BTreeMap<_, Vec<(Place, &Call)>> = BTreeMap::new();
     let mut pushed = vec![0; job.programs.len()];
     for (place, call) in calls(job, index).filter(|(_, call)| !call.inputs.is_empty()) {
         pushed[place.0] += usize::from(call.pushes());

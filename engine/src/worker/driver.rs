@@ -380,7 +380,7 @@ impl Driver {
     /// Steps until there is something for the desk or from it, nothing left to do, or `until`.
     fn step_until_news(&self, baton: &mut Baton, until: Option<Instant>) {
         baton.mail.drain(..).for_each(|mail| baton.scheduler.handle(mail));
-        loop {
+        for step in (0..32).cycle() {
             let busy = baton.scheduler.step().unwrap_or_else(|broken| {
                 baton.scheduler.fail(self.verdict().unwrap_or(broken));
                 true
@@ -395,12 +395,14 @@ impl Driver {
             {
                 return;
             }
-            let left = until.map(|until| until.saturating_duration_since(Instant::now()));
-            if left.is_some_and(|left| left.is_zero()) {
-                return;
-            }
-            if !busy && !baton.spinner.spin() {
-                self.sleep(&mut baton.scheduler, left);
+            let drowsy = !busy && !baton.spinner.spin();
+            if drowsy || step == 31 {
+                let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+                if left.is_some_and(|left| left.is_zero()) {
+                    return;
+                } else if drowsy {
+                    self.sleep(&mut baton.scheduler, left);
+                }
             }
         }
     }

@@ -1,7 +1,7 @@
 use fastrand::Rng;
 use proptest::prelude::*;
 use rowire_kernels::cpu::{self, Cache};
-use rowire_kernels::{Buffer, DType};
+use rowire_kernels::{Buffer, DType, Pick};
 
 use crate::scalar::{Part, decode, dtypes, parts, random, rngs};
 

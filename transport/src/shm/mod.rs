@@ -155,8 +155,8 @@ impl Link for ShmLink {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let for_data = self.producer.must_wake(self.outgoing.counters());
-        if self.consumer.must_wake(self.incoming.counters()) || for_data {
+        let for_data = self.producer.flush(self.outgoing.counters());
+        if self.consumer.flush(self.incoming.counters()) || for_data {
             // A full socket wakes the peer anyway, and a closed one shows when we next sleep.
             net::send(&self.socket, &[0], SendFlags::NOSIGNAL).ok();
         }
