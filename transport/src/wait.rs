@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use smallvec::SmallVec;
 
 use crate::Sleep;
@@ -68,7 +69,7 @@ impl Doorbell {
 /// Decides whether an idle thread keeps polling.
 ///
 /// Polling beats sleeping only while nobody else wants the core. So a poller offers the core now
-/// and then, and when the offers are taken, it sleeps at once for a while.
+/// and then, and when busy threads take the offers, it sleeps at once for a while.
 #[derive(Debug, Default)]
 pub struct Spinner {
     polls: u32,
@@ -76,6 +77,8 @@ pub struct Spinner {
     crowded_until: Option<Instant>,
     /// Rises with each offer that is taken, and falls with each that is not.
     crowding: u32,
+    /// From when the thread may change cores again, if it ever may.
+    may_move: Option<Instant>,
 }
 
 impl Spinner {
@@ -84,7 +87,17 @@ impl Spinner {
     /// A few times the cost of sleeping and being woken.
     const LONGEST: Duration = Duration::from_micros(200);
     /// An offer that takes this long was taken.
-    const TAKEN: Duration = Duration::from_micros(5);
+    const TAKEN: Duration = Duration::from_nanos(1500);
+    /// One that takes this long went to a busy thread. A quick return is cheaper than a sleep.
+    const KEPT: Duration = Duration::from_micros(20);
+    const BETWEEN_MOVES: Duration = Duration::from_millis(20);
+
+    /// For a thread of our own, which may leave a core that it finds itself sharing. Linux often
+    /// wakes a thread on its waker's core, above all in a virtual machine, and then takes many
+    /// milliseconds to part the two even though other cores are idle.
+    pub fn roaming() -> Spinner {
+        Spinner { may_move: Some(Instant::now()), ..Spinner::default() }
+    }
 
     /// Notes that there was work.
     pub fn reset(&mut self) {
@@ -109,13 +122,33 @@ impl Spinner {
             std::hint::spin_loop();
             return true;
         }
-        std::thread::yield_now();
-        if now.elapsed() < Spinner::TAKEN {
-            self.crowding = self.crowding.saturating_sub(1);
-        } else {
-            self.crowding = (self.crowding + 1).min(10);
-            self.crowded_until = Some(Instant::now() + Duration::from_micros(20 << self.crowding));
-        }
+        self.offer(now);
         true
     }
+
+    fn offer(&mut self, now: Instant) {
+        std::thread::yield_now();
+        let away = now.elapsed();
+        if away < Spinner::TAKEN {
+            self.crowding = self.crowding.saturating_sub(1);
+        } else if self.crowding > 0 && self.may_move.is_some_and(|from| from <= now) {
+            leave_core().ok();
+            (self.crowding, self.may_move) = (0, Some(now + Spinner::BETWEEN_MOVES));
+            self.reset();
+        } else {
+            self.crowding = (self.crowding + 1).min(10);
+            if away > Spinner::KEPT {
+                self.crowded_until = Some(now + away + Duration::from_micros(20 << self.crowding));
+            }
+        }
+    }
+}
+
+/// Moves the calling thread to another of the cores that it is allowed, and allows it all again.
+fn leave_core() -> io::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let mut others = allowed;
+    others.unset(sched_getcpu());
+    sched_setaffinity(None, &others)?;
+    Ok(sched_setaffinity(None, &allowed)?)
 }

@@ -80,7 +80,7 @@ struct LaneThread {
 
 impl LaneThread {
     fn run(&mut self) -> io::Result<()> {
-        let (mut spinner, mut glanced) = (Spinner::default(), Instant::now());
+        let (mut spinner, mut glanced) = (Spinner::roaming(), Instant::now());
         for pass in (0..16).cycle() {
             let busy = self.serve();
             if busy {
