@@ -35,7 +35,7 @@ impl Channel {
 
     /// The payload size at which transfers overlap best: several fit in a ring, and in the cache.
     pub fn chunk(&self) -> usize {
-        (self.link.capacity() / 4).min(128 << 10)
+        (self.link.capacity() / 4).min(256 << 10)
     }
 
     fn is_oversized(&self, len: usize) -> bool {

@@ -276,8 +276,8 @@ pub fn sums(shape: &[usize]) -> Init<'static> {
     zeros(shape).update(Update::ADD)
 }
 
-/// Tiny; just under and just over 128 KiB, which is a chunk and the smallest slice that is read
-/// straight from shared memory; over a ring's 1 MiB; with rows over 256 KiB; and over a ring.
+/// Tiny; just under and just over 128 KiB, which is the smallest slice that is read straight from
+/// shared memory; over a ring's 1 MiB; with rows over 256 KiB; and with rows over a ring.
 const SHAPES: [[usize; 2]; 6] =
     [[5, 3], [511, 64], [513, 64], [5003, 64], [3, 70_000], [2, 270_000]];
 
