@@ -131,6 +131,11 @@ impl Session {
             .map_or_else(|| bail!(UnknownKey, "there is no table {key}; init it first"), Ok)
     }
 
+    pub fn table_if_open(&self, key: &Key) -> Option<Arc<TableState>> {
+        self.check_process().ok()?;
+        self.catalog.get(key).filter(|table| table.open.load(Acquire))
+    }
+
     /// Finds a table, and on first use opens the links to its lanes and maps what can be mapped.
     pub fn table(&self, key: &Key) -> Result<Arc<TableState>> {
         let table = self.find(key)?;

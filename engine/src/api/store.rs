@@ -77,6 +77,13 @@ impl Store {
         Ok(Table { state: self.session.table(&key.into())?, session: self.session.clone() })
     }
 
+    /// [`Store::table`], if that has nothing to wait for. It takes no lock that is ever held while
+    /// a user's code runs, so a binding may call it without releasing its interpreter.
+    #[doc(hidden)]
+    pub fn table_if_open(&self, key: &Key) -> Option<Table> {
+        Some(Table { state: self.session.table_if_open(key)?, session: self.session.clone() })
+    }
+
     /// One record for each server. A local store has none.
     pub fn links(&self) -> Result<Vec<LinkInfo>> {
         self.session.links()
