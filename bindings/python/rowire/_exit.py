@@ -1,0 +1,83 @@
+"""Leaving jobs when the process exits."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import itertools
+import os
+import sys
+import traceback
+import weakref
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._errors import Error
+from ._log import logger
+
+if TYPE_CHECKING:
+    from ._store import Store
+
+_open: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+# A worker that has peers must not leave its job whenever the collector happens to run.
+_workers: set[Store] = set()
+
+
+def watch(store: Store) -> None:
+    """See to it that `store` leaves its job at exit."""
+    _open[next(_numbers)] = store
+    if store.rank is not None and store.num_workers > 1:
+        _workers.add(store)
+    _hook_multiprocessing(os.getpid())
+
+
+def forget(store: Store) -> None:
+    _workers.discard(store)
+
+
+def leave(store: Store, exception: BaseException | None) -> None:
+    """Close `store`, or abort it if `exception` is a failure."""
+    is_success = isinstance(exception, SystemExit) and exception.code in (0, None)
+    if exception is None or is_success or isinstance(exception, GeneratorExit):
+        store.close()
+    else:
+        forget(store)
+        store._abort("it raised " + "".join(traceback.format_exception_only(exception)).strip())
+
+
+def _uncaught() -> BaseException | None:
+    # At a prompt, an exception did not end the program.
+    last = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    # A child of multiprocessing runs its hooks while the exception is on its way.
+    return sys.exception() or last
+
+
+def _leave_all() -> None:
+    failure = _uncaught()
+    try:
+        # Closing may wait for the other workers, so all of them must go in the same order.
+        for _, store in sorted(_open.items(), reverse=True):
+            try:
+                leave(store, failure)
+            except Error as error:
+                logger.error("at exit: %s", error)
+            except KeyboardInterrupt as interruption:
+                failure = interruption
+    finally:
+        _native.before_exit()
+
+
+@functools.cache
+def _hook_multiprocessing(pid: int) -> None:
+    """Once a process: a forked child of multiprocessing ends without running `atexit`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _leave_all, exitpriority=-1)
+
+
+# At import, so that the program's own exit handlers run first, and find their stores open.
+atexit.register(_leave_all)
+os.register_at_fork(after_in_child=_native.after_fork)

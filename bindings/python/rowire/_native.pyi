@@ -1,0 +1,145 @@
+import sys
+from collections.abc import Callable, Sequence
+from types import EllipsisType, GenericAlias
+from typing import Any, Generic, Self, SupportsIndex, TypeAlias, TypeVar, final
+
+from typing_extensions import disjoint_base
+
+from ._records import Description, Shard
+from ._rules import Optimizer
+from ._torchrun import TorchStore
+
+__all__ = [
+    "VERSION",
+    "Config",
+    "Pending",
+    "Pinned",
+    "Store",
+    "Table",
+    "after_fork",
+    "before_exit",
+    "run_command",
+    "serve",
+]
+
+_T_co = TypeVar("_T_co", covariant=True)
+_Key: TypeAlias = SupportsIndex | str
+_Keys: TypeAlias = _Key | Sequence[_Key]
+# Anything with DLPack or the buffer protocol, a list of numbers, or a list of any of these.
+_Tensors: TypeAlias = Any
+# An array, an int, a list, a range or a slice, or a list of any of these.
+_Ids: TypeAlias = Any
+
+VERSION: str
+
+@final
+class Config:
+    def __new__(
+        cls,
+        settings: list[tuple[str, str]],
+        updaters: list[tuple[str, Callable[..., Any]]],
+        rendezvous: TorchStore,
+        invitation: str | None,
+    ) -> Self: ...
+    def serves(self, kind: str) -> bool: ...
+
+@final
+class Pending(Generic[_T_co]):
+    def wait(self) -> _T_co: ...
+    def done(self) -> bool: ...
+    def __class_getitem__(cls, item: Any, /) -> GenericAlias: ...
+
+@final
+class Pinned:
+    if sys.version_info >= (3, 12):
+        def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@disjoint_base
+class Store:
+    def __new__(cls, kind: str | None, config: Config) -> Self: ...
+    @property
+    def rank(self) -> int | None: ...
+    @property
+    def num_workers(self) -> int: ...
+    @property
+    def num_servers(self) -> int: ...
+    def push(
+        self,
+        key: _Keys,
+        value: _Tensors,
+        *,
+        ids: _Ids = None,
+        priority: int = 0,
+        stream: Any = None,
+    ) -> None: ...
+    def pull(
+        self,
+        key: _Keys,
+        out: _Tensors = None,
+        *,
+        ids: _Ids = None,
+        priority: int = 0,
+        stream: Any = None,
+    ) -> Any: ...
+    def pushpull(
+        self,
+        key: _Keys,
+        value: _Tensors,
+        out: _Tensors = None,
+        *,
+        ids: _Ids = None,
+        priority: int = 0,
+        stream: Any = None,
+    ) -> Any: ...
+    def push_async(
+        self,
+        key: _Keys,
+        value: _Tensors,
+        *,
+        ids: _Ids = None,
+        priority: int = 0,
+        stream: Any = None,
+    ) -> Pending[None]: ...
+    def pull_async(
+        self,
+        key: _Keys,
+        out: _Tensors = None,
+        *,
+        ids: _Ids = None,
+        priority: int = 0,
+        stream: Any = None,
+    ) -> Pending[Any]: ...
+    def pushpull_async(
+        self,
+        key: _Keys,
+        value: _Tensors,
+        out: _Tensors = None,
+        *,
+        ids: _Ids = None,
+        priority: int = 0,
+        stream: Any = None,
+    ) -> Pending[Any]: ...
+    def keys(self) -> list[int | str]: ...
+    def barrier(self) -> None: ...
+    def delete(self, key: _Key) -> None: ...
+    def shutdown(self) -> None: ...
+    def _close(self) -> None: ...
+    def _abort(self, why: str) -> None: ...
+    def _init(self, key: _Key, description: Description) -> None: ...
+    def _set_optimizer(self, optimizer: Optimizer, keys: list[_Key] | None) -> None: ...
+    def _install_updater(self, adapter: Callable[..., Any]) -> None: ...
+    def _pinned(self, shape: tuple[int, ...], dtype: str) -> Pinned: ...
+    def _links(self) -> list[tuple[int, str, str, str | None, bool, str]]: ...
+    def _invitation(self) -> str | None: ...
+
+@disjoint_base
+class Table:
+    def __new__(cls) -> Self: ...
+    def __getitem__(self, ids: _Ids | EllipsisType, /) -> Any: ...
+    def __setitem__(self, ids: _Ids | EllipsisType, rows: _Tensors, /) -> None: ...
+    def _bind(self, store: Store, key: _Key) -> tuple[int | str, tuple[int, ...], str]: ...
+
+def serve(config: Config, shards: list[tuple[_Key, Shard]]) -> None: ...
+def run_command(program: list[str], args: list[str]) -> int: ...
+def after_fork() -> None: ...
+def before_exit() -> None: ...

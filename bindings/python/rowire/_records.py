@@ -1,0 +1,75 @@
+"""Plain records that calls take and return."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ._rules import Update, check_update
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """A fill of values from `low` up to `high`. Tables with one `seed` get the same values."""
+
+    low: float = 0.0
+    high: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Normal:
+    """A fill of normally distributed values. Tables with one `seed` get the same values."""
+
+    mean: float = 0.0
+    std: float = 1.0
+    seed: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Rows of a table that a server brings itself. Between them, servers bring every row once.
+
+    Attributes:
+        values: One row for each of `ids`. They are copied.
+        ids: The rows' ids in the whole table.
+        update: The table's update rule, on which all its servers must agree.
+    """
+
+    values: Any
+    ids: Any
+    update: Update | None = None
+
+    def __post_init__(self) -> None:
+        check_update(self.update)
+
+
+class Link(NamedTuple):
+    """How a store reaches one server.
+
+    Attributes:
+        server: The server's id.
+        address: Where it listens, as "host:port".
+        transport: The transport in use, such as "shm" or "tcp".
+        nic: The RDMA device in use, if any.
+        gpudirect: Whether the NIC reaches GPU memory directly.
+        why: Why this transport was chosen.
+    """
+
+    server: int
+    address: str
+    transport: str
+    nic: str | None
+    gpudirect: bool
+    why: str
+
+
+class Description(NamedTuple):
+    """The arguments of `Store.init`, as `src/init.rs` reads them."""
+
+    value: Any
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    fill: Uniform | Normal | float | None
+    update: Update | None
+    mean: bool
+    partition: Any
+    exist_ok: bool

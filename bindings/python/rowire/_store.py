@@ -1,0 +1,242 @@
+"""The handle of a store. The calls that move tensors are inherited from `src/store.rs`."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import os
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
+
+from . import _arrays, _exit, _native
+from ._errors import BadType, BadValue, Error
+from ._records import Description, Link, Normal, Uniform
+from ._rules import Optimizer, Update, check_optimizer, check_update
+from ._settings import configure
+from ._table import Guest, Table
+from ._updaters import Updater, adapt
+
+_Key = TypeVar("_Key", bound=int | str)
+
+# The settings that a table takes along to another process.
+_GUEST_SETTINGS = ("transport", "token", "peer_timeout", "timeout")
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `Store.init`, for its overloads."""
+
+    shape: Any
+    dtype: Any
+    fill: Uniform | Normal | float | None
+    update: Update | None
+    reduce: Literal["sum", "mean"]
+    partition: Any
+    device: Any
+    exist_ok: bool
+
+
+class Store(_native.Store):
+    """A worker's or a guest's way into a job, from `create` or `connect`. Threads may share it.
+
+    It is a context manager, and it closes at exit. If an exception ends the `with` block or the
+    program, it leaves at once instead, and the other workers are told why.
+    """
+
+    __slots__ = ("__weakref__", "_guest", "_torch_keys", "_type")
+
+    _guest: Guest
+    # A local store's tables whose initial value was a PyTorch tensor.
+    _torch_keys: set[int | str]
+    _type: str
+
+    @classmethod
+    def _open(
+        cls,
+        kind: str | None,
+        config: _native.Config,
+        settings: Mapping[str, Any],
+        torch_keys: set[int | str],
+    ) -> Self:
+        store = cls(kind, config)
+        store._type, store._torch_keys, store._guest = (kind or "guest").lower(), torch_keys, None
+        if invitation := store._invitation():
+            kept = {name: settings[name] for name in _GUEST_SETTINGS if name in settings}
+            store._guest = functools.partial(_guest, invitation, **kept)
+        _exit.watch(store)
+        return store
+
+    @property
+    def type(self) -> str:
+        """The kind that `create` was given, or "guest"."""
+        return self._type
+
+    @overload
+    def init(self, key: int | str, value: Any = None, **options: Unpack[_Options]) -> Table: ...
+    @overload
+    def init(
+        self, key: list[_Key] | tuple[_Key, ...], value: Any = None, **options: Unpack[_Options]
+    ) -> list[Table]: ...
+
+    def init(
+        self,
+        key: Any,
+        value: Any = None,
+        *,
+        shape: Any = None,
+        dtype: Any = None,
+        fill: Uniform | Normal | float | None = None,
+        update: Update | None = None,
+        reduce: Literal["sum", "mean"] = "sum",
+        partition: Any = None,
+        device: Any = None,
+        exist_ok: bool = False,
+    ) -> Table | list[Table]:
+        """Make a table and return it. Every worker calls this alike, and it is a barrier.
+
+        Args:
+            key: An int or a str. A list of keys, with a list of values, makes a table for each.
+            value: The initial value. Rank 0's is stored.
+            shape: Instead of a value, for a table that the servers fill.
+            dtype: A name, or NumPy's or PyTorch's dtype. Without a value, the default is float32.
+            fill: A number, a `Uniform` or a `Normal`. The default is 0.
+            update: "assign", "add", an optimizer, or the name of an updater. Without it, the table
+                follows `set_optimizer` or `set_updater`, and until then assigns.
+            reduce: Whether the rule gets a round's sum, or that divided by the number of workers.
+            partition: "range", "hash", or a book: an array of each row's server. By default, small
+                tables stay whole and large ones are split.
+            device: Where the table lives. For now that must be the CPU.
+            exist_ok: Accept a table of this key, shape and dtype that exists, and leave it be.
+        """
+        try:
+            _check_options(fill, update, reduce, device)
+            shape = None if shape is None else _arrays.shape_tuple(shape)
+        except Error as error:
+            name = f'"{key}"' if isinstance(key, str) else key  # As the engine spells it.
+            raise type(error)(f"init of {name}: {error}") from None
+        dtype = None if dtype is None else _arrays.dtype_name(dtype)
+        mean = reduce == "mean"
+        common = Description(value, shape, dtype, fill, update, mean, partition, bool(exist_ok))
+        if not isinstance(key, list | tuple):
+            return self._make(key, common)
+        values = [None] * len(key) if value is None else value
+        if not isinstance(values, list | tuple) or len(values) != len(key):
+            raise BadValue(f"init of {len(key)} keys needs a list of {len(key)} values")
+        return [self._make(k, common._replace(value=v)) for k, v in zip(key, values, strict=True)]
+
+    def _make(self, key: int | str, description: Description) -> Table:
+        self._init(key, description)
+        table = self.table(key)
+        if self._guest is None and _arrays.is_torch(description.value):
+            self._torch_keys.add(table.key)
+        elif not description.exist_ok:
+            self._torch_keys.discard(table.key)
+        return table
+
+    def table(self, key: int | str) -> Table:
+        """Return the table with this key."""
+        return Table._open(self, key, self._guest)
+
+    def row_sparse_pull(
+        self, key: Any, *, row_ids: Any, priority: int = 0, stream: Any = None
+    ) -> Any:
+        """Pull in MXNet's form: return `(ids, rows)`, with the ids sorted and each once.
+
+        With a list of keys, return a list of such pairs. `row_ids` is then shared by all keys, or
+        a list with an array for each.
+        """
+        if not isinstance(key, list | tuple):
+            only = self.row_sparse_pull([key], row_ids=[row_ids], priority=priority, stream=stream)
+            return only[0]
+        is_list = isinstance(row_ids, list | tuple) and len(row_ids) > 0
+        if not is_list or isinstance(row_ids[0], numbers.Number):
+            row_ids = [row_ids] * len(key)
+        if len(row_ids) != len(key):
+            raise BadValue(f"there are {len(key)} keys, but row_ids has {len(row_ids)} items")
+        pairs = zip(map(self.table, key), row_ids, strict=True)
+        unique = [_arrays.sorted_unique(ids, len(table)) for table, ids in pairs]
+        rows = self.pull(key, ids=unique, priority=priority, stream=stream)
+        return list(zip(map(_arrays.as_int64, unique), rows, strict=True))
+
+    def set_optimizer(self, optimizer: Optimizer, keys: Any = None) -> None:
+        """Set the optimizer of a key or a list of keys, from each table's next round on.
+
+        Without `keys`, it covers the floating-point tables, present and later, that were given no
+        `update=`, and the present ones that have an optimizer. In a sync job every worker calls it
+        at the same point. New settings for the same kind of optimizer keep its state, so this is
+        also the learning-rate schedule.
+        """
+        check_optimizer(optimizer)
+        if keys is not None:
+            keys = [keys] if isinstance(keys, str | numbers.Number) else list(keys)
+        self._set_optimizer(optimizer, keys)
+
+    def set_updater(self, updater: Updater) -> None:
+        """Set the rule of a local store's tables, present and later, that have no `update=`.
+
+        `updater(key, pushed, stored)` changes `stored` in place, and what it returns is ignored.
+        For a push of rows both hold just those rows, and an updater with a parameter named `ids`
+        is given their ids. The arrays are PyTorch tensors if the table's initial value was one.
+        """
+        self._install_updater(adapt(updater, self._torch_keys))
+
+    _set_updater = set_updater
+
+    def empty(self, shape: Any, dtype: Any = "float32") -> Any:
+        """Return an array in page-aligned memory, locked in place where the limit allows.
+
+        It is a PyTorch tensor if `dtype` is PyTorch's, and otherwise a NumPy array.
+        """
+        shape, name = _arrays.shape_tuple(shape), _arrays.dtype_name(dtype)
+        memory = self._pinned(shape, name)
+        return _arrays.over(memory, shape, name, as_torch=_arrays.is_torch(dtype, "dtype"))
+
+    def links(self) -> list[Link]:
+        """Return how this store reaches each server. A local store has no links."""
+        return [Link(*fields) for fields in self._links()]
+
+    def close(self) -> None:
+        """Wait until this worker's pushes are applied, and leave. Closing again does nothing.
+
+        A worker that embeds a server then goes on serving until all have left.
+        """
+        _exit.forget(self)
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, exception: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        _exit.leave(self, exception)
+
+    def __repr__(self) -> str:
+        job = f"workers={self.num_workers} servers={self.num_servers}"
+        return f"<rowire.Store {self._type} rank={self.rank} {job}>"
+
+    def __reduce__(self) -> Any:
+        raise BadType("a store cannot be pickled; pickle its tables, which reconnect as guests")
+
+
+def _check_options(fill: object, update: object, reduce: object, device: object) -> None:
+    check_update(update)
+    if isinstance(fill, Uniform | Normal):
+        if not (isinstance(fill.seed, numbers.Integral) and 0 <= fill.seed < 2**64):
+            raise BadValue(f"a seed must be an int from 0 to 2**64 - 1, not {fill.seed!r}")
+    elif not isinstance(fill, numbers.Real | None):
+        raise BadType(f"fill must be a number, a rowire.Uniform or a rowire.Normal, not {fill!r}")
+    if reduce not in ("sum", "mean"):
+        raise BadValue(f'reduce must be "sum" or "mean", not {reduce!r}')
+    if device is not None and str(device) not in ("cpu", "cpu:0"):
+        raise BadValue(f"device is {device}, but tables can live only on the CPU")
+
+
+def _guest(invitation: str, **settings: Any) -> Store:
+    """The guest that this process's tables of one job share. Pickles refer to it by this name."""
+    return _connect_once(os.getpid(), invitation, **settings)
+
+
+@functools.lru_cache(maxsize=16)
+def _connect_once(pid: int, invitation: str, **settings: Any) -> Store:
+    return Store._open(None, configure(settings, invitation=invitation), settings, set())

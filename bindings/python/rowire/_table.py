@@ -1,0 +1,84 @@
+"""The handle of a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from . import _arrays, _native
+from ._errors import BadType, BadValue, UnknownKey
+
+# It can be pickled, and returns a guest of the table's job. A local store's tables have none.
+Guest: TypeAlias = Callable[[], _native.Store] | None
+
+
+class Table(_native.Table):
+    """A named array whose first axis is its rows, from `Store.init` or `Store.table`.
+
+    `table[ids]` is a pull. `table[ids] = rows` is a write: no rule, no round, and visible to all
+    when it returns. `ids` is an int, a list, a range, a slice or an array of any shape.
+
+    A table that is pickled, or inherited by `fork`, joins its job as a guest when it is first
+    indexed. So the workers of a `DataLoader` can just use it.
+    """
+
+    __slots__ = ("_dtype", "_guest", "_key", "_shape")
+
+    _dtype: str
+    _guest: Guest
+    _key: int | str
+    _shape: tuple[int, ...]
+
+    @classmethod
+    def _open(cls, store: _native.Store, key: int | str, guest: Guest) -> Table:
+        table = cls()
+        table._key, table._shape, table._dtype = table._bind(store, key)
+        table._guest = guest
+        return table
+
+    @property
+    def key(self) -> int | str:
+        """The table's name."""
+        return self._key
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return self._shape
+
+    @property
+    def dtype(self) -> Any:
+        """The NumPy dtype, which equals its name; or "bfloat16", if NumPy does not know it."""
+        try:
+            return _arrays.numpy_dtype(self._dtype)
+        except BadType:
+            return self._dtype
+
+    def __len__(self) -> int:
+        """The number of rows. A scalar has one."""
+        return self._shape[0] if self._shape else 1
+
+    def __repr__(self) -> str:
+        return f"<rowire.Table {self._key!r} shape={self._shape} dtype={self._dtype}>"
+
+    def __reduce__(self) -> tuple[type[Table], tuple[()], Any]:
+        return Table, (), (self._key, self._shape, self._dtype, self._require_guest())
+
+    def __setstate__(self, state: Any) -> None:
+        self._key, self._shape, self._dtype, self._guest = state
+
+    def _reconnect(self) -> None:
+        """What `src/table.rs` calls when it finds itself in a new process."""
+        store = self._require_guest()()
+        found = Table._open(store, self._key, self._guest)
+        if (found._shape, found._dtype) != (self._shape, self._dtype):
+            raise UnknownKey(f"{self!r} was deleted, and its key now names {found!r}")
+        self._bind(store, self._key)
+
+    def _require_guest(self) -> Callable[[], _native.Store]:
+        if self._guest is None:
+            raise BadValue(
+                f"table {self._key!r} is in a local store, which no other process can reach; "
+                'create a "dist_async" store instead'
+            )
+        return self._guest

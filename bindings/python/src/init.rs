@@ -1,0 +1,147 @@
+//! Reading the records with which Python describes a table: `_rules.py` and `_records.py`.
+
+use pyo3::prelude::*;
+use rowire::{Init, Key, Partition, Reduce};
+
+use crate::Object;
+use crate::error::{Result, bail};
+use crate::tensor::{Imported, parse_dtype};
+
+/// The arguments of `Store.init`. Without a value, Python has seen to a shape and a dtype.
+#[derive(FromPyObject)]
+pub struct Description<'py> {
+    value: Option<Object<'py>>,
+    shape: Option<Vec<usize>>,
+    dtype: Option<String>,
+    fill: Option<Fill>,
+    update: Option<Update>,
+    mean: bool,
+    partition: Option<Object<'py>>,
+    exist_ok: bool,
+}
+
+impl Description<'_> {
+    /// Gives `make` the engine's description, which borrows our tensors.
+    pub fn with_init(self, key: &Key, make: impl FnOnce(Init<'_>) -> Result<()>) -> Result<()> {
+        let (mut value, mut book) = (None, None);
+        let init = self.describe(&mut value, &mut book);
+        make(init.map_err(|error| error.within(format_args!("init of {key}")))?)
+    }
+
+    fn describe<'a>(
+        self,
+        value: &'a mut Option<Imported>,
+        book: &'a mut Option<Imported>,
+    ) -> Result<Init<'a>> {
+        let dtype = self.dtype.as_deref().map(parse_dtype).transpose()?;
+        let mut init = match (&self.value, &self.shape) {
+            (Some(given), shape) => {
+                let value = value.insert(Imported::input(given, dtype)?).view();
+                if let Some(dtype) = dtype.filter(|&dtype| dtype != value.dtype()) {
+                    bail!(DType, "the value is {}, but dtype is {dtype}; cast it", value.dtype());
+                }
+                let shape = shape.as_deref().unwrap_or(value.shape());
+                Init::value(value.clone()).shape(shape)
+            }
+            (None, Some(shape)) => Init::zeros(shape, dtype.unwrap_or(rowire::DType::F32)),
+            (None, None) => bail!(Invalid, "give a value or a shape"),
+        };
+        if let Some(fill) = self.fill {
+            init = init.fill(fill.into());
+        }
+        if let Some(update) = self.update {
+            init = init.update(update);
+        }
+        if let Some(partition) = &self.partition {
+            init = init.partition(match partition.extract::<&str>() {
+                Ok("range") => Partition::Range,
+                Ok("hash") => Partition::Hash,
+                Ok(other) => {
+                    bail!(Invalid, r#"partition is "range", "hash" or a book, not {other:?}"#)
+                }
+                Err(_) => Partition::Book(book.insert(Imported::input(partition, None)?).view()),
+            });
+        }
+        Ok(init.reduce(if self.mean { Reduce::Mean } else { Reduce::Sum }).exist_ok(self.exist_ok))
+    }
+}
+
+#[derive(FromPyObject)]
+enum Fill {
+    Uniform { low: f64, high: f64, seed: u64 },
+    Normal { mean: f64, std: f64, seed: u64 },
+    Constant(f64),
+}
+
+impl From<Fill> for rowire::Fill {
+    fn from(fill: Fill) -> rowire::Fill {
+        match fill {
+            Fill::Uniform { low, high, seed } => rowire::Fill::Uniform { low, high, seed },
+            Fill::Normal { mean, std, seed } => rowire::Fill::Normal { mean, std, seed },
+            Fill::Constant(value) => rowire::Fill::Constant(value),
+        }
+    }
+}
+
+#[derive(FromPyObject)]
+pub enum Update {
+    Named(String),
+    Optimizer(Optimizer),
+}
+
+impl From<Update> for rowire::Update {
+    fn from(update: Update) -> rowire::Update {
+        match update {
+            Update::Named(name) if name == "assign" => rowire::Update::ASSIGN,
+            Update::Named(name) if name == "add" => rowire::Update::ADD,
+            Update::Named(name) => rowire::Update::named(name),
+            Update::Optimizer(optimizer) => optimizer.into(),
+        }
+    }
+}
+
+/// Both halves are attributes of one object.
+pub struct Optimizer(Method, Gradient);
+
+#[derive(FromPyObject)]
+enum Method {
+    Sgd { lr: f64, momentum: f64 },
+    Adagrad { lr: f64, eps: f64, rowwise: bool },
+    Adam { lr: f64, betas: [f64; 2], eps: f64, decoupled: bool },
+}
+
+#[derive(FromPyObject)]
+struct Gradient {
+    grad_scale: f64,
+    clip: Option<f64>,
+    weight_decay: f64,
+}
+
+impl FromPyObject<'_, '_> for Optimizer {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Optimizer> {
+        Ok(Optimizer(object.extract()?, object.extract()?))
+    }
+}
+
+impl From<Optimizer> for rowire::Optimizer {
+    fn from(Optimizer(method, gradient): Optimizer) -> rowire::Optimizer {
+        let Gradient { grad_scale, clip, weight_decay } = gradient;
+        let clip = clip.unwrap_or(f64::INFINITY);
+        macro_rules! finish {
+            ($optimizer:expr) => {
+                $optimizer.grad_scale(grad_scale).clip(clip).weight_decay(weight_decay).into()
+            };
+        }
+        match method {
+            Method::Sgd { lr, momentum } => finish!(rowire::Sgd::new(lr).momentum(momentum)),
+            Method::Adagrad { lr, eps, rowwise } => {
+                finish!(rowire::Adagrad::new(lr).eps(eps).rowwise(rowwise))
+            }
+            Method::Adam { lr, betas: [beta1, beta2], eps, decoupled } => {
+                finish!(rowire::Adam::new(lr).betas(beta1, beta2).eps(eps).decoupled(decoupled))
+            }
+        }
+    }
+}

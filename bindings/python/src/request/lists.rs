@@ -1,0 +1,64 @@
+//! What a list means: several arguments, or the numbers of one. Its first item decides.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+
+use crate::Object;
+use crate::error::{Result, bail, type_name};
+use crate::tensor::{is_number, is_tensor};
+
+type Items<'py> = Vec<Object<'py>>;
+
+/// The items of a list or a tuple.
+pub fn items<'py>(argument: &Object<'py>) -> Option<Items<'py>> {
+    match argument.cast::<PyList>() {
+        Ok(list) => Some(list.iter().collect()),
+        Err(_) => argument.cast::<PyTuple>().ok().map(|tuple| tuple.iter().collect()),
+    }
+}
+
+/// The items of a list of tensors.
+pub fn tensors<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py>>> {
+    items_if(argument, is_tensor)
+}
+
+/// The items of a list of id arrays, in any of their forms.
+pub fn id_arrays<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py>>> {
+    items_if(argument, |first| is_number(first).map(|is_id| !is_id))
+}
+
+fn items_if<'py>(
+    argument: Option<&Object<'py>>,
+    accepts: impl FnOnce(&Object<'py>) -> PyResult<bool>,
+) -> PyResult<Option<Items<'py>>> {
+    let is_list =
+        |it: &&Object<'py>| it.is_instance_of::<PyList>() || it.is_instance_of::<PyTuple>();
+    match argument.filter(is_list) {
+        Some(list) if !list.is_empty()? && accepts(&list.get_item(0)?)? => Ok(items(list)),
+        _ => Ok(None),
+    }
+}
+
+/// An argument's item for each of a list of keys, or none if it was not given.
+pub fn for_each_key<'py>(
+    argument: Option<&Object<'py>>,
+    keys: usize,
+    name: &str,
+) -> Result<Items<'py>> {
+    let Some(argument) = argument else { return Ok(Vec::new()) };
+    match items(argument) {
+        Some(items) if items.len() == keys => Ok(items),
+        Some(items) => {
+            bail!(Invalid, "there are {keys} keys, but {name} has {} items", items.len())
+        }
+        None => bail!(DType, "a list of keys needs a list as {name}, not {}", type_name(argument)),
+    }
+}
+
+/// [`for_each_key`] for ids, which all keys may share.
+pub fn ids_for_each_key<'py>(ids: Option<&Object<'py>>, keys: usize) -> Result<Items<'py>> {
+    match ids {
+        Some(shared) if id_arrays(ids)?.is_none() => Ok(vec![shared.clone(); keys]),
+        _ => for_each_key(ids, keys, "ids"),
+    }
+}

@@ -1,0 +1,257 @@
+//! The base of `rowire.Store`.
+
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::config::Config;
+use crate::error::Result;
+use crate::init::{Description, Optimizer};
+use crate::interpreter::{Lent, drop_without_gil, without_gil};
+use crate::pending::Pending;
+use crate::pinned::Pinned;
+use crate::request::{Arguments, Request};
+use crate::tensor::parse_dtype;
+use crate::{Object, key, updater};
+
+/// The calls of a store that move tensors.
+#[pyclass(subclass, frozen, module = "rowire._native")]
+pub struct Store(rowire::Store);
+
+impl Store {
+    pub fn find(&self, key: &Object<'_>) -> Result<rowire::Table> {
+        let (py, key) = (key.py(), key::read(key)?);
+        self.0.table_if_open(&key).map_or_else(|| without_gil(py, || self.0.table(key)), Ok)
+    }
+
+    pub fn execute(&self, py: Python<'_>, request: &mut Request) -> Result<()> {
+        without_gil(py, || self.0.run(request.calls()))
+    }
+
+    fn run<'py>(&self, key: &Object<'py>, arguments: Arguments<'_, 'py>) -> Result<Object<'py>> {
+        let (mut request, result) = Request::of_keys(key, |key| self.find(key), arguments)?;
+        self.execute(key.py(), &mut request).map(|()| result)
+    }
+
+    fn start<'py>(
+        store: &Bound<'py, Store>,
+        key: &Object<'py>,
+        arguments: Arguments<'_, 'py>,
+    ) -> Result<Pending> {
+        let this = store.get();
+        let (request, result) = Request::of_keys(key, |key| this.find(key), arguments)?;
+        let start = || this.0.start(Lent(request), |request| request.0.calls().collect());
+        let started = without_gil(key.py(), start)?;
+        Ok(Pending::new(started, result.unbind(), store.clone().unbind()))
+    }
+}
+
+/// Host tensors are ready when they are handed over, so their `stream` changes nothing.
+fn arguments<'a, 'py>(
+    ids: Option<&'a Object<'py>>,
+    priority: i32,
+    _stream: Option<&Object<'py>>,
+) -> Arguments<'a, 'py> {
+    Arguments { ids, priority, ..Arguments::default() }
+}
+
+#[pymethods]
+impl Store {
+    /// A worker of this kind, or without one a guest.
+    #[new]
+    fn new(py: Python<'_>, kind: Option<&str>, config: &Config) -> Result<Store> {
+        let open = || match kind {
+            Some(kind) => rowire::create(kind.parse()?, &config.0),
+            None => rowire::connect(&config.0),
+        };
+        without_gil(py, || open().map(Store))
+    }
+
+    /// This worker's rank, from 0. A guest has None.
+    #[getter]
+    fn rank(&self) -> Option<u32> {
+        self.0.rank()
+    }
+
+    /// The number of workers in the job.
+    #[getter]
+    fn num_workers(&self) -> u32 {
+        self.0.num_workers()
+    }
+
+    /// The number of servers in the job. A local store counts as one.
+    #[getter]
+    fn num_servers(&self) -> u32 {
+        self.0.num_servers()
+    }
+
+    /// Add `value` to this worker's next round of a table. It does not wait for the round.
+    ///
+    /// `value` is a tensor of the table's shape and dtype, or a list of them to be summed. With
+    /// `ids`, it has one row for each id, and a list of tensors may have a list of id arrays. With
+    /// a list of keys, `value` is a list with one item for each, and all go in one exchange.
+    ///
+    /// Among calls on different tables, a higher `priority` goes first.
+    #[pyo3(signature = (key, value, *, ids=None, priority=0, stream=None))]
+    fn push<'py>(
+        &self,
+        key: &Object<'py>,
+        value: &Object<'py>,
+        ids: Option<&Object<'py>>,
+        priority: i32,
+        stream: Option<&Object<'py>>,
+    ) -> Result<()> {
+        self.run(key, arguments(ids, priority, stream).push(value)).map(drop)
+    }
+
+    /// Read a table, or its rows `ids`, once the rounds that this worker has pushed to are applied.
+    ///
+    /// It fills and returns `out`, a tensor or a list of them. Without `out` it returns a new NumPy
+    /// array, or a PyTorch tensor if `ids` is one. With a list of keys, `out` and the result are
+    /// lists with one item for each.
+    #[pyo3(signature = (key, out=None, *, ids=None, priority=0, stream=None))]
+    fn pull<'py>(
+        &self,
+        key: &Object<'py>,
+        out: Option<&Object<'py>>,
+        ids: Option<&Object<'py>>,
+        priority: i32,
+        stream: Option<&Object<'py>>,
+    ) -> Result<Object<'py>> {
+        self.run(key, arguments(ids, priority, stream).pull(out))
+    }
+
+    /// `push` and then `pull`, overlapped. `out` may be `value` itself.
+    #[pyo3(signature = (key, value, out=None, *, ids=None, priority=0, stream=None))]
+    fn pushpull<'py>(
+        &self,
+        key: &Object<'py>,
+        value: &Object<'py>,
+        out: Option<&Object<'py>>,
+        ids: Option<&Object<'py>>,
+        priority: i32,
+        stream: Option<&Object<'py>>,
+    ) -> Result<Object<'py>> {
+        self.run(key, arguments(ids, priority, stream).push(value).pull(out))
+    }
+
+    /// Start `push` in the background. Leave its tensors unchanged until it has ended.
+    #[pyo3(signature = (key, value, *, ids=None, priority=0, stream=None))]
+    fn push_async<'py>(
+        store: &Bound<'py, Store>,
+        key: &Object<'py>,
+        value: &Object<'py>,
+        ids: Option<&Object<'py>>,
+        priority: i32,
+        stream: Option<&Object<'py>>,
+    ) -> Result<Pending> {
+        Store::start(store, key, arguments(ids, priority, stream).push(value))
+    }
+
+    /// Start `pull` in the background. The handle's `wait()` returns the result.
+    #[pyo3(signature = (key, out=None, *, ids=None, priority=0, stream=None))]
+    fn pull_async<'py>(
+        store: &Bound<'py, Store>,
+        key: &Object<'py>,
+        out: Option<&Object<'py>>,
+        ids: Option<&Object<'py>>,
+        priority: i32,
+        stream: Option<&Object<'py>>,
+    ) -> Result<Pending> {
+        Store::start(store, key, arguments(ids, priority, stream).pull(out))
+    }
+
+    /// Start `pushpull` in the background. The handle's `wait()` returns the result.
+    #[pyo3(signature = (key, value, out=None, *, ids=None, priority=0, stream=None))]
+    fn pushpull_async<'py>(
+        store: &Bound<'py, Store>,
+        key: &Object<'py>,
+        value: &Object<'py>,
+        out: Option<&Object<'py>>,
+        ids: Option<&Object<'py>>,
+        priority: i32,
+        stream: Option<&Object<'py>>,
+    ) -> Result<Pending> {
+        Store::start(store, key, arguments(ids, priority, stream).push(value).pull(out))
+    }
+
+    /// Return the keys of all tables, sorted, with integers first.
+    fn keys<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyList>> {
+        let keys = without_gil(py, || self.0.keys())?;
+        Ok(PyList::new(py, keys.iter().map(|key| key::to_python(py, key)))?)
+    }
+
+    /// Wait for all workers. Then every write and complete round issued before is visible to all.
+    fn barrier(&self, py: Python<'_>) -> Result<()> {
+        without_gil(py, || self.0.barrier())
+    }
+
+    /// Remove a table and free its memory. Every worker calls it, and it is a barrier.
+    fn delete(&self, key: &Object<'_>) -> Result<()> {
+        let (py, key) = (key.py(), key::read(key)?);
+        without_gil(py, || self.0.delete(key))
+    }
+
+    /// End a pool of servers that has no workers, and close this guest.
+    fn shutdown(&self, py: Python<'_>) -> Result<()> {
+        without_gil(py, || self.0.shutdown())
+    }
+
+    fn _close(&self, py: Python<'_>) -> Result<()> {
+        without_gil(py, || self.0.close())
+    }
+
+    fn _abort(&self, py: Python<'_>, why: &str) -> Result<()> {
+        without_gil(py, || {
+            self.0.abort(why);
+            Ok(())
+        })
+    }
+
+    fn _init(&self, key: &Object<'_>, description: Description<'_>) -> Result<()> {
+        let (py, key) = (key.py(), key::read(key)?);
+        let make = |init: rowire::Init<'_>| without_gil(py, || self.0.init(&key, init).map(drop));
+        description.with_init(&key, make)
+    }
+
+    fn _set_optimizer(
+        &self,
+        py: Python<'_>,
+        optimizer: Optimizer,
+        keys: Option<Vec<Object<'_>>>,
+    ) -> Result<()> {
+        let optimizer = rowire::Optimizer::from(optimizer);
+        let Some(keys) = keys else { return without_gil(py, || self.0.set_optimizer(optimizer)) };
+        let mut tables = keys.iter().map(|key| self.find(key)).collect::<Result<Vec<_>>>()?;
+        // A table that refuses optimizers comes first, so that then nothing has changed.
+        tables.sort_by_key(|table| table.dtype().is_float());
+        without_gil(py, || tables.iter().try_for_each(|table| table.set_optimizer(optimizer)))
+    }
+
+    fn _install_updater(&self, py: Python<'_>, adapter: Py<PyAny>) -> Result<()> {
+        without_gil(py, || self.0.set_updater(updater::calling(adapter)))
+    }
+
+    fn _pinned(&self, py: Python<'_>, shape: Vec<usize>, dtype: &str) -> Result<Pinned> {
+        let dtype = parse_dtype(dtype)?;
+        without_gil(py, || self.0.empty(&shape, dtype).map(Pinned::from))
+    }
+
+    fn _links<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyList>> {
+        let fields = |link: rowire::LinkInfo| {
+            let transport = link.transport.to_string();
+            (link.server, link.address, transport, link.nic, link.gpudirect, link.why)
+        };
+        Ok(PyList::new(py, without_gil(py, || self.0.links())?.into_iter().map(fields))?)
+    }
+
+    fn _invitation(&self) -> Option<&str> {
+        self.0.invitation()
+    }
+}
+
+impl Drop for Store {
+    /// Otherwise the engine's last handle would close it, with the GIL held.
+    fn drop(&mut self) {
+        drop_without_gil(|| self.0.close());
+    }
+}

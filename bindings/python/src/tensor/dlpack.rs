@@ -1,0 +1,219 @@
+//! DLPack: PyTorch's tensors and most others. The structures are those of `dlpack.h`, version 1.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::NonNull;
+
+use pyo3::exceptions::{PyException, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyCapsule};
+use pyo3::{ffi, intern};
+use rowire::{Context, DType};
+
+use super::{Access, Imported, Owner, axes};
+use crate::Object;
+use crate::error::{Result, bail, type_name};
+
+const MAJOR: u32 = 1;
+const READ_ONLY: u64 = 1 << 0;
+const IS_COPIED: u64 = 1 << 1;
+
+#[repr(C)]
+struct DLTensor {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    /// In elements. Before version 1.2, null for row-major order.
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+pub struct DLManagedTensor {
+    tensor: DLTensor,
+    manager: *mut c_void,
+    deleter: Option<unsafe extern "C" fn(*mut Self)>,
+}
+
+/// Under another major version, only the fields up to `deleter` are these.
+#[repr(C)]
+pub struct DLManagedTensorVersioned {
+    version: [u32; 2],
+    manager: *mut c_void,
+    deleter: Option<unsafe extern "C" fn(*mut Self)>,
+    flags: u64,
+    tensor: DLTensor,
+}
+
+/// The start of the table. Under another major version, only `version` is this.
+#[repr(C)]
+struct DLPackExchangeAPI {
+    version: [u32; 2],
+    previous: *const c_void,
+    allocate: *const c_void,
+    export: unsafe extern "C" fn(*mut ffi::PyObject, *mut *mut DLManagedTensorVersioned) -> c_int,
+}
+
+/// A tensor whose deleter is ours to call.
+pub enum Managed {
+    Versioned(NonNull<DLManagedTensorVersioned>),
+    Legacy(NonNull<DLManagedTensor>),
+}
+
+impl Drop for Managed {
+    fn drop(&mut self) {
+        // SAFETY: the tensor is ours, and this is its last use. Deleters may need the GIL.
+        Python::try_attach(|_| unsafe {
+            match *self {
+                Managed::Versioned(it) => (*it.as_ptr()).deleter.map(|delete| delete(it.as_ptr())),
+                Managed::Legacy(it) => (*it.as_ptr()).deleter.map(|delete| delete(it.as_ptr())),
+            }
+        });
+    }
+}
+
+/// `None` if the object has no DLPack, or its memory does not hold its values.
+pub fn import(object: &Object<'_>) -> Result<Option<Imported>> {
+    let py = object.py();
+    // PyTorch negates some views lazily, and DLPack has no way to say so.
+    if let Some(is_neg) = object.getattr_opt(intern!(py, "is_neg"))?
+        && is_neg.call0()?.is_truthy()?
+    {
+        return Ok(None);
+    }
+    let exported = match through_exchange_api(object) {
+        Some(managed) => Ok(Some(managed)),
+        None => through_capsule(object),
+    };
+    match exported {
+        Ok(managed) => managed.map(describe).transpose(),
+        Err(why) if why.is_instance_of::<PyException>(py) => {
+            bail!(DType, "this {} does not lend its elements ({why})", type_name(object))
+        }
+        Err(interruption) => Err(interruption.into()),
+    }
+}
+
+/// The C entry of DLPack 1.3, which saves PyTorch's microseconds of Python. Whatever it cannot do
+/// is left to `__dlpack__`, which explains itself better.
+fn through_exchange_api(object: &Object<'_>) -> Option<Managed> {
+    let py = object.py();
+    let capsule = object.get_type().getattr(intern!(py, "__dlpack_c_exchange_api__")).ok()?;
+    let api =
+        capsule.cast::<PyCapsule>().ok()?.pointer_checked(Some(c"dlpack_exchange_api")).ok()?;
+    let (api, mut tensor) = (api.cast::<DLPackExchangeAPI>().as_ptr(), std::ptr::null_mut());
+    // SAFETY: a capsule of this name points to a table that lasts as long as the process. We check
+    // its version first, hold the GIL, and pass an object of the type that we found it on.
+    if unsafe { (*api).version[0] != MAJOR || ((*api).export)(object.as_ptr(), &mut tensor) != 0 } {
+        PyErr::take(py);
+        return None;
+    }
+    NonNull::new(tensor).map(Managed::Versioned)
+}
+
+fn through_capsule(object: &Object<'_>) -> PyResult<Option<Managed>> {
+    let py = object.py();
+    // PyTorch exports no parameter, but a detached one has the same memory.
+    let object = match object.getattr_opt(intern!(py, "requires_grad"))? {
+        Some(flag) if flag.is_truthy()? => &object.call_method0(intern!(py, "detach"))?,
+        _ => object,
+    };
+    let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else { return Ok(None) };
+    let newest = [(intern!(py, "max_version"), (MAJOR, 0))].into_py_dict(py)?;
+    let capsule = match export.call((), Some(&newest)) {
+        Err(older) if older.is_instance_of::<PyTypeError>(py) => export.call0()?,
+        other => other?,
+    };
+    let capsule = capsule.cast_into::<PyCapsule>()?;
+    Ok(Some(match capsule.is_valid_checked(Some(c"dltensor")) {
+        true => Managed::Legacy(consume(&capsule, c"dltensor", c"used_dltensor")?),
+        false => Managed::Versioned(consume(
+            &capsule,
+            c"dltensor_versioned",
+            c"used_dltensor_versioned",
+        )?),
+    }))
+}
+
+/// Renames the capsule, so that it no longer calls the deleter.
+fn consume<T>(
+    capsule: &Bound<'_, PyCapsule>,
+    name: &CStr,
+    used: &'static CStr,
+) -> PyResult<NonNull<T>> {
+    let tensor = capsule.pointer_checked(Some(name))?;
+    // SAFETY: we hold the GIL and a valid capsule, and its new name lasts for ever.
+    match unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), used.as_ptr()) } {
+        0 => Ok(tensor.cast()),
+        _ => Err(PyErr::fetch(capsule.py())),
+    }
+}
+
+fn describe(managed: Managed) -> Result<Imported> {
+    // SAFETY: the structure lasts until its deleter runs, and we read past `version` only if it is
+    // one that we know.
+    let (tensor, flags) = unsafe {
+        match managed {
+            Managed::Legacy(it) => (&it.as_ref().tensor, 0),
+            Managed::Versioned(it) => match (*it.as_ptr()).version {
+                [MAJOR, _] => (&it.as_ref().tensor, it.as_ref().flags),
+                [major, _] => {
+                    bail!(DType, "the tensor is of DLPack {major}, and Rowire reads {MAJOR}")
+                }
+            },
+        }
+    };
+    let (dtype, context) = (dtype_of(tensor)?, context_of(tensor)?);
+    // SAFETY: each is null or has `ndim` numbers, which last until the deleter runs.
+    let (shape, strides) =
+        unsafe { (axes(tensor.shape, tensor.ndim), axes(tensor.strides, tensor.ndim)) };
+    let Some(shape) = shape.filter(|shape| !tensor.data.is_null() || shape.contains(&0)) else {
+        bail!(DType, "the tensor has no memory of its own");
+    };
+    let in_bytes = |&stride: &i64| (stride as isize).wrapping_mul(dtype.size() as isize);
+    Ok(Imported {
+        data: tensor.data.wrapping_add(tensor.byte_offset as usize),
+        dtype,
+        context,
+        shape: shape.iter().map(|&len| len as usize).collect(),
+        strides: strides.map(|strides| strides.iter().map(in_bytes).collect()),
+        access: match flags {
+            _ if flags & IS_COPIED != 0 => Access::Copied,
+            _ if flags & READ_ONLY != 0 => Access::ReadOnly,
+            _ => Access::Writable,
+        },
+        _owner: Owner::DLPack(managed),
+    })
+}
+
+fn dtype_of(&DLTensor { code, bits, lanes, .. }: &DLTensor) -> Result<DType> {
+    let family: &[DType] = match code {
+        0 => &[DType::I64, DType::I32, DType::I16, DType::I8],
+        1 => &[DType::U64, DType::U32, DType::U16, DType::U8],
+        2 => &[DType::F32, DType::F64, DType::F16],
+        4 => &[DType::BF16],
+        5 => bail!(DType, "no table holds complex{bits}"),
+        6 => &[DType::Bool],
+        _ => &[],
+    };
+    match family.iter().find(|dtype| lanes == 1 && dtype.size() * 8 == usize::from(bits)) {
+        Some(&dtype) => Ok(dtype),
+        None => bail!(DType, "no table holds DLPack's type {code} of {lanes} x {bits} bits"),
+    }
+}
+
+fn context_of(tensor: &DLTensor) -> Result<Context> {
+    match (tensor.device_type, u32::try_from(tensor.device_id)) {
+        // Plain memory, and memory that CUDA or ROCm has pinned.
+        (1 | 3 | 11, _) => Ok(Context::Cpu),
+        // CUDA's device memory and managed memory.
+        (2 | 13, Ok(device)) => Ok(Context::Cuda(device)),
+        (other, _) => {
+            bail!(Invalid, "the tensor is on DLPack's device type {other}; move it to the CPU")
+        }
+    }
+}
