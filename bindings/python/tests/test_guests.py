@@ -1,0 +1,81 @@
+"""Tables that cross into another process."""
+
+import pickle
+
+import pytest
+
+import rowire
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_table_reconnects_in_a_pool(processes, method):
+    source = f"""
+        import multiprocessing
+
+        def double(table, row):
+            table[row] = 2 * table[row]
+
+        if __name__ == "__main__":
+            kv = rowire.create("dist_sync")
+            table = kv.init("x", np.arange(6))
+            with multiprocessing.get_context("{method}").Pool(2) as pool:
+                pool.starmap(double, [(table, row) for row in range(6)])
+            print(*table[:])
+    """
+    process = processes.python(source)
+    assert (process.finish(), process.logged) == ("0 2 4 6 8 10", "")
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_forked_child_uses_its_table_and_leaves_its_parents_store_alone(processes, transport):
+    source = """
+        import pytest
+        kv = rowire.create("dist_sync")
+        table = kv.init("x", shape=2, update="add")
+        call = kv.pull_async("x")
+        if os.fork() == 0:
+            table[0] = 5
+            pytest.raises(rowire.Closed, kv.pull, "x").match("forked")
+            pytest.raises(rowire.Closed, call.wait).match("forked")
+            kv.close()
+            sys.exit()
+        assert os.wait()[1] == 0
+        print(*kv.pushpull("x", [1, 1]))
+    """
+    process = processes.python(source, ROWIRE_TRANSPORT=transport)
+    assert (process.finish(), process.logged) == ("6.0 1.0", "")
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_workers_of_a_data_loader_read_a_table(processes):
+    source = """
+        import torch
+        table = rowire.create("dist_sync").init("x", np.arange(8).reshape(4, 2))
+        loader = torch.utils.data.DataLoader(table, batch_size=2, num_workers=2)
+        for epoch in range(2):
+            print(*(batch.sum().item() for batch in loader))
+    """
+    assert processes.python(source).finish() == "6 22\n6 22"
+
+
+def test_a_pickle_describes_its_table_and_says_when_the_job_has_ended():
+    with rowire.create("dist_async") as kv:
+        pickled = pickle.dumps(kv.init("x", shape=(3, 2)))
+    table = pickle.loads(pickled)
+    assert (table.key, table.shape, table.dtype, len(table)) == ("x", (3, 2), "float32", 3)
+    with pytest.raises(rowire.Closed, match="ended"):
+        table[0]
+
+
+def test_a_pickle_does_not_take_another_table_for_its_own():
+    with rowire.create("dist_async") as kv:
+        table = pickle.loads(pickle.dumps(kv.init("x", shape=3)))
+        kv.delete("x")
+        kv.init("x", shape=4)
+        with pytest.raises(KeyError, match="deleted"):
+            table[0]
+
+
+def test_a_local_stores_table_stays_in_its_process(local):
+    with pytest.raises(rowire.BadValue, match="local store"):
+        pickle.dumps(local.init("x", shape=1))
