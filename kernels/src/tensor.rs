@@ -225,12 +225,17 @@ impl<'a> TensorMut<'a> {
     /// The elements, if they are `T`s in host memory, aligned and without gaps.
     pub fn as_mut_slice<T: Element + bytemuck::Pod>(&mut self) -> Option<&mut [T]> {
         let matches = self.0.dtype == T::DTYPE;
-        self.as_mut_bytes().filter(|_| matches).map(bytemuck::cast_slice_mut)
+        // SAFETY: `bool` is not `Pod`, so only a type for which any bytes are valid gets through.
+        unsafe { self.as_mut_bytes() }.filter(|_| matches).map(bytemuck::cast_slice_mut)
     }
 
-    /// The elements' bytes. Whoever writes a `bool` tensor must leave only zeros and ones.
+    /// The elements' bytes.
+    ///
+    /// # Safety
+    ///
+    /// A `bool` tensor must hold only zeros and ones by the time that its owner has it back.
     #[doc(hidden)]
-    pub fn as_mut_bytes(&mut self) -> Option<&mut [u8]> {
+    pub unsafe fn as_mut_bytes(&mut self) -> Option<&mut [u8]> {
         // SAFETY: `packed` found the bytes to be one run of the host memory that only we borrow.
         self.0.packed().map(|bytes| unsafe { &mut *bytes })
     }

@@ -39,7 +39,8 @@ fn call(py: Python<'_>, adapter: &Py<PyAny>, mut rows: Rows<'_>) -> Result<()> {
     {
         bail!(Shape, "the stored rows must keep their shape, dtype and device");
     }
-    rows.stored.as_mut_bytes().into_iter().for_each(|bytes| changed.pack(bytes));
+    // SAFETY: the engine lends an updater plain bytes, which are never read as Rust's bools.
+    unsafe { rows.stored.as_mut_bytes() }.into_iter().for_each(|bytes| changed.pack(bytes));
     Ok(())
 }
 

@@ -81,7 +81,8 @@ impl Output {
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
-        self.copy.as_deref_mut().or(self.view.as_mut_bytes()).unwrap_or_default()
+        // SAFETY: `drop` makes a tensor of bools valid before the caller has it back.
+        self.copy.as_deref_mut().or(unsafe { self.view.as_mut_bytes() }).unwrap_or_default()
     }
 
     /// Hands the caller a complete result.
