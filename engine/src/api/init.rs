@@ -119,7 +119,9 @@ impl Store {
     /// ```
     pub fn init(&self, key: impl Into<Key>, init: Init<'_>) -> Result<Table> {
         let key = key.into();
-        self.make(&key, &init).map_err(|error| error.within(format_args!("init of {key}")))?;
+        self.session
+            .in_turn(|| self.make(&key, &init))
+            .map_err(|error| error.within(format_args!("init of {key}")))?;
         self.table(key)
     }
 

@@ -59,6 +59,10 @@ pub(super) struct Session {
     default_rules: Mutex<(Rule, Rule)>,
     may_push: AtomicBool,
     closed: AtomicBool,
+    /// Held through a barrier of any kind, since an `init` is two of them with a write between.
+    meeting: Mutex<()>,
+    /// Held through `close`, so that a second one returns no sooner than the first.
+    closing: Mutex<()>,
     fork: ForkDetector,
 }
 
@@ -81,6 +85,8 @@ impl Session {
             embedded: embedded.into(),
             default_rules: Mutex::default(),
             closed: false.into(),
+            meeting: Mutex::default(),
+            closing: Mutex::default(),
             fork: ForkDetector::default(),
         })
     }
@@ -94,6 +100,14 @@ impl Session {
             );
         }
         Ok(())
+    }
+
+    /// Runs `meetings` while no other thread holds any.
+    pub fn in_turn<T>(&self, meetings: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check_process()?;
+        self.driver.check_caller()?;
+        let _turn = lock(&self.meeting);
+        meetings()
     }
 
     pub fn meet(&self, purpose: Purpose) -> Result<Outcome> {
@@ -230,6 +244,7 @@ impl Session {
             return Ok(());
         }
         self.driver.check_caller()?;
+        let _closing = lock(&self.closing);
         if self.closed.swap(true, Relaxed) {
             return Ok(());
         }

@@ -106,7 +106,10 @@ impl Store {
     /// Waits for all workers. On return, every write and every complete round that any of them
     /// issued before it is visible to all.
     pub fn barrier(&self) -> Result<()> {
-        self.session.meet(Purpose::Barrier).map(drop).map_err(|error| error.within("barrier"))
+        self.session
+            .in_turn(|| self.session.meet(Purpose::Barrier))
+            .map(drop)
+            .map_err(|error| error.within("barrier"))
     }
 
     /// Removes a table and frees its memory. Every worker calls it, and it is a barrier.
@@ -114,7 +117,7 @@ impl Store {
         let key = key.into();
         self.session.find(&key)?;
         self.session
-            .meet(Purpose::Delete(key.clone()))
+            .in_turn(|| self.session.meet(Purpose::Delete(key.clone())))
             .map(drop)
             .map_err(|error| error.within(format_args!("delete of {key}")))
     }

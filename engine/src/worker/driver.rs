@@ -21,7 +21,7 @@ use super::op::{Op, Plan};
 use super::queue::TableState;
 use super::scheduler::{Finished, Mail, Scheduler};
 use crate::config::Patience;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
 use crate::protocol::control::{Notice, Outcome, Purpose, Request};
 use crate::protocol::table::TableId;
@@ -143,6 +143,9 @@ impl Driver {
     /// Leaves mail that nobody waits for.
     pub fn post(&self, mail: Mail) {
         let mut desk = lock(&self.desk);
+        if let Mail::Notice(Notice::Delete(table)) = &mail {
+            desk.backlogs.remove(table);
+        }
         desk.mail.push(mail);
         self.alert(&desk, true);
         if desk.waiters > 0 || desk.holder.is_some() {
@@ -264,9 +267,10 @@ impl Driver {
             desk.mail.push(Mail::Cancel(ticket, error.clone()));
             desk = self.attend(desk, ticket, Instant::now() + GRACE);
             while !desk.is_done(ticket) {
-                desk.mail.push(Mail::Fail(
-                    error.within("the store was given up in the middle of a send"),
-                ));
+                // Its grace begins only when the scheduler has seen it cancelled.
+                if desk.mail.is_empty() {
+                    desk.mail.push(Mail::GiveUp(ticket, error.clone()));
+                }
                 desk = self.attend(desk, ticket, Instant::now() + GRACE);
             }
         }
@@ -274,7 +278,14 @@ impl Driver {
             self.work.notify_one();
         }
         let Some(mut slot) = desk.slots.remove(&ticket) else { return Ok(Outcome::Done) };
-        slot.errors.drain(..).next().map_or(Ok(slot.outcome), |(error, _)| Err(error))
+        if slot.errors.is_empty() {
+            return Ok(slot.outcome);
+        }
+        // Only one error is raised now. What else the servers reported must not be forgotten.
+        let (first, _) = slot.errors.remove(0);
+        slot.errors.retain(|(error, _)| error.kind() == ErrorKind::Server);
+        slot.defer_errors();
+        Err(first)
     }
 
     /// Waits until the ticket is done, or patience ends.
@@ -361,20 +372,35 @@ impl Driver {
                 baton.scheduler.fail(Error::panicked("the worker", &*panic));
                 baton.speak();
             }
-            desk = self.hand_in(&mut baton.scheduler.finished);
-            if enough(&desk, baton.scheduler.has_work())
-                || until.is_some_and(|until| Instant::now() >= until)
-            {
-                (desk.baton, desk.holder) = (Some(baton), None);
-                if desk.waiters > 0 {
-                    self.changed.notify_all();
-                }
-                if desk.stopped {
-                    self.work.notify_one();
-                }
-                return desk;
+            desk = lock(&self.desk);
+            let orphans = self.hand_in(&mut desk, &mut baton.scheduler.finished);
+            let is_late = || until.is_some_and(|until| Instant::now() >= until);
+            if !orphans.is_empty() || enough(&desk, baton.scheduler.has_work()) || is_late() {
+                return self.put_down(desk, baton, orphans);
             }
         }
+    }
+
+    fn put_down<'a>(
+        &'a self,
+        mut desk: MutexGuard<'a, Desk>,
+        baton: Box<Baton>,
+        orphans: Vec<Slot>,
+    ) -> MutexGuard<'a, Desk> {
+        (desk.baton, desk.holder) = (Some(baton), None);
+        if desk.waiters > 0 {
+            self.changed.notify_all();
+        }
+        if desk.stopped {
+            self.work.notify_one();
+        }
+        if orphans.is_empty() {
+            return desk;
+        }
+        // Dropping buffers runs their owner's code, which may take locks, close the store, or panic.
+        drop(desk);
+        catch_unwind(AssertUnwindSafe(|| drop(orphans))).ok();
+        lock(&self.desk)
     }
 
     /// Steps until there is something for the desk or from it, nothing left to do, or `until`.
@@ -440,9 +466,9 @@ impl Driver {
         find(&waited.unwrap_or_else(PoisonError::into_inner).0)
     }
 
-    /// Records what has finished, and returns the locked desk.
-    fn hand_in(&self, finished: &mut Vec<Finished>) -> MutexGuard<'_, Desk> {
-        let (mut desk, mut orphans) = (lock(&self.desk), Vec::new());
+    /// Records what has finished, and returns the slots of calls that nobody waits for.
+    fn hand_in(&self, desk: &mut Desk, finished: &mut Vec<Finished>) -> Vec<Slot> {
+        let mut orphans = Vec::new();
         let any = !finished.is_empty();
         for Finished { ticket, result, op } in finished.drain(..) {
             let (table, plan) = op.unzip();
@@ -463,13 +489,7 @@ impl Driver {
         if any && desk.waiters > 0 {
             self.changed.notify_all();
         }
-        if orphans.is_empty() {
-            return desk;
-        }
-        // Dropping buffers runs their owner's code, which may need locks of its own, or panic.
-        drop(desk);
-        catch_unwind(AssertUnwindSafe(|| drop(orphans))).ok();
-        lock(&self.desk)
+        orphans
     }
 
     fn recycle(&self, plan: Box<Plan>) {

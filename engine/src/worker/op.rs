@@ -278,6 +278,12 @@ impl Op {
         !self.outputs.is_empty()
     }
 
+    /// Gives it an error to end with, and lets go of its outputs.
+    pub(super) fn fail(&mut self, error: Error) {
+        self.error = self.error.take().or(Some(error.within(self.describe())));
+        self.outputs.clear();
+    }
+
     /// What to call it in an error.
     pub fn describe(&self) -> String {
         let verb = match (&self.action, self.pulls()) {

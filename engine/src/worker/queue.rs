@@ -174,10 +174,14 @@ impl Queue {
     }
 
     fn start(&mut self, index: usize, earlier: Earlier, routes: &mut [Route]) {
-        if let Some(failure) = self.table.take_failure() {
-            return self.abort(index, failure);
-        }
         let op = &mut self.ops[index];
+        // Workers hear of a server's failure at different times. If it stopped a push to a shared
+        // round, they would be a round apart ever after; so that push raises it, but counts.
+        match self.table.take_failure() {
+            Some(failure) if self.shared && op.pushes() => op.fail(failure),
+            Some(failure) => return self.abort(index, failure),
+            None => {}
+        }
         op.sending = Sending::Started { held: op.pushes() && (earlier.pulling || earlier.writing) };
         let counted = self.table.counted.load(Relaxed);
         let everywhere = match &op.action {
@@ -283,8 +287,7 @@ impl Queue {
     /// half done; one that has not uses up no round.
     pub(super) fn abort(&mut self, index: usize, error: Error) {
         let op = &mut self.ops[index];
-        op.error = op.error.take().or(Some(error.within(op.describe())));
-        op.outputs.clear();
+        op.fail(error);
         if op.sending != Sending::Waiting {
             return;
         }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::Ticket;
 use super::meeting::Meeting;
-use super::op::{Action, Op, Plan};
+use super::op::{Action, Op, Plan, Sending};
 use super::queue::{Queue, TableState};
 use super::route::Route;
 use super::stall::Stalls;
@@ -40,6 +40,8 @@ pub(crate) enum Mail {
     /// Finds out whom the ticket waits for, and logs it.
     Inquire(Ticket),
     Cancel(Ticket, Error),
+    /// Ends the store if a cancelled ticket is still in the middle of sending.
+    GiveUp(Ticket, Error),
     /// Gives up the table whose initial value this worker was to write.
     Withdraw,
     Fail(Error),
@@ -66,7 +68,7 @@ impl Finished {
     }
 
     fn failed(mut op: Op, error: &Error) -> Finished {
-        op.error = op.error.take().or(Some(error.within(op.describe())));
+        op.fail(error.clone());
         Finished::of(op)
     }
 }
@@ -102,6 +104,12 @@ impl Scheduler {
             Mail::Watch(ticket, watched) => self.stalls.watch(ticket, watched),
             Mail::Inquire(ticket) => self.inquire(ticket),
             Mail::Cancel(ticket, error) => self.cancel(ticket, &self.stalls.explain(error)),
+            Mail::GiveUp(ticket, error) => {
+                let mut ops = self.queues.values().flat_map(|queue| &queue.ops);
+                if ops.any(|op| op.ticket == ticket && op.sending != Sending::Done) {
+                    self.fail(error.within("the store was given up in the middle of a send"));
+                }
+            }
             Mail::Withdraw => self.requests.push_back(Request::Withdraw),
             Mail::Fail(error) => self.fail(error),
         }
@@ -208,8 +216,8 @@ impl Scheduler {
         }
         if !busy {
             busy = self.doom_deserted();
-            self.report_stalls();
         }
+        self.report_stalls(busy);
         Ok(busy)
     }
 

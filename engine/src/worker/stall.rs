@@ -17,6 +17,8 @@ pub(super) struct Stalls {
     watched: Vec<Ticket>,
     /// What the coordinator was last told.
     reported: (Rounds, bool),
+    /// A thread has stopped waiting since, so that may no longer be true.
+    outdated: bool,
     /// The last finding of an inquiry.
     finding: Option<String>,
     /// Workers that have left, with all that they pushed.
@@ -31,6 +33,7 @@ impl Stalls {
             self.watched.push(ticket);
         } else if let Some(index) = self.watched.iter().position(|&other| other == ticket) {
             self.watched.swap_remove(index);
+            self.outdated = true;
         }
     }
 
@@ -101,18 +104,24 @@ impl Scheduler {
     }
 
     /// Keeps the coordinator told of what blocked threads wait for, so that it can see deadlocks.
-    pub(super) fn report_stalls(&mut self) {
-        if self.stalls.watched.is_empty() && self.stalls.reported.0.is_empty() {
+    /// A wait whose round has been applied since does no harm there, and is not worth a message.
+    pub(super) fn report_stalls(&mut self, busy: bool) {
+        let outdated = std::mem::take(&mut self.stalls.outdated);
+        if !outdated && (busy || self.stalls.watched.is_empty()) {
             return;
         }
         let waits = self.waits(&self.stalls.watched);
-        let heading =
+        let draining =
             self.meetings.front().is_some_and(|m| m.stage == Stage::Draining && !m.closes);
-        let report = (waits.clone(), heading && !waits.is_empty());
-        if report != self.stalls.reported {
-            self.requests
-                .push_back(Request::Stalled { waits, pushed: report.1.then(|| self.pushed()) });
-            self.stalls.reported = report;
+        let (heading, (known, was_heading)) =
+            (draining && !waits.is_empty(), &self.stalls.reported);
+        let news = waits.iter().any(|(table, round)| known.get(table) != Some(round));
+        if news || heading != *was_heading || (outdated && waits != *known) {
+            self.requests.push_back(Request::Stalled {
+                waits: waits.clone(),
+                pushed: heading.then(|| self.pushed()),
+            });
+            self.stalls.reported = (waits, heading);
         }
     }
 

@@ -132,3 +132,41 @@ contract!(
         });
     }
 );
+
+contract! {
+    #[also(local)]
+    fn a_list_of_pulls_forgets_no_tables_failure(job: Job) {
+        job.with(|config| config.updater("bad", |_| Err("no".into()))).run(|store, _| {
+            let init = |key| store.init(key, Init::value(&[0]).update(Update::named("bad")));
+            let (first, second) = (init(0)?, init(1)?);
+            store.run([first.call().push(&[1]), second.call().push(&[1])])?;
+            assert!(store.run([first.call().pull(&mut [0]), second.call().pull(&mut [0])]).is_err());
+            let again = [first.pull(&mut [0]), second.pull(&mut [0])];
+            assert_eq!(again.iter().filter(|pull| pull.is_err()).count(), 1);
+            Ok(())
+        });
+    }
+
+    fn a_servers_failure_leaves_sync_workers_in_the_same_round(job: Job) {
+        let assign_all_but_two = |mut rows: Rows<'_>| -> UpdaterResult {
+            let pushed = rows.pushed.as_slice::<i32>().filter(|pushed| *pushed != [2]).ok_or("two")?;
+            rows.stored.as_mut_slice().ok_or("not int32")?.copy_from_slice(pushed);
+            Ok(())
+        };
+        job.sync(2).with(|config| config.updater("picky", assign_all_but_two)).run(|store, rank| {
+            let table = store.init(0, Init::value(&[0]).update(Update::named("picky")))?;
+            table.push(&[1])?;
+            // Worker 0 hears of the failure in a pull, and worker 1 in its next push.
+            if rank == 0 {
+                assert!(table.pull(&mut [0]).is_err());
+            }
+            store.barrier()?;
+            store.barrier()?;
+            assert_eq!(table.push(&[10]).is_err(), rank == 1);
+            let mut value = [0];
+            table.pull(&mut value)?;
+            assert_eq!(value, [20]);
+            Ok(())
+        });
+    }
+}

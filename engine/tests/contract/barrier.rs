@@ -127,3 +127,68 @@ contract!(
         });
     }
 );
+
+contract! {
+    #[also(local)]
+    fn inits_from_several_threads_do_not_disturb_each_other(job: Job) {
+        job.run(|store, _| {
+            std::thread::scope(|scope| {
+                for thread in 0..3 {
+                    scope.spawn(move || {
+                        for key in (thread..60).step_by(3) {
+                            let mut value = [0];
+                            store.init(key, Init::value(&[key + 1])).unwrap().pull(&mut value).unwrap();
+                            assert_eq!(value, [key + 1]);
+                            store.barrier().unwrap();
+                        }
+                    });
+                }
+            });
+            Ok(())
+        });
+    }
+
+    fn a_wait_that_was_given_up_does_not_fail_a_later_barrier(job: Job) {
+        use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+
+        // Once armed, the third look interrupts: by then the wait has been reported.
+        let (armed, looks) = (std::sync::Arc::new(AtomicBool::new(false)), AtomicU32::new(0));
+        let (switch, gave_up) = (armed.clone(), std::sync::Barrier::new(2));
+        let interrupt = move || {
+            std::thread::current().name() == Some("impatient") && switch.load(SeqCst) && looks.fetch_add(1, SeqCst) == 2
+        };
+        job.sync(2).with(|config| config.interrupt(interrupt)).run(|store, rank| {
+            let table = store.init(0, Init::value(&[0]))?;
+            if rank == 0 {
+                table.push(&[1])?;
+                armed.store(true, SeqCst);
+                let pull = std::thread::Builder::new().name("impatient".into()).spawn({
+                    let table = table.clone();
+                    move || table.pull(&mut [0])
+                });
+                assert_eq!(pull.unwrap().join().unwrap().unwrap_err().kind(), ErrorKind::Interrupted);
+            }
+            gave_up.wait();
+            // Time for the coordinator to hear, and then for worker 1 to arrive first.
+            std::thread::sleep(std::time::Duration::from_millis(if rank == 0 { 1200 } else { 1000 }));
+            store.barrier()?;
+            if rank == 1 { table.push(&[1]) } else { Ok(()) }
+        });
+    }
+
+    fn barriers_that_each_wait_for_the_others_round_both_fail(job: Job) {
+        let failed = std::sync::Barrier::new(2);
+        job.sync(2).run(|store, rank| {
+            let tables = [store.init(0, Init::value(&[0]))?, store.init(1, Init::value(&[0]))?];
+            let (mine, theirs) = (&tables[rank as usize], &tables[1 - rank as usize]);
+            mine.push(&[1])?;
+            mine.push(&[1])?;
+            let third = mine.push_async(vec![1])?;
+            assert_eq!(store.barrier().unwrap_err().kind(), ErrorKind::Deadlock);
+            assert_eq!(third.wait().unwrap_err().kind(), ErrorKind::Deadlock);
+            failed.wait();
+            theirs.push(&[1])?;
+            theirs.push(&[1])
+        });
+    }
+}

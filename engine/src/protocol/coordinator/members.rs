@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::meeting::{Arrival, Change, Stage};
+use super::changes::{Change, Stage};
+use super::meeting::Arrival;
 use super::{Coordinator, MemberId, job_ended, shards};
 use crate::error::{Error, Peer, Result, Role, bail, name_all};
 use crate::protocol::control::{Join, Mode, Notice, Part, Rounds, Welcome};

@@ -3,15 +3,18 @@
 //! Requests and lost connections go in; notices come out.
 
 mod catalog;
+mod changes;
 mod meeting;
 mod members;
 mod shards;
+mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
 
 use self::catalog::Catalog;
 pub(crate) use self::catalog::check_book;
-use self::meeting::{Arrival, Change, Stage};
+use self::changes::{Change, Stage};
+use self::meeting::Arrival;
 use self::members::{Member, Worker};
 use super::control::{Endpoint, Mode, Notice, Request, ShardSpec};
 use crate::error::{Error, ErrorKind, Result};

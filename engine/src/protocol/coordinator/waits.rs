@@ -1,0 +1,85 @@
+//! Finding the waits that can never end.
+
+use super::Coordinator;
+use super::members::{Presence, Worker};
+use crate::error::{Error, ErrorKind};
+use crate::protocol::control::{Notice, Rounds};
+use crate::protocol::table::TableId;
+
+impl Worker {
+    /// All that it will have pushed until a barrier ends, or for ever; `None` while it may go on.
+    fn last_pushes(&self) -> Option<&Rounds> {
+        match &self.presence {
+            Presence::Left { pushed, .. } => Some(pushed),
+            _ => self.arrival.as_ref().map(|arrival| &arrival.pushed).or(self.heading.as_ref()),
+        }
+    }
+}
+
+impl Coordinator {
+    /// Fails every wait for a worker that has left, and barriers and rounds that await each other.
+    pub(super) fn break_waits(&mut self) {
+        // In ordinary training nobody has stopped, and this is all that a report costs.
+        let stopped: Vec<usize> = (0..self.workers.len())
+            .filter(|&rank| self.workers[rank].last_pushes().is_some())
+            .collect();
+        if stopped.is_empty() {
+            return;
+        }
+        // All are found before any is told, since each side of a deadlock is the other's obstacle.
+        let mut doomed = Vec::new();
+        for (waiter, worker) in self.workers.iter().enumerate() {
+            for (&table, &round) in &worker.waits {
+                let obstacle =
+                    stopped.iter().find_map(|&rank| self.obstacle(waiter, rank, table, round));
+                doomed.extend(obstacle.map(|(round, error)| (waiter, table, round, error)));
+            }
+        }
+        for (waiter, table, round, error) in doomed {
+            if error.kind() == ErrorKind::Deadlock {
+                self.fail_meeting(&error);
+                self.workers[waiter].heading = None;
+            }
+            self.workers[waiter].waits.remove(&table);
+            if let Some(member) = self.workers[waiter].presence.member() {
+                self.tell(member, Notice::Doomed { table, round, error });
+            }
+        }
+        let absence = self.workers.iter().find_map(|worker| match &worker.presence {
+            Presence::Left { peer, .. } => Some(Error::lost(peer, "has left the job")),
+            Presence::Lost(error) => Some(error.clone()),
+            Presence::Awaited | Presence::Here(_) => None,
+        });
+        absence.inspect(|error| self.fail_meeting(error));
+    }
+
+    /// If worker `rank` keeps `waiter` from ever seeing `round`: the first round it lacks, and why.
+    fn obstacle(
+        &self,
+        waiter: usize,
+        rank: usize,
+        table: TableId,
+        round: u64,
+    ) -> Option<(u64, Error)> {
+        let lacking = self.workers[rank].last_pushes()?.get(&table).unwrap_or(&0) + 1;
+        if rank == waiter || lacking > round {
+            return None;
+        }
+        let name = format!("round {lacking} of {}", self.catalog.name(table));
+        let error = match &self.workers[rank].presence {
+            Presence::Left { peer, .. } => {
+                Error::lost(peer, format!("has left without pushing {name}"))
+            }
+            // A waiter that another of its threads has brought to the barrier does not block it.
+            _ if self.workers[waiter].arrival.is_some() => return None,
+            _ => {
+                let waits = format!("worker {waiter} waits for {name}");
+                Error::new(
+                    ErrorKind::Deadlock,
+                    format!("{waits}, but worker {rank} is at a barrier and has not pushed it"),
+                )
+            }
+        };
+        Some((lacking, error))
+    }
+}
