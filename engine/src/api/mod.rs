@@ -10,6 +10,7 @@ mod start;
 mod store;
 mod submit;
 mod table;
+mod turn;
 mod update;
 
 pub use call::Call;

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::start::Embedded;
 use super::submit::Ops;
+use super::turn::Turn;
 use super::{LinkInfo, Table};
 use crate::cluster::dialer::Dialer;
 use crate::config::{Kind, Transport};
@@ -60,9 +61,9 @@ pub(super) struct Session {
     may_push: AtomicBool,
     closed: AtomicBool,
     /// Held through a barrier of any kind, since an `init` is two of them with a write between.
-    meeting: Mutex<()>,
+    meeting: Turn,
     /// Held through `close`, so that a second one returns no sooner than the first.
-    closing: Mutex<()>,
+    closing: Turn,
     fork: ForkDetector,
 }
 
@@ -85,8 +86,8 @@ impl Session {
             embedded: embedded.into(),
             default_rules: Mutex::default(),
             closed: false.into(),
-            meeting: Mutex::default(),
-            closing: Mutex::default(),
+            meeting: Turn::default(),
+            closing: Turn::default(),
             fork: ForkDetector::default(),
         })
     }
@@ -106,7 +107,9 @@ impl Session {
     pub fn in_turn<T>(&self, meetings: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_process()?;
         self.driver.check_caller()?;
-        let _turn = lock(&self.meeting);
+        let Some(_turn) = self.meeting.take(&self.driver.patience)? else {
+            bail!(Invalid, "this thread is in the middle of a barrier, an init or a delete");
+        };
         meetings()
     }
 
@@ -244,7 +247,7 @@ impl Session {
             return Ok(());
         }
         self.driver.check_caller()?;
-        let _closing = lock(&self.closing);
+        let _closing = self.closing.take(&self.driver.patience.endless())?;
         if self.closed.swap(true, Relaxed) {
             return Ok(());
         }
@@ -262,10 +265,13 @@ impl Session {
 
     pub fn abort(&self, why: &str) {
         if self.check_process().is_ok() && !self.closed.swap(true, Relaxed) {
-            self.driver.post(Mail::Fail(Error::new(ErrorKind::Interrupted, why)));
+            let why = Error::new(ErrorKind::Interrupted, why);
+            self.driver.post(Mail::Fail(why.clone()));
             // A meeting after the failure returns once the coordinator has been told.
             self.driver.meet(None).ok();
-            self.release();
+            if let Some(embedded) = self.release() {
+                embedded.abort(why);
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use crate::cluster::line::Line;
 use crate::cluster::{interfaces, search, spawn};
 use crate::config::{Config, Kind, Patience, Plan, Root, Transport};
 use crate::error::{Result, Role, bail};
-use crate::protocol::control::{Join, Mode, Notice, Part, Seat};
+use crate::protocol::control::{Join, Mode, Notice, Part, Request, Seat};
 use crate::worker::catalog::Catalog;
 use crate::worker::driver::{Control, Driver};
 
@@ -124,6 +124,14 @@ impl Embedded {
         let (line, (report, ended)) = (host.line.clone(), mpsc::channel());
         spawn("server", move || report.send(host.run(Vec::new(), &BTreeMap::new())))?;
         Ok(Embedded { line, ended, patience: config.patience.endless() })
+    }
+
+    /// Stops the server for its worker's failure. A sync job ends on the worker's own word, which is
+    /// given a moment to arrive; otherwise the server's going ends the job, with the same cause.
+    pub fn abort(mut self, why: crate::Error) {
+        if self.ended.recv_timeout(std::time::Duration::from_millis(200)).is_err() {
+            self.line.send(Request::Quit(why));
+        }
     }
 
     /// Serves until every worker has left.

@@ -56,7 +56,14 @@ impl Door {
         };
         let (unix, closing) = prepare().map_err(|error| Error::io("listen", error))?;
         let bell = closing.clone();
-        let thread = super::spawn("door", move || keep(&tcp, unix.as_ref(), &bell, &rooms))?;
+        let thread = super::spawn("door", move || {
+            keep(&tcp, unix.as_ref(), &bell, &rooms);
+            // Closing would not do: a forked child has the listeners too, and would hold the port.
+            let listeners = tcp.iter().map(AsFd::as_fd).chain(unix.iter().map(AsFd::as_fd));
+            listeners.for_each(|listener| {
+                _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both)
+            });
+        })?;
         Ok(Door { closing, thread: Some(thread) })
     }
 }

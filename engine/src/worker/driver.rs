@@ -109,7 +109,7 @@ pub(crate) struct Driver {
     doorbell: Doorbell,
     #[allow(clippy::vec_box, reason = "ops hold plans by box, to stay small")]
     plans: Mutex<(Vec<Box<Plan>>, usize)>,
-    patience: Patience,
+    pub patience: Patience,
 }
 
 impl Driver {

@@ -120,3 +120,21 @@ contract!(
         });
     }
 );
+
+contract! {
+    #[also(local)]
+    fn a_higher_priority_goes_first_between_tables(job: Job) {
+        let applied = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+        let log = applied.clone();
+        let note = move |rows: Rows<'_>| -> UpdaterResult {
+            log.lock().unwrap().push(rows.key.clone());
+            Ok(())
+        };
+        job.servers(1).with(|config| config.updater("note", note)).run(|store, _| {
+            let init = |key| store.init(key, Init::value(&[0]).update(Update::named("note")));
+            let tables = [(init(0)?, -1), (init(1)?, 5), (init(2)?, 0)];
+            store.run(tables.iter().map(|(table, priority)| table.call().push(&[1]).priority(*priority)))
+        });
+        assert_eq!(*applied.lock().unwrap(), [1, 2, 0].map(Key::from));
+    }
+}

@@ -1,0 +1,44 @@
+//! A lock for calls that wait a long time, and that a signal handler may make again meanwhile.
+
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::thread::{self, ThreadId};
+
+use crate::config::Patience;
+use crate::error::Result;
+use crate::lock;
+
+#[derive(Default)]
+pub(super) struct Turn {
+    holder: Mutex<Option<ThreadId>>,
+    free: Condvar,
+}
+
+pub(super) struct Taken<'a>(&'a Turn);
+
+impl Turn {
+    /// Waits for the turn. `None` means that this thread has it already.
+    pub fn take(&self, patience: &Patience) -> Result<Option<Taken<'_>>> {
+        let (mut wait, this) = (patience.begin(), thread::current().id());
+        loop {
+            let is_others = |holder: &mut Option<ThreadId>| holder.is_some_and(|id| id != this);
+            let waited = self.free.wait_timeout_while(
+                lock(&self.holder),
+                wait.until_next_check(),
+                is_others,
+            );
+            let (mut holder, late) = waited.unwrap_or_else(PoisonError::into_inner);
+            if !late.timed_out() {
+                return Ok(holder.replace(this).is_none().then(|| Taken(self)));
+            }
+            drop(holder);
+            wait.check()?;
+        }
+    }
+}
+
+impl Drop for Taken<'_> {
+    fn drop(&mut self) {
+        *lock(&self.0.holder) = None;
+        self.0.free.notify_all();
+    }
+}
