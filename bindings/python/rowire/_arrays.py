@@ -73,11 +73,16 @@ def from_values(values: Any, dtype: str | None) -> Any:
     array = _to_array(values)
     if dtype is None or not isinstance(values, list | tuple | range | numbers.Number):
         return array
+    if isinstance(values, list | tuple) and values and getattr(values[0], "ndim", 0) > 0:
+        return array  # Rows that are arrays have a dtype of their own.
     wanted = numpy_dtype(dtype)
     if wanted.kind not in "biu":
         return array.astype(wanted)
     with np.errstate(invalid="ignore"):
         cast = array.astype(wanted)
+    if array.dtype.kind == "f":
+        # One float made floats of all the numbers, which may have rounded large integers.
+        array = np.array(values, dtype=object)
     if (changed := array[cast != array]).size:
         raise BadValue(f"{dtype} cannot hold {changed[0]}")
     return cast

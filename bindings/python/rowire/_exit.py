@@ -16,6 +16,8 @@ from ._errors import Error
 from ._log import logger
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     from ._store import Store
 
 _open: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
@@ -30,6 +32,11 @@ def watch(store: Store) -> None:
     if store.rank is not None and store.num_workers > 1:
         _workers.add(store)
     _hook_multiprocessing(os.getpid())
+
+
+def keep(store: Store) -> None:
+    """Spare `store` the collector, which could run inside one of its server's updaters."""
+    _workers.add(store)
 
 
 def forget(store: Store) -> None:
@@ -53,8 +60,10 @@ def _uncaught() -> BaseException | None:
     return sys.exception() or last
 
 
-def _leave_all() -> None:
-    failure = _uncaught()
+def _leave_all(bootstrap: FrameType | None = None) -> None:
+    # Newer Pythons have dealt with a child's exception by now, and only its exit code is left.
+    code = bootstrap.f_locals.get("exitcode") if bootstrap else None
+    failure = _uncaught() or (SystemExit(code) if code else None)
     try:
         # Closing may wait for the other workers, so all of them must go in the same order.
         for _, store in sorted(_open.items(), reverse=True):
@@ -75,7 +84,9 @@ def _hook_multiprocessing(pid: int) -> None:
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         from multiprocessing.util import Finalize
 
-        Finalize(None, _leave_all, exitpriority=-1)
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        bootstrap = next((frame for frame in frames if frame.f_code.co_name == "_bootstrap"), None)
+        Finalize(None, _leave_all, args=(bootstrap,), exitpriority=-1)
 
 
 # At import, so that the program's own exit handlers run first, and find their stores open.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import _native
+from . import _exit, _native
 from ._errors import BadType
 from ._records import Shard
 from ._settings import configure
@@ -33,7 +33,10 @@ def create(
     if config.serves(kind):
         _native.serve(config, [])
         raise SystemExit(0)
-    return Store._open(kind, config, settings, torch_keys)
+    store = Store._open(kind, config, settings, torch_keys)
+    if updaters and store.type.startswith("dist"):
+        _exit.keep(store)
+    return store
 
 
 def connect(**settings: Any) -> Store:

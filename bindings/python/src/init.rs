@@ -47,6 +47,13 @@ impl Description<'_> {
             (None, None) => bail!(Invalid, "give a value or a shape"),
         };
         if let Some(fill) = self.fill {
+            let is_float = dtype.is_none_or(rowire::DType::is_float);
+            if let Fill::Constant(value) = fill
+                && !is_float
+                && value.abs() >= 2f64.powi(53)
+            {
+                bail!(Invalid, "a fill must be below 2**53 to be exact; give a value instead");
+            }
             init = init.fill(fill.into());
         }
         if let Some(update) = self.update {

@@ -56,7 +56,8 @@ impl Pending {
 impl Pending {
     /// Block until the call has ended, and return what its blocking form would have.
     ///
-    /// Waiting again gives the same result, or raises the same error.
+    /// Waiting again gives the same result, or raises the same error. Ctrl-C cancels the call, and
+    /// waiting again then raises `Error`.
     fn wait(&self, py: Python<'_>) -> Result<&Py<PyAny>> {
         without_gil(py, || self.finish()).map(|()| &self.result)
     }

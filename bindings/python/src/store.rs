@@ -37,7 +37,7 @@ impl Store {
         key: &Object<'py>,
         arguments: Arguments<'_, 'py>,
     ) -> Result<Pending> {
-        let this = store.get();
+        let (this, arguments) = (store.get(), Arguments { is_async: true, ..arguments });
         let (request, result) = Request::of_keys(key, |key| this.find(key), arguments)?;
         let start = || this.0.start(Lent(request), |request| request.0.calls().collect());
         let started = without_gil(key.py(), start)?;

@@ -155,3 +155,30 @@ def test_numpy_is_the_only_dependency(processes):
         assert table.dtype == "bfloat16"
         pytest.raises(rowire.BadType, lambda: table[:]).match("ml_dtypes")
     """).finish()
+
+
+def test_a_strided_output_may_not_cover_another_keys_input(local):
+    for key in "ab":
+        local.init(key, shape=(2, 2))
+    x, y, z = (np.full((2, 2), value, np.float32) for value in (1, 7, 0))
+    with pytest.raises(ValueError, match="shares memory"):
+        local.pushpull(["a", "b"], [x, y], out=[y.T, z])
+    both = np.zeros((2, 4), np.float32)
+    local.pushpull(["a", "b"], [x, y], out=[both[:, :2], both[:, 2:]])
+    assert both.tolist() == [[1, 1, 7, 7]] * 2
+
+
+def test_a_list_of_arrays_without_axes_is_a_list_of_ids(local):
+    table = local.init("t", np.arange(3.0))
+    assert table[[np.array(2), np.array(0)]].tolist() == [2, 0]
+
+
+def test_no_number_is_rounded_on_its_way_into_a_table(local):
+    table = local.init("t", shape=(2, 2))
+    with pytest.raises(TypeError, match="float64"):
+        table[[0, 1]] = [np.ones(2), np.ones(2)]
+    local.init("i", shape=2, dtype="int64")
+    with pytest.raises(ValueError, match=str(2**53 + 1)):
+        local.push("i", [2**53 + 1, 1.0])
+    with pytest.raises(ValueError, match="exact"):
+        local.init("f", shape=2, dtype="int64", fill=2**53 + 1)

@@ -123,3 +123,61 @@ def test_threads_that_are_busy_in_rowire_do_not_crash_the_exit(processes):
     """)
     for process in [processes.python(source) for _ in range(6)]:
         assert (process.finish(), process.logged) == ("", "")
+
+
+def test_a_signal_handler_may_close_a_store_that_is_closing(processes):
+    source = """
+        import signal
+
+        kv = rowire.create("dist_async")
+        kv.barrier()
+        if kv.rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: print(kv.close(), flush=True))
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        else:
+            input()
+        kv.close()
+    """
+    closing, other = processes.workers(source, 2)
+    assert closing.line() == "None"
+    other.stdin.write(b"\n")
+    other.finish()
+    closing.finish()
+
+
+def test_a_child_of_multiprocessing_that_raises_leaves_at_once(processes):
+    source = """
+        import multiprocessing
+
+        def work():
+            kv = rowire.create("dist_sync")
+            kv.barrier()
+            if kv.rank == 1:
+                raise RuntimeError("out of data")
+            try:
+                kv.barrier()
+            except rowire.PeerLost as error:
+                print(error)
+
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+    """
+    survivor, failing = processes.workers(source, 2)
+    assert "failed: it raised" in survivor.finish()
+    failing.finish()
+
+
+def test_a_forked_child_does_not_hold_its_parents_port(processes):
+    source = """
+        kv = rowire.create("dist_sync", root="127.0.0.1:0", workers=1)
+        address = kv.links()[0].address
+        reading, writing = os.pipe()
+        if os.fork() == 0:
+            os.close(writing)
+            os.read(reading, 1)
+            os._exit(0)
+        kv.close()
+        rowire.create("dist_sync", root=address, workers=1).close()
+    """
+    processes.workers(source, 1)[0].finish()

@@ -85,3 +85,15 @@ def test_an_updater_gets_arrays_of_the_initial_values_library(local, torch):
     local.init(["torch", "numpy"], [torch.ones(1), np.ones(1, np.float32)])
     assert local.pushpull(["torch", "numpy"], [np.ones(1, np.float32), torch.ones(1)])[0] == 2
     assert seen == {"torch": {torch.Tensor}, "numpy": {np.ndarray}}
+
+
+def test_an_async_call_keeps_memory_that_its_tensor_lets_go_of(kv, torch):
+    kv.init("w", torch.zeros(4))
+    memory = np.ones(4, np.float32)
+    alive, parameter = weakref.ref(memory), torch.nn.Parameter(torch.from_numpy(memory))
+    del memory
+    handle = kv.pushpull_async("w", parameter, out=parameter)
+    parameter.data = torch.zeros(4)
+    assert alive() is not None
+    handle.wait()
+    assert kv.pull("w").tolist() == [1] * 4

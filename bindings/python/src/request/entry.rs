@@ -50,21 +50,23 @@ impl Entry {
     fn import_tensors<'py>(
         &mut self,
         py: Python<'py>,
-        Arguments { value, writes, ids, pulls, out, .. }: Arguments<'_, 'py>,
+        Arguments { value, writes, ids, pulls, out, is_async, .. }: Arguments<'_, 'py>,
     ) -> Result<Object<'py>> {
         let values = lists::tensors(value.filter(|_| !writes))?;
         let outs = lists::tensors(out)?;
         let id_arrays = match values.is_some() || outs.is_some() {
             true => lists::id_arrays(ids)?,
-            false => lists::tensors(ids.filter(|_| !writes))?,
+            false => lists::id_tensors(ids.filter(|_| !writes))?,
         };
         for ids in each(&id_arrays, ids) {
             self.ids.push(Imported::ids(ids, Some(self.table.len()))?);
         }
         for value in each(&values, value) {
+            let value = &tensor::steady(value, is_async)?;
             self.inputs.push(Imported::input(value, Some(self.table.dtype()))?);
         }
         for out in each(&outs, out) {
+            let out = &tensor::steady(out, is_async)?;
             self.outputs.push(Imported::output(out)?);
         }
         for tensors in [self.inputs.len(), self.outputs.len()] {

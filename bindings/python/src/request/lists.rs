@@ -22,6 +22,11 @@ pub fn tensors<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py
     items_if(argument, is_tensor)
 }
 
+/// The items of a list of id tensors. One without axes is a single id, as in `list(ids)`.
+pub fn id_tensors<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py>>> {
+    items_if(argument, |first| Ok(is_tensor(first)? && first.len().is_ok()))
+}
+
 /// The items of a list of id arrays, in any of their forms.
 pub fn id_arrays<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py>>> {
     items_if(argument, |first| is_number(first).map(|is_id| !is_id))

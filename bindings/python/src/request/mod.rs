@@ -25,6 +25,8 @@ pub struct Arguments<'a, 'py> {
     /// A tensor to pull into, or a list of them. Without it, a pull makes its own.
     pub out: Option<&'a Object<'py>>,
     pub priority: i32,
+    /// Python goes on running while the call does.
+    pub is_async: bool,
 }
 
 impl<'a, 'py> Arguments<'a, 'py> {

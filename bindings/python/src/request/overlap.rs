@@ -11,13 +11,16 @@ struct Span {
     addresses: Range<usize>,
     entry: usize,
     is_output: bool,
+    /// It is filled at the end of its entry, and may lie between the elements of another like it.
+    is_strided: bool,
 }
 
 impl Span {
     fn may_overlap(&self, other: &Span) -> bool {
         match (self.is_output, other.is_output) {
             (false, false) => true,
-            (true, true) => false,
+            (true, true) => self.is_strided && other.is_strided,
+            _ if self.is_strided || other.is_strided => self.entry == other.entry,
             _ => self.entry == other.entry && self.addresses == other.addresses,
         }
     }
@@ -33,8 +36,11 @@ pub fn check(entries: &[Entry]) -> Result<()> {
     let mut spans = SmallVec::<[Span; 4]>::new();
     for (entry, Entry { inputs, outputs, .. }) in entries.iter().enumerate() {
         for (tensors, is_output) in [(inputs, false), (outputs, true)] {
-            let extents = tensors.iter().filter_map(|tensor| tensor.extent());
-            spans.extend(extents.map(|addresses| Span { addresses, entry, is_output }));
+            spans.extend(tensors.iter().filter_map(|tensor| {
+                let (extent, is_strided) = (tensor.extent(), tensor.extent().is_none());
+                let addresses = extent.or_else(|| tensor.bounds().filter(|_| is_output))?;
+                Some(Span { addresses, entry, is_output, is_strided })
+            }));
         }
     }
     spans.sort_unstable_by_key(|span| span.addresses.start);

@@ -154,6 +154,17 @@ impl Imported {
         (len > 0).then(|| self.data.addr()..self.data.addr() + len)
     }
 
+    /// The addresses from a strided tensor's lowest element to its highest.
+    pub fn bounds(&self) -> Option<Range<usize>> {
+        let axes =
+            self.shape.iter().zip(self.strides.as_ref().filter(|_| !self.shape.contains(&0))?);
+        let reaches = axes.map(|(&len, &stride)| (len as isize - 1) * stride);
+        let (below, above) = reaches
+            .fold((0, 0), |(below, above), reach| (below + reach.min(0), above + reach.max(0)));
+        let first = self.data.addr();
+        Some(first.wrapping_add_signed(below)..first.wrapping_add_signed(above) + self.dtype.size())
+    }
+
     fn is_broadcast(&self) -> bool {
         let mut axes = self.shape.iter().zip(self.strides.iter().flatten());
         axes.any(|(&len, &stride)| len > 1 && stride == 0) && !self.shape.contains(&0)
@@ -168,6 +179,13 @@ pub fn empty<'py>(
     like: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
     arrays(py)?.call_method1(intern!(py, "empty"), (PyTuple::new(py, shape)?, dtype.name(), like))
+}
+
+/// For an async call, an alias of a PyTorch tensor that nobody else has. An export holds only the
+/// tensor, whose `data` may meanwhile be pointed at other memory, as `model.half()` does.
+pub fn steady<'py>(object: &Object<'py>, is_async: bool) -> PyResult<Object<'py>> {
+    let detach = if is_async { object.getattr_opt(intern!(object.py(), "detach"))? } else { None };
+    detach.map_or_else(|| Ok(object.clone()), |detach| detach.call0())
 }
 
 /// Whether this is a tensor, as opposed to a number (NumPy's too) or a list of numbers.
