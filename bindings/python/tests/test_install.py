@@ -1,4 +1,4 @@
-"""Installing into fresh environments. To be quick, they reuse what `maturin develop` compiled."""
+"""Installing into fresh environments. To be quick, they reuse what `ci/test python` compiled."""
 
 import os
 import shutil
@@ -54,7 +54,7 @@ def test_pip_installs_a_package_that_works(processes, tmp_path, checkout, source
     processes.start(sys.executable, "-m", "venv", programs.parent).finish()
     build = {
         "CARGO_TARGET_DIR": REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target"),
-        "MATURIN_PEP517_ARGS": "--profile dev",
+        "MATURIN_PEP517_ARGS": "--profile unoptimized",
     }
     pip = processes.start(programs / "pip", "install", source.format(checkout), **build)
     pip.finish(deadline=BUILD_DEADLINE)
