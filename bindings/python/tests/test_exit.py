@@ -22,23 +22,26 @@ def test_a_worker_that_exits_without_close_lets_the_others_finish(processes):
     assert outputs == ["", "401.0 401.0 401.0", "401.0 401.0 401.0"]
 
 
+FAILING = """
+    def fail():
+        raise RuntimeError("out of data")
+
+    kv = rowire.create("dist_sync")
+    print("joined")
+    input()
+    if kv.rank == 1:
+        {ending}
+    try:
+        kv.barrier()
+    except rowire.PeerLost as error:
+        print(error)
+"""
+
+
 @pytest.mark.parametrize("ending", ["fail()", "with kv: fail()"])
 def test_an_uncaught_exception_leaves_at_once_and_tells_the_others(processes, ending):
-    source = f"""
-        def fail():
-            raise RuntimeError("out of data")
-
-        kv = rowire.create("dist_sync")
-        kv.barrier()
-        input()
-        if kv.rank == 1:
-            {ending}
-        try:
-            kv.barrier()
-        except rowire.PeerLost as error:
-            print(error)
-    """
-    survivor, failing = processes.workers(source, 2)
+    survivor, failing = processes.workers(FAILING.format(ending=ending), 2)
+    assert survivor.line() == failing.line() == "joined"
     failing.stdin.write(b"\n")
     failing.finish(1)  # Closing would have waited for the survivor, which waits for us.
     survivor.stdin.write(b"\n")
@@ -48,8 +51,8 @@ def test_an_uncaught_exception_leaves_at_once_and_tells_the_others(processes, en
 def test_a_killed_worker_is_named(processes):
     source = """
         kv = rowire.create("dist_sync")
+        print("joined")
         if kv.rank == 1:
-            print("joined")
             input()
         try:
             kv.barrier()
@@ -57,7 +60,7 @@ def test_a_killed_worker_is_named(processes):
             print(error.rank, error.address.startswith("127.0.0.1:"))
     """
     survivor, victim = processes.workers(source, 2)
-    assert victim.line() == "joined"
+    assert survivor.line() == victim.line() == "joined"
     victim.kill()
     assert survivor.finish() == "1 True"
 
