@@ -7,6 +7,7 @@
 
 mod buffer;
 pub mod cpu;
+pub mod cuda;
 mod dtype;
 mod fill;
 mod optimizer;

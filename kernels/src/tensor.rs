@@ -103,6 +103,12 @@ impl<'a> Tensor<'a> {
         &self.shape
     }
 
+    /// The bytes between neighbours along each axis; `None` for row-major order without gaps.
+    #[doc(hidden)]
+    pub fn strides(&self) -> Option<&[isize]> {
+        self.strides.as_deref()
+    }
+
     /// Whether this view stands for any shape with as many elements.
     pub fn is_flat(&self) -> bool {
         self.flat

@@ -9,6 +9,7 @@ mod fork;
 mod journal;
 mod link;
 mod memory;
+pub mod nccl;
 mod published;
 pub mod ring;
 pub mod shm;

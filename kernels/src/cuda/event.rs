@@ -1,0 +1,80 @@
+//! Ordering work between streams, and learning when it is done.
+
+use std::ptr;
+
+use cudarc::driver::sys::{CUevent, CUevent_flags};
+
+use super::driver::call;
+use super::{Gpu, Result};
+
+/// The handle of a context's legacy default stream.
+const LEGACY_STREAM: usize = 1;
+
+/// A point in a stream of one device. Until it is first recorded, it counts as done.
+#[derive(Debug)]
+pub struct Event {
+    gpu: Gpu,
+    handle: CUevent,
+}
+
+// SAFETY: an event belongs to no thread.
+unsafe impl Send for Event {}
+// SAFETY: the driver locks it.
+unsafe impl Sync for Event {}
+
+impl Gpu {
+    /// Makes an event that streams of this device can record.
+    pub fn event(&self) -> Result<Event> {
+        let (mut handle, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: the pointer is to a local.
+        self.entered(|| unsafe { call!(cuEventCreate(&mut handle, flags)) })?;
+        Ok(Event { gpu: self.clone(), handle })
+    }
+
+    /// Moves `event`, which must be of this device, to the present end of our stream.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are borrowed from their owners.
+        self.entered(|| unsafe { call!(cuEventRecord(event.handle, self.0.stream)) })
+    }
+
+    /// Makes later work on our stream wait for the point where `event`, of any device, is now.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are borrowed from their owners.
+        self.entered(|| unsafe { call!(cuStreamWaitEvent(self.0.stream, event.handle, 0)) })
+    }
+
+    /// Makes later work on our stream wait for all that is now on `stream`, by way of `event`.
+    ///
+    /// `stream` is the handle of a live stream of this device: 0 and 1 mean the legacy default
+    /// stream, and 2 the calling thread's own.
+    pub fn follow(&self, stream: usize, event: &Event) -> Result<()> {
+        let stream = ptr::with_exposed_provenance_mut(stream.max(LEGACY_STREAM));
+        // SAFETY: our handles are borrowed from their owners, and `stream` is a framework's handle,
+        // which its owner vouched for along with the tensors on it.
+        self.entered(|| unsafe {
+            call!(cuEventRecord(event.handle, stream))?;
+            call!(cuStreamWaitEvent(self.0.stream, event.handle, 0))
+        })
+    }
+}
+
+impl Event {
+    /// Whether the stream has passed the event. Never blocks.
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: the handle lives as long as we do.
+        self.gpu.entered(|| unsafe { call!(cuEventQuery(self.handle) unless CUDA_ERROR_NOT_READY) })
+    }
+
+    /// Waits until the stream has passed the event.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle lives as long as we do.
+        self.gpu.entered(|| unsafe { call!(cuEventSynchronize(self.handle)) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and the driver keeps what queued work still needs of it.
+        let _ = self.gpu.entered(|| unsafe { call!(cuEventDestroy_v2(self.handle)) });
+    }
+}

@@ -1,0 +1,69 @@
+//! Loading NVIDIA's libraries at run time.
+//!
+//! cudarc supplies the types and the signatures, but not the calls: its loader panics when a
+//! library or a symbol is missing, and it returns statuses as Rust enums, which a library newer
+//! than the bindings can overstep.
+
+use std::error::Error as _;
+use std::mem::ManuallyDrop;
+
+use super::{Error, Result};
+
+/// A shared library. It is never unloaded, because it may have started threads.
+pub struct Library(ManuallyDrop<libloading::Library>);
+
+impl Library {
+    /// Loads the library called `name`, or finds it already loaded.
+    ///
+    /// # Safety
+    ///
+    /// Its initialisers must be sound to run.
+    pub unsafe fn open(name: &str) -> Result<Library> {
+        // SAFETY: our caller's promise.
+        let library = unsafe { libloading::Library::new(name) }.map_err(explain)?;
+        Ok(Library(ManuallyDrop::new(library)))
+    }
+
+    /// Finds the function called `name`.
+    ///
+    /// # Safety
+    ///
+    /// `F` must be its type.
+    pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
+        // SAFETY: our caller's promise, and the library outlives the pointer.
+        unsafe { self.0.get::<F>(name) }.map(|symbol| *symbol).map_err(explain)
+    }
+}
+
+/// The dynamic linker's own words, which name the file and the symbol.
+fn explain(error: libloading::Error) -> Error {
+    Error::new(error.source().map_or_else(|| error.to_string(), ToString::to_string))
+}
+
+/// Declares a table of a library's functions, and its `load`, which finds them all or fails. The
+/// compiler checks each list of parameters against the function of that name in `$bindings`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! function_table {
+    (
+        $visibility:vis struct $table:ident from $file:literal like $bindings:ident {
+            $($name:ident($($parameter:ty),*) -> $result:ty;)*
+        }
+    ) => {
+        #[allow(non_snake_case, reason = "the library's own names")]
+        $visibility struct $table {
+            $($visibility $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
+        }
+
+        impl $table {
+            fn load() -> $crate::cuda::Result<$table> {
+                $(let _: unsafe fn($($parameter),*) -> _ = $bindings::$name;)*
+                // SAFETY: the library is made to be loaded, and these are its functions' types.
+                unsafe {
+                    let library = $crate::cuda::Library::open($file)?;
+                    Ok($table { $($name: library.function(stringify!($name))?,)* })
+                }
+            }
+        }
+    };
+}

@@ -1,0 +1,39 @@
+//! Kernels for the memory of CUDA devices, and as much of the driver as they need.
+//!
+//! The driver is loaded on first use, so one build runs with or without it. The kernels' source is
+//! in `kernels/cuda/`, and is shipped as PTX. Each gives the same bits as its twin in
+//! [`cpu`](crate::cpu), except that a NaN may be another NaN.
+//!
+//! # Queued work
+//!
+//! Copies and kernels are queued on a [`Gpu`]'s stream, and run after the call has returned. Their
+//! lengths and alignment are checked, but their addresses and ids cannot be, so they are `unsafe`.
+//! Until the stream has passed the work, the caller promises that:
+//!
+//! - every [`Span`] is memory of that GPU, and every slice stays where it is;
+//! - what the work reads is not written, and what it writes is not touched, except by work that is
+//!   ordered with it by a stream or an [`Event`];
+//! - every id names a row of its array, and rows that are written are named once.
+
+mod driver;
+mod error;
+mod event;
+mod gpu;
+mod launch;
+mod library;
+mod memory;
+mod rows;
+mod span;
+mod strided;
+mod sum;
+mod transfer;
+mod update;
+
+pub use driver::{device_count, owner_of};
+pub use error::{Error, Result};
+pub use event::Event;
+pub use gpu::{Entered, Gpu};
+#[doc(hidden)]
+pub use library::Library;
+pub use memory::{DeviceMemory, HostMemory};
+pub use span::{Rows, Span};

@@ -1,0 +1,116 @@
+//! Optimizers, each a single launch over the gradients, the weights and their state.
+
+use super::error::ensure;
+use super::launch::{PIECE, Runs, Shape, number};
+use super::{Gpu, Result, Rows, Span};
+use crate::{DType, Method, Optimizer};
+
+/// A row's squares are summed in this many interleaved parts, as on the CPU.
+const PARTS: usize = 16;
+
+#[repr(C)]
+struct Step<F> {
+    arrays: Arrays,
+    /// `Settings<F>`, as [`settings`] lists them.
+    settings: [F; 10],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Arrays {
+    values: u64,
+    /// Null where the optimizer keeps nothing.
+    state: [u64; 2],
+    gradients: u64,
+    at: Runs,
+    shape: Shape,
+}
+
+impl Gpu {
+    /// Takes the `round`th step (from 1) on the `at` part of `values`, whose rows have `width`
+    /// elements, with packed `gradients`. All arrays are of `float32`, or all of `float64`.
+    ///
+    /// `state` is as long as [`Optimizer::state_lens`] says, but SGD keeps its momentum whenever
+    /// `state[0]` is not empty. A row-wise optimizer needs whole rows.
+    ///
+    /// # Safety
+    ///
+    /// The rules of [queued work](super#queued-work).
+    #[allow(clippy::too_many_arguments, reason = "those of its twin, with `Weights` spelled out")]
+    pub unsafe fn step(
+        &self,
+        dtype: DType,
+        optimizer: &Optimizer,
+        round: u64,
+        values: Span,
+        state: [Span; 2],
+        width: usize,
+        at: Rows,
+        gradients: Span,
+    ) -> Result<()> {
+        let supported = matches!(dtype, DType::F32 | DType::F64);
+        ensure!(supported, "optimizers work in float32 and float64, not {dtype}");
+        if at.is_empty() {
+            return Ok(());
+        }
+        let mut shape = Shape::of(at);
+        let mut threads = shape.threads(dtype);
+        let kept = |index: usize| at.within(state[index], dtype);
+        let (operation, state) = match optimizer.method {
+            Method::Sgd { .. } if state[0].is_empty() => ("sgd", [0, 0]),
+            Method::Sgd { .. } => ("momentum", [kept(0)?, 0]),
+            Method::Adagrad { rowwise: false, .. } => ("adagrad", [kept(0)?, 0]),
+            Method::Adam { .. } => ("adam", [kept(0)?, kept(1)?]),
+            Method::Adagrad { rowwise: true, .. } => {
+                shape = whole_rows(at, width)?;
+                threads = shape.count.saturating_mul(PARTS * dtype.size() / PIECE);
+                ("rowwise", [state[0].holding(at.start / width + at.width / width, dtype)?, 0])
+            }
+        };
+        let arrays = Arrays {
+            values: at.within(values, dtype)?,
+            state,
+            gradients: gradients.holding(at.len(), dtype)?,
+            at: Runs::new(at, shape)?,
+            shape,
+        };
+        let (kernel, settings) = ((operation, number(dtype)), settings(optimizer, round));
+        // SAFETY: our caller's promise, the lengths were checked, and the settings are of `dtype`.
+        unsafe {
+            if dtype == DType::F64 {
+                self.launch(kernel, threads, &Step { arrays, settings })
+            } else {
+                self.launch(kernel, threads, &Step { arrays, settings: settings.map(|x| x as f32) })
+            }
+        }
+    }
+}
+
+/// The shape of `at` as rows of `width` elements.
+fn whole_rows(at: Rows, width: usize) -> Result<Shape> {
+    let whole = match at.ids {
+        Some(_) => (at.stride, at.start, at.width) == (width, 0, width),
+        None => at.start.is_multiple_of(width) && at.width.is_multiple_of(width),
+    };
+    ensure!(whole, "a row-wise optimizer needs whole rows of {width} elements");
+    Ok(Shape { count: at.len() / width, width })
+}
+
+/// All that is the same for every element, worked out in `f64` just as the CPU does.
+fn settings(optimizer: &Optimizer, round: u64) -> [f64; 10] {
+    let &Optimizer { method, lr, grad_scale, clip, weight_decay } = optimizer;
+    let (mut rate, mut decay, mut keep) = (lr, weight_decay, 1.0);
+    let (beta1, beta2, eps) = match method {
+        Method::Sgd { momentum } => (momentum, 0.0, 0.0),
+        Method::Adagrad { eps, .. } => (0.0, 0.0, eps),
+        Method::Adam { beta1, beta2, eps, decoupled } => {
+            let unbiased = |beta: f64| 1.0 - libm::pow(beta, round as f64);
+            rate = lr * unbiased(beta2).sqrt() / unbiased(beta1);
+            if decoupled {
+                (decay, keep) = (0.0, 1.0 - lr * weight_decay);
+            }
+            (beta1, beta2, eps)
+        }
+    };
+    [grad_scale, clip, decay, rate, keep, beta1, 1.0 - beta1, beta2, 1.0 - beta2, eps]
+}
