@@ -38,6 +38,7 @@ pub struct Tensor<'a> {
     data: *mut u8,
     dtype: DType,
     context: Context,
+    stream: usize,
     flat: bool,
     shape: SmallVec<[usize; 4]>,
     /// In bytes. `None` for row-major order without gaps.
@@ -66,12 +67,12 @@ impl<'a> Tensor<'a> {
     ) -> Tensor<'a> {
         let strides = strides.filter(|strides| !is_row_major(shape, strides, dtype)).map(Box::from);
         let (data, shape) = (data.cast_mut(), SmallVec::from_slice(shape));
-        Tensor { data, dtype, context, flat: false, shape, strides, memory: PhantomData }
+        Tensor { data, dtype, context, stream: 0, flat: false, shape, strides, memory: PhantomData }
     }
 
     fn flat(data: *mut u8, dtype: DType, len: usize) -> Tensor<'a> {
         let (context, shape) = (Context::Cpu, smallvec![len]);
-        Tensor { data, dtype, context, flat: true, shape, strides: None, memory: PhantomData }
+        Tensor { data, dtype, context, stream: 0, flat: true, shape, strides: None, memory: PhantomData }
     }
 
     /// A flat view of the whole elements in `bytes`.
@@ -86,6 +87,21 @@ impl<'a> Tensor<'a> {
             (self.shape, self.flat) = (SmallVec::from_slice(shape), false);
             self
         })
+    }
+
+    /// Says that the work which makes a device tensor is queued on this `CUstream` of its device.
+    /// Rowire reads the tensor after that work. The default is 0, the legacy default stream.
+    ///
+    /// # Safety
+    ///
+    /// The stream must exist while a call is being given the tensor.
+    pub unsafe fn on_stream(self, stream: usize) -> Tensor<'a> {
+        Tensor { stream, ..self }
+    }
+
+    /// See [`Tensor::on_stream`].
+    pub fn stream(&self) -> usize {
+        self.stream
     }
 
     /// The type of the elements.
@@ -226,6 +242,15 @@ impl<'a> TensorMut<'a> {
     /// The same elements in another shape; `None` if their number differs or the view has gaps.
     pub fn with_shape(self, shape: &[usize]) -> Option<TensorMut<'a>> {
         self.0.with_shape(shape).map(TensorMut)
+    }
+
+    /// Has Rowire write to a device tensor only after the work now queued on this stream.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Tensor::on_stream`].
+    pub unsafe fn on_stream(self, stream: usize) -> TensorMut<'a> {
+        TensorMut(Tensor { stream, ..self.0 })
     }
 
     /// The elements, if they are `T`s in host memory, aligned and without gaps.
