@@ -51,6 +51,8 @@ pub enum ErrorKind {
     Server,
     /// There is not enough memory.
     OutOfMemory,
+    /// CUDA or NCCL is missing, or failed.
+    Gpu,
     /// The operating system refused something, or a peer spoke another protocol.
     Io,
     /// The store is closed, or its job has ended.
@@ -107,6 +109,11 @@ impl Error {
         let memory = error.kind() == std::io::ErrorKind::OutOfMemory;
         let kind = if memory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
         Error::new(kind, format!("cannot {doing}: {error}"))
+    }
+
+    pub(crate) fn gpu(error: rowire_kernels::cuda::Error) -> Error {
+        let kind = if error.is_out_of_memory() { ErrorKind::OutOfMemory } else { ErrorKind::Gpu };
+        Error::new(kind, error.to_string())
     }
 
     pub(crate) fn panicked(who: &str, panic: &(dyn std::any::Any + Send)) -> Error {

@@ -72,7 +72,16 @@ impl<'a> Tensor<'a> {
 
     fn flat(data: *mut u8, dtype: DType, len: usize) -> Tensor<'a> {
         let (context, shape) = (Context::Cpu, smallvec![len]);
-        Tensor { data, dtype, context, stream: 0, flat: true, shape, strides: None, memory: PhantomData }
+        Tensor {
+            data,
+            dtype,
+            context,
+            stream: 0,
+            flat: true,
+            shape,
+            strides: None,
+            memory: PhantomData,
+        }
     }
 
     /// A flat view of the whole elements in `bytes`.

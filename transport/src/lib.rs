@@ -5,6 +5,7 @@
 //! A transport is one folder that implements [`Link`] and passes `tests/conformance.rs`.
 
 mod budget;
+pub mod device;
 mod fork;
 mod journal;
 mod link;

@@ -7,7 +7,7 @@ use super::Table;
 use super::submit::Ops;
 use crate::error::{Result, bail};
 use crate::protocol::table::{Shape, TableSpec};
-use crate::worker::loan::{Input, Loan, Output, packed, packed_copy};
+use crate::worker::loan::{Input, Loan, Output, host_copy, packed};
 use crate::worker::op::{Action, Op};
 
 /// Pushes, or a write, and then pulls, on one table: the general form of [`Table`]'s methods.
@@ -129,7 +129,7 @@ impl<'a> Call<'a> {
         for (values, ids) in inputs {
             check_tensor(&info.spec, values, ids, "the tensor")?;
             if let Some(ids) = ids {
-                read_ids(&info.spec, ids, &mut op.plan.ids)?;
+                read_ids(&self.table, ids, &mut op.plan.ids)?;
                 with_ids += 1;
             }
             op.inputs.push(Input::new(values, loan)?);
@@ -162,7 +162,7 @@ impl<'a> Call<'a> {
                 let mut op = self.op(None);
                 match &ids {
                     Some(ids) => {
-                        read_ids(&info.spec, ids, &mut op.plan.ids)?;
+                        read_ids(&self.table, ids, &mut op.plan.ids)?;
                         op.plan.list(info);
                     }
                     None => {
@@ -208,9 +208,9 @@ pub(super) fn check_tensor(
     }
 }
 
-fn read_ids(spec: &TableSpec, ids: &Tensor<'_>, list: &mut Vec<u64>) -> Result<()> {
-    let copy = packed_copy(ids, true)?;
-    match cpu::read_ids(ids.dtype(), packed(ids, &copy), spec.rows() as u64, list) {
+fn read_ids(table: &Table, ids: &Tensor<'_>, list: &mut Vec<u64>) -> Result<()> {
+    let copy = host_copy(ids, &table.session.gpus)?;
+    match cpu::read_ids(ids.dtype(), packed(ids, &copy), table.len() as u64, list) {
         Ok(()) => Ok(()),
         Err(bad @ cpu::BadId::Mask) => bail!(DType, "{bad}"),
         Err(bad) => bail!(RowId, "{bad}"),

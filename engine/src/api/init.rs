@@ -1,16 +1,19 @@
 //! Describing and making a table.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
-use rowire_kernels::{DType, Fill, Tensor, cpu};
+use rowire_kernels::{Context, DType, Fill, Tensor, cpu};
+use rowire_transport::device::Gpus;
 
 use super::{Store, Table, Update};
+use crate::config::Kind;
 use crate::error::{Result, bail};
 use crate::protocol::control::{Outcome, Purpose};
 use crate::protocol::coordinator::check_book;
 use crate::protocol::key::Key;
 use crate::protocol::table::{Source, Spread, TableSpec};
-use crate::worker::loan::{packed, packed_copy};
+use crate::worker::loan::{host_copy, packed};
 
 /// How a table's rows are spread over the servers.
 #[derive(Clone, Debug, Default)]
@@ -49,6 +52,7 @@ pub struct Init<'a> {
     update: Option<Update>,
     reduce: Reduce,
     partition: Partition<'a>,
+    device: Option<Context>,
     exist_ok: bool,
 }
 
@@ -64,6 +68,7 @@ impl<'a> Init<'a> {
             update,
             reduce,
             partition,
+            device: None,
             exist_ok: false,
         }
     }
@@ -97,6 +102,12 @@ impl<'a> Init<'a> {
     /// Where the rows go.
     pub fn partition(self, partition: Partition<'a>) -> Init<'a> {
         Init { partition, ..self }
+    }
+
+    /// Where the table is kept and updated; a GPU is one of each server's own. The default is the
+    /// host, or in a [`Kind::Device`] store, wherever the value is.
+    pub fn device(self, device: Context) -> Init<'a> {
+        Init { device: Some(device), ..self }
     }
 
     /// Accepts a table of this key, shape and dtype that exists, and leaves it as it is.
@@ -152,7 +163,7 @@ impl Store {
             Partition::Range => (Spread::Range, None),
             Partition::Hash => (Spread::Hash, None),
             Partition::Book(book) => {
-                let book = read_book(book)?;
+                let book = read_book(book, &self.session.gpus)?;
                 (Spread::Book { hash: rustc_hash::FxBuildHasher.hash_one(&book) }, Some(book))
             }
         };
@@ -161,7 +172,9 @@ impl Store {
             .clone()
             .map_or_else(|| self.session.default_rule(init.dtype), |update| update.0);
         let (own_rule, mean) = (init.update.is_some(), init.reduce == Reduce::Mean);
+        let follows = init.value.as_ref().filter(|_| self.kind() == Some(Kind::Device));
         let spec = TableSpec {
+            context: init.device.or(follows.map(Tensor::context)).unwrap_or_default(),
             key: key.clone(),
             dtype: init.dtype,
             shape: init.shape.clone(),
@@ -182,9 +195,9 @@ impl Store {
     }
 }
 
-fn read_book(book: &Tensor<'_>) -> Result<Vec<u16>> {
+fn read_book(book: &Tensor<'_>, gpus: &Arc<Gpus>) -> Result<Vec<u16>> {
     let (copy, mut servers, mut block) =
-        (packed_copy(book, true)?, Vec::with_capacity(book.len()), Vec::new());
+        (host_copy(book, gpus)?, Vec::with_capacity(book.len()), Vec::new());
     for entries in packed(book, &copy).chunks(1 << 16) {
         block.clear();
         match cpu::read_ids(book.dtype(), entries, u16::MAX.into(), &mut block) {

@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
+use rowire_transport::device::Gpus;
+
 use super::session::{Identity, Reach, Session};
 use crate::config::{Config, Kind};
 use crate::error::{Error, Peer, Result, Role};
@@ -24,6 +26,7 @@ const HERE: &str = "this process";
 
 pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
     let (updaters, catalog) = (Updaters::new(config.updaters.clone()), Arc::<Catalog>::default());
+    let gpus = Gpus::new(config.deterministic);
     let lane = Arc::new(Mutex::new(Lane::new(updaters.clone(), true)));
     let link =
         InlineLink::new(lane.clone()).map_err(|error| Error::io("allocate a ring", error))?;
@@ -45,7 +48,14 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
         }
         let (lane, updaters, catalog, driver) =
             (lane.clone(), updaters.clone(), catalog.clone(), driver.clone());
-        Ok(Box::new(LocalControl { coordinator, lane, updaters, catalog, driver }))
+        Ok(Box::new(LocalControl {
+            coordinator,
+            lane,
+            updaters,
+            gpus: gpus.clone(),
+            catalog,
+            driver,
+        }))
     })?;
     let server = Peer { role: Role::Server, rank: 0, address: HERE.to_owned() };
     driver.post(Mail::Route(Route::new(Channel::new(Box::new(link)), server, None)));
@@ -57,13 +67,14 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
         shared: false,
         invitation: None,
     };
-    Ok(Session::new(identity, driver, catalog, Reach::Local(lane), Some(updaters), None))
+    Ok(Session::new(identity, driver, catalog, Reach::Local(lane), Some(updaters), None, gpus))
 }
 
 struct LocalControl {
     coordinator: Coordinator,
     lane: Arc<Mutex<Lane>>,
     updaters: Updaters,
+    gpus: Arc<Gpus>,
     catalog: Arc<Catalog>,
     driver: Arc<Driver>,
 }
@@ -77,8 +88,10 @@ impl Control for LocalControl {
                     self.catalog.deliver(notice, &self.driver);
                     continue;
                 }
-                (_, Notice::Create(table)) => build(&table, 0, false, None, &self.updaters)
-                    .map(|(weights, _)| lock(&self.lane).install(weights)),
+                (_, Notice::Create(table)) => {
+                    build(&table, 0, false, None, &self.updaters, &self.gpus)
+                        .map(|(weights, _)| lock(&self.lane).install(weights))
+                }
                 (_, Notice::Delete(table)) => {
                     lock(&self.lane).remove(table);
                     Ok(())

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 
 use rowire_kernels::cpu::{self, Groups};
 use rowire_kernels::{Buffer, Tensor};
+use rowire_transport::device::Gpus;
 
 use super::Update;
 use crate::cluster::host::Host;
@@ -16,7 +17,7 @@ use crate::protocol::control::ShardSpec;
 use crate::protocol::key::Key;
 use crate::protocol::table::Shape;
 use crate::server::build::Brought;
-use crate::worker::loan::{packed, packed_copy};
+use crate::worker::loan::{host_copy, packed};
 
 /// Runs a server until its job ends, or a scheduler if that is the process's role. The error, if
 /// any, is why the job failed.
@@ -52,7 +53,7 @@ impl<'a> Shard<'a> {
     /// Its description, its rows by ascending id, and a copy of its values if they have gaps.
     fn prepare(&self) -> Result<(ShardSpec, Groups, Option<Buffer>)> {
         let (mut ids, mut groups, limit) = (Vec::new(), Groups::default(), u32::MAX.into());
-        let copy = packed_copy(&self.ids, true)?;
+        let copy = host_copy(&self.ids, &Gpus::new(false))?;
         match cpu::read_ids(self.ids.dtype(), packed(&self.ids, &copy), limit, &mut ids) {
             Ok(()) => {}
             Err(cpu::BadId::OutOfRange { id, .. }) => {
@@ -81,7 +82,7 @@ impl<'a> Shard<'a> {
         let rule = self.update.clone().map(|update| update.0);
         let spec =
             ShardSpec { key: self.key.clone(), dtype: self.values.dtype(), row_shape, rule, ids };
-        Ok((spec, groups, packed_copy(&self.values, true)?))
+        Ok((spec, groups, host_copy(&self.values, &Gpus::new(false))?))
     }
 }
 

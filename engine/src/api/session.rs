@@ -4,8 +4,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
-use rowire_kernels::DType;
+use rowire_kernels::{Context, DType};
 use rowire_transport::ForkDetector;
+use rowire_transport::device::Gpus;
 use rustc_hash::FxHashMap;
 
 use super::start::Embedded;
@@ -19,7 +20,7 @@ use crate::lock;
 use crate::protocol::control::{Outcome, Purpose};
 use crate::protocol::key::Key;
 use crate::protocol::placement::Home;
-use crate::protocol::table::Rule;
+use crate::protocol::table::{Rule, TableSpec};
 use crate::server::lane::Lane;
 use crate::server::updater::Updaters;
 use crate::worker::catalog::Catalog;
@@ -53,6 +54,7 @@ pub(super) struct Session {
     pub driver: Arc<Driver>,
     /// A local store's.
     pub updaters: Option<Updaters>,
+    pub gpus: Arc<Gpus>,
     catalog: Arc<Catalog>,
     reach: Mutex<Reach>,
     embedded: Mutex<Option<Embedded>>,
@@ -75,12 +77,14 @@ impl Session {
         reach: Reach,
         updaters: Option<Updaters>,
         embedded: Option<Embedded>,
+        gpus: Arc<Gpus>,
     ) -> Arc<Session> {
         Arc::new(Session {
             may_push: identity.rank.is_some().into(),
             identity,
             driver,
             updaters,
+            gpus,
             catalog,
             reach: reach.into(),
             embedded: embedded.into(),
@@ -116,6 +120,14 @@ impl Session {
     pub fn meet(&self, purpose: Purpose) -> Result<Outcome> {
         self.check_process()?;
         self.driver.meet(Some(purpose))
+    }
+
+    /// The GPU on which this very process keeps a table, if it does.
+    pub fn resident_on(&self, table: &TableSpec) -> Option<u32> {
+        match table.context {
+            Context::Cuda(ordinal) if self.updaters.is_some() => Some(ordinal),
+            _ => None,
+        }
     }
 
     /// Tells the coordinator that the table being made will not get its value.
@@ -177,7 +189,11 @@ impl Session {
                     Reach::Closed => bail!(Closed, "the store is closed"),
                 });
             let slices = slices.collect::<Result<_>>()?;
-            self.driver.post(Mail::Open(Queue::new(table.clone(), slices, self.identity.shared)));
+            let mut queue = Queue::new(table.clone(), slices, self.identity.shared);
+            if let (Reach::Local(lane), Some(_)) = (&*reach, self.resident_on(&info.spec)) {
+                queue.resident = Some(lane.clone());
+            }
+            self.driver.post(Mail::Open(queue));
             // Release: whoever sees this posts their ops after the queue.
             table.open.store(true, Release);
         }
@@ -289,6 +305,7 @@ impl Drop for Session {
             // Dropping these would stop the parent's server, or wait for threads that are not here.
             std::mem::forget((
                 self.driver.clone(),
+                self.gpus.clone(),
                 self.embedded.get_mut().ok().and_then(Option::take),
             ));
         } else if std::thread::panicking() {

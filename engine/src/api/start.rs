@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 
+use rowire_transport::device::Gpus;
+
 use super::Store;
 use super::session::{Identity, Reach, Session};
 use crate::cluster::dialer::Dialer;
@@ -88,7 +90,17 @@ fn join(
     };
     let reach =
         Reach::Remote(Dialer::new(welcome.servers, &line, seat, config), Default::default());
-    let store = Store { session: Session::new(identity, driver, catalog, reach, None, embedded) };
+    let store = Store {
+        session: Session::new(
+            identity,
+            driver,
+            catalog,
+            reach,
+            None,
+            embedded,
+            Gpus::new(config.deterministic),
+        ),
+    };
     // A forced transport that cannot be had is an error now, not at some later call.
     if config.transport != Transport::Auto {
         store.links().inspect_err(|error| store.abort(&error.to_string()))?;

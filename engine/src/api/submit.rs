@@ -58,6 +58,10 @@ impl Session {
             }
             call.compile(loan, &mut ops)?;
         }
+        for op in &mut ops {
+            let home = self.resident_on(&op.table.info.spec);
+            op.stage(&self.gpus, home, loan).map_err(|error| error.within(op.describe()))?;
+        }
         if ops.iter().map(|op| op.bytes() * op.outputs.len()).sum::<usize>() > CACHED_OUTPUT {
             ops.iter_mut().for_each(|op| op.cache = Cache::Bypass);
         }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 
+use rowire_transport::device::Gpus;
 use rustix::process::{Resource, getrlimit};
 
 use super::board::{self, Posting};
@@ -44,6 +45,8 @@ pub(crate) struct Host {
 struct Lanes {
     threads: Vec<(LaneHandle, JoinHandle<()>)>,
     updaters: Updaters,
+    /// Each lane has streams of its own.
+    gpus: Vec<Arc<Gpus>>,
     /// The first failure of a lane, and the line on which to end the server's wait for orders.
     alarm: Arc<(OnceLock<Error>, OnceLock<Line>)>,
 }
@@ -53,6 +56,7 @@ impl Lanes {
         let mut lanes = Lanes {
             threads: Vec::new(),
             updaters: Updaters::new(config.updaters.clone()),
+            gpus: (0..count).map(|_| Gpus::new(false)).collect(),
             alarm: Arc::default(),
         };
         for _ in 0..count {
@@ -173,8 +177,14 @@ impl Host {
     /// Makes this server's slices side by side, while the lanes go on serving.
     fn create(&self, id: u32, table: &Arc<TableInfo>, brought: Option<&Brought<'_>>) -> Result<()> {
         let make = |slice: usize, lane: u32| {
-            let (weights, file) =
-                build(table, slice, self.may_share(table, slice), brought, &self.lanes.updaters)?;
+            let (weights, file) = build(
+                table,
+                slice,
+                self.may_share(table, slice),
+                brought,
+                &self.lanes.updaters,
+                &self.lanes.gpus[lane as usize],
+            )?;
             lock(&self.rooms.files)
                 .extend(file.map(|file| ((table.id, slice as u32), Arc::new(file))));
             self.lanes.run(lane, |lane| lane.install(weights))

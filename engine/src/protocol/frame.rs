@@ -51,7 +51,7 @@ kinds! {
     Who,
     /// The answer to a `Pull`. Answers come in the order of the requests.
     Values,
-    /// The answer to a `Pull` of a table that is not there.
+    /// The answer to a `Pull` that failed, after a `Failed` that says why.
     Refused,
     /// The answer to a [`CONFIRM`]: that frame and all before it have been handled.
     Confirmed,

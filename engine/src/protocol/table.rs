@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rowire_kernels::{DType, Fill, Optimizer};
+use rowire_kernels::{Context, DType, Fill, Optimizer};
 use serde::{Deserialize, Serialize};
 
 use super::WHOLE_ROW_BYTES;
@@ -55,6 +55,8 @@ pub(crate) struct TableSpec {
     pub key: Key,
     pub dtype: DType,
     pub shape: Vec<usize>,
+    /// Where its servers keep it.
+    pub context: Context,
     pub source: Source,
     pub rule: Rule,
     /// The rule was asked for, so a store-wide optimizer or updater does not replace it.
@@ -118,6 +120,7 @@ impl TableSpec {
                 ("key", spec.key.to_string()),
                 ("shape", Shape(&spec.shape).to_string()),
                 ("dtype", spec.dtype.to_string()),
+                ("device", spec.context.to_string()),
                 ("initial values", format!("{:?}", spec.source)),
                 ("update rule", format!("{:?}", spec.rule)),
                 ("reduction", if spec.mean { "mean" } else { "sum" }.to_owned()),
@@ -188,6 +191,10 @@ impl TableInfo {
     pub fn slice_len(&self, slice: usize) -> usize {
         self.placement.positions(slice).len() * self.spec.width()
     }
+}
+
+pub(crate) fn deleted() -> crate::Error {
+    crate::Error::new(crate::ErrorKind::UnknownKey, "the table was deleted")
 }
 
 /// Prints a shape as NumPy does.

@@ -1,15 +1,21 @@
 //! Making a new slice, with its first values.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rowire_kernels::{Fill, Pick, cpu};
+use rowire_kernels::{Buffer, Context, Fill, Pick, cpu};
 use rowire_transport::Published;
+use rowire_transport::device::{Gpus, Resident, Values};
 
+use super::arrays::Arrays;
 use super::updater::Updaters;
-use super::weights::Weights;
+use super::weights::{Storage, Weights};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Source, TableInfo};
+
+/// Values for a GPU are made on the host, about this many bytes at a time.
+const BLOCK: usize = 8 << 20;
 
 /// A server's own rows of a table.
 pub(crate) struct Brought<'a> {
@@ -26,41 +32,80 @@ pub(crate) fn build(
     share: bool,
     brought: Option<&Brought<'_>>,
     updaters: &Updaters,
+    gpus: &Arc<Gpus>,
 ) -> Result<(Weights, Option<OwnedFd>)> {
-    let TableInfo { spec, placement, .. } = &**table;
-    let (dtype, width, len) =
-        (spec.dtype, spec.width(), table.slice_len(slice) * spec.dtype.size());
-    let (mut values, file) = match share.then(|| Published::shared(len)) {
-        Some(Ok((values, file))) => (values, Some(file)),
-        _ => (
-            Published::private(len)
-                .map_err(|error| Error::io(format!("allocate {len} bytes"), error))?,
-            None,
-        ),
-    };
-    let positions = placement.positions(slice);
-    match (spec.source, brought) {
-        (Source::Value, _) => {}
-        (Source::Fill(Fill::Constant(value)), _) if value.to_bits() == 0 => {}
-        (Source::Fill(fill), _) if placement.is_natural() => {
-            values.update(0..len, |values| {
-                cpu::fill(dtype, values, (positions.start * width) as u64, &fill)
-            });
+    let (dtype, rows, width) =
+        (table.spec.dtype, table.placement.positions(slice).len(), table.spec.width());
+    let len = rows * width * dtype.size();
+    let is_zeros = match table.spec.source {
+        _ if len == 0 => true,
+        Source::Fill(fill) => matches!(fill, Fill::Constant(value) if value.to_bits() == 0),
+        Source::Shards if brought.is_none() => {
+            bail!(Invalid, "this server brought no rows of {}", table.spec.key)
         }
-        (Source::Fill(fill), _) => values.update(0..len, |values| {
-            for (index, row) in (0..).zip(values.chunks_exact_mut((width * dtype.size()).max(1))) {
-                cpu::fill(dtype, row, placement.row(slice, index) * width as u64, &fill);
+        Source::Shards => false,
+        Source::Value => true,
+    };
+    let (storage, file) = if let Context::Cuda(ordinal) = table.spec.context {
+        let (mut resident, mut block) = (
+            Resident::new(gpus, ordinal, dtype, rows, width).map_err(Error::gpu)?,
+            Buffer::default(),
+        );
+        let step = (BLOCK / (width * dtype.size()).max(1)).max(1);
+        for start in (0..rows).step_by(step).filter(|_| !is_zeros) {
+            let part = start..rows.min(start + step);
+            let at = Pick::span(part.start * width..part.end * width);
+            make_rows(table, slice, part, brought, block.resize(at.len() * dtype.size()));
+            resident.write(at, Values::Host(dtype, &block)).map_err(Error::gpu)?;
+        }
+        (Storage::Gpu(resident), None)
+    } else {
+        let (mut values, file) = match share.then(|| Published::shared(len)) {
+            Some(Ok((values, file))) => (values, Some(file)),
+            _ => (
+                Published::private(len)
+                    .map_err(|error| Error::io(format!("allocate {len} bytes"), error))?,
+                None,
+            ),
+        };
+        if !is_zeros {
+            values.update(0..len, |values| make_rows(table, slice, 0..rows, brought, values));
+        }
+        (Storage::Host(Arrays::new(values, dtype, width)), file)
+    };
+    Ok((Weights::new(table.clone(), slice, storage, updaters)?, file))
+}
+
+/// Writes the first values of some `rows` of a slice to `values`.
+fn make_rows(
+    table: &TableInfo,
+    slice: usize,
+    rows: Range<usize>,
+    brought: Option<&Brought<'_>>,
+    values: &mut [u8],
+) {
+    let (TableInfo { spec, placement, .. }, width) = (table, table.spec.width());
+    let first_of = |index: usize| placement.row(slice, index as u64) * width as u64;
+    match (spec.source, brought) {
+        (Source::Fill(fill), _) if placement.is_natural() => {
+            cpu::fill(spec.dtype, values, first_of(rows.start), &fill)
+        }
+        (Source::Fill(fill), _) => {
+            for (index, row) in rows.zip(values.chunks_exact_mut(width * spec.dtype.size())) {
+                cpu::fill(spec.dtype, row, first_of(index), &fill);
             }
-        }),
+        }
         (Source::Shards, Some(brought)) => {
             let homes = placement.homes();
             let first = homes.partition_point(|home| home.server < homes[slice].server);
-            let before = positions.start - placement.positions(first).start;
-            let rows = Pick::rows(&brought.order[before..][..positions.len()], width);
-            values.update(0..len, |values| cpu::gather(dtype, values, brought.values, rows));
+            let before = placement.positions(slice).start - placement.positions(first).start;
+            cpu::gather(
+                spec.dtype,
+                values,
+                brought.values,
+                Pick::rows(&brought.order[before..][rows], width),
+            );
         }
-        (Source::Shards, None) if len == 0 => {}
-        (Source::Shards, None) => bail!(Invalid, "this server brought no rows of {}", spec.key),
+        (Source::Value | Source::Shards, _) => {}
     }
-    Ok((Weights::new(table.clone(), slice, values, updaters)?, file))
 }

@@ -7,6 +7,7 @@ use std::io;
 
 use rowire_kernels::{DType, Pick, cpu};
 use rowire_transport::Reader;
+use rowire_transport::device::Values;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -14,11 +15,11 @@ use super::round::{Part, Round, Workshop};
 use super::slice::{News, Slice};
 use super::updater::Updaters;
 use super::weights::Weights;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::protocol::channel::Channel;
 use crate::protocol::control::Seat;
 use crate::protocol::frame::{CONFIRM, Header, Kind, LARGEST_PAYLOAD};
-use crate::protocol::table::{Rule, TableId};
+use crate::protocol::table::{Rule, TableId, deleted};
 use crate::protocol::violation;
 
 /// A worker reads while it sends, so only a broken one lets this many notes pile up.
@@ -38,6 +39,14 @@ struct Client {
 }
 
 impl Client {
+    /// Answers the waiting pull with an error. Returns a count that shows progress.
+    fn refuse(&mut self, table: TableId, why: Error) -> usize {
+        self.tell(table, &News::Failed(why));
+        self.notes.push_back((Header::new(Kind::Refused, table), Vec::new()));
+        self.pull = None;
+        size_of::<Header>()
+    }
+
     fn tell(&mut self, table: TableId, news: &News) {
         let note = match news {
             News::Applied { round, reached } => {
@@ -93,7 +102,29 @@ impl Lane {
     }
 
     pub fn reader(&self, table: TableId) -> Option<Reader> {
-        Some(self.slices.get(&table)?.weights.reader())
+        self.weights(table)?.reader()
+    }
+
+    pub fn weights(&self, table: TableId) -> Option<&Weights> {
+        Some(&self.slices.get(&table)?.weights)
+    }
+
+    /// Takes a whole write, or a whole round, that did not come in frames.
+    pub fn change(
+        &mut self,
+        table: TableId,
+        at: Pick<'_>,
+        values: Values<'_>,
+        writes: bool,
+    ) -> Result<(), Error> {
+        let Some(Slice { weights, .. }) = self.slices.get_mut(&table) else {
+            return Err(deleted());
+        };
+        if writes {
+            return weights.write(at, values, &mut self.shop.scratch);
+        }
+        let step = weights.begin_round();
+        weights.apply(step, at, values, &mut self.shop.scratch)
     }
 
     /// Returns the number by which the client is known.
@@ -152,9 +183,7 @@ impl Lane {
         }
         let Some(pull) = client.pull else { return Ok(sent) };
         let Some(Slice { weights, .. }) = self.slices.get(&pull.table) else {
-            client.notes.push_back((Header::new(Kind::Refused, pull.table), Vec::new()));
-            client.pull = None;
-            return Ok(sent + 1);
+            return Ok(sent + client.refuse(pull.table, deleted()));
         };
         let (at, dtype) = (pull.pick(&client.ids, weights.rows, weights.width)?, weights.dtype());
         let (header, len) = (Header::new(Kind::Values, pull.table), at.len() * dtype.size());
@@ -164,12 +193,17 @@ impl Lane {
         if !channel.can_send(len)? {
             return Ok(sent);
         }
-        match at.row_ids() {
-            None => {
-                channel.send(header, &weights.bytes()[at.extent().start * dtype.size()..][..len])?
+        match (weights.bytes(), at.row_ids()) {
+            (Some(values), None) => {
+                channel.send(header, &values[at.extent().start * dtype.size()..][..len])?
             }
-            Some(_) => channel
-                .send_with(header, len, |packed| cpu::gather(dtype, packed, weights.bytes(), at))?,
+            (Some(values), Some(_)) => {
+                channel.send_with(header, len, |packed| cpu::gather(dtype, packed, values, at))?
+            }
+            (None, _) => match weights.read(at, self.shop.scratch.stored.resize(len)) {
+                Ok(()) => channel.send(header, &self.shop.scratch.stored)?,
+                Err(error) => return Ok(sent + client.refuse(pull.table, error)),
+            },
         }
         client.pull = None;
         Ok(sent + len + 1)
@@ -201,10 +235,7 @@ impl Lane {
             match header.kind() {
                 Kind::Flush => {}
                 Kind::Pull => client.pull = Some(header),
-                _ => client.tell(
-                    table,
-                    &News::Failed(Error::new(ErrorKind::UnknownKey, "the table was deleted")),
-                ),
+                _ => client.tell(table, &News::Failed(deleted())),
             }
             return Ok(());
         };
@@ -217,7 +248,11 @@ impl Lane {
                 let dtype = slice.weights.dtype();
                 let (at, packed) =
                     read_values(&header, payload, dtype, &slice.weights, &mut client.ids)?;
-                slice.weights.write(at, packed, &mut shop.scratch);
+                if let Err(error) =
+                    slice.weights.write(at, Values::Host(dtype, packed), &mut shop.scratch)
+                {
+                    client.tell(table, &News::Failed(error));
+                }
             }
             (Kind::Push, seat) => {
                 let (mut ids, dtype) =

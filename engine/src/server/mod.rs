@@ -3,10 +3,11 @@
 //! A push goes from [`lane`] through [`slice`](mod@slice) and [`round`] to [`weights`].
 
 mod accumulator;
+mod arrays;
 pub(crate) mod build;
 pub(crate) mod lane;
 mod round;
 mod slice;
 pub(crate) mod thread;
 pub(crate) mod updater;
-mod weights;
+pub(crate) mod weights;

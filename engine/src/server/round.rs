@@ -3,10 +3,12 @@
 use std::io;
 
 use rowire_kernels::{Buffer, DType, Pick};
+use rowire_transport::device::Values;
 use smallvec::SmallVec;
 
 use super::accumulator::{Accumulator, Layout, Pool};
-use super::weights::{Scratch, Weights};
+use super::arrays::Scratch;
+use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::frame::{HELD, Header, LAST, STREAMED, SUMMED};
 use crate::protocol::violation;
@@ -135,7 +137,7 @@ impl Round {
             Some(layout) => self.sum.add(layout, part.at, given, part.packed, &mut shop.pool),
             None => {
                 let step = *self.step.get_or_insert_with(|| weights.begin_round());
-                weights.apply(step, part.at, given, part.packed, &mut shop.scratch)
+                weights.apply(step, part.at, Values::Host(given, part.packed), &mut shop.scratch)
             }
         };
         self.note(result);
@@ -172,10 +174,11 @@ impl Round {
         let (dtype, touched) = (weights.dtype().summed(), &mut self.touched);
         let mut result = self.sum.drain(layout, frontier, &mut shop.pool, |at, sums| {
             *touched = true;
-            weights.apply(step, at, dtype, sums, &mut shop.scratch)
+            weights.apply(step, at, Values::Host(dtype, sums), &mut shop.scratch)
         });
         if frontier == usize::MAX && shop.local && !self.touched {
-            result = weights.apply(step, Pick::span(0..0), dtype, &[], &mut shop.scratch);
+            result =
+                weights.apply(step, Pick::span(0..0), Values::Host(dtype, &[]), &mut shop.scratch);
         }
         self.note(result);
         if frontier == usize::MAX { frontier } else { self.sum.applied() }

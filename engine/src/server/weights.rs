@@ -1,37 +1,27 @@
-//! A slice's values, its optimizer state, and the rule that changes them.
+//! A slice's rule, and its arrays on the host or on a GPU.
 
 use std::sync::Arc;
 
-use rowire_kernels::{Buffer, DType, Optimizer, Pick, Tensor, TensorMut, cpu};
-use rowire_transport::{Memory, Published, Reader};
+use rowire_kernels::{DType, Optimizer, Pick, Tensor, TensorMut, cpu};
+use rowire_transport::Reader;
+use rowire_transport::device::{Change, Inflow, Resident, Values};
 
+use super::arrays::{Arrays, Scratch};
 use super::updater::{Rows, Updater, Updaters};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Rule, TableInfo};
 
-/// Working space that a lane's slices share.
-#[derive(Default)]
-pub(super) struct Scratch {
-    sums: Buffer,
-    pushed: Buffer,
-    stored: Buffer,
-    ids: Vec<u64>,
+pub(super) enum Storage {
+    Host(Arrays),
+    Gpu(Resident),
 }
 
 enum Method {
     Assign,
     Add,
-    Optimizer(State),
+    /// With the rounds since this kind of optimizer took over.
+    Optimizer(Optimizer, u64),
     Updater(Updater),
-}
-
-struct State {
-    optimizer: Optimizer,
-    /// The rounds since this kind of optimizer took over.
-    steps: u64,
-    /// The weights of a 16-bit table, as `float32`.
-    master: Option<Memory>,
-    moments: [Option<Memory>; 2],
 }
 
 pub(crate) struct Weights {
@@ -39,21 +29,21 @@ pub(crate) struct Weights {
     slice: usize,
     pub rows: usize,
     pub width: usize,
-    values: Published,
+    storage: Storage,
     method: Method,
 }
 
 impl Weights {
-    /// `values` holds the `slice`th slice of `table`.
-    pub fn new(
+    /// `storage` holds the `slice`th slice of `table`.
+    pub(super) fn new(
         table: Arc<TableInfo>,
         slice: usize,
-        values: Published,
+        storage: Storage,
         updaters: &Updaters,
     ) -> Result<Weights> {
         let (rows, width) = (table.placement.positions(slice).len(), table.spec.width());
         let mut weights =
-            Weights { table: table.clone(), slice, rows, width, values, method: Method::Assign };
+            Weights { table: table.clone(), slice, rows, width, storage, method: Method::Assign };
         weights.set_rule(&table.spec.rule, updaters)?;
         Ok(weights)
     }
@@ -66,12 +56,15 @@ impl Weights {
         self.rows * self.width
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        self.values.bytes()
+    /// The values, if they are on the host.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        let Storage::Host(arrays) = &self.storage else { return None };
+        Some(arrays.values.bytes())
     }
 
-    pub fn reader(&self) -> Reader {
-        self.values.reader()
+    pub fn reader(&self) -> Option<Reader> {
+        let Storage::Host(arrays) = &self.storage else { return None };
+        Some(arrays.values.reader())
     }
 
     pub fn has_updater(&self) -> bool {
@@ -80,7 +73,7 @@ impl Weights {
 
     pub fn needs_whole_rows(&self) -> bool {
         self.has_updater()
-            || matches!(&self.method, Method::Optimizer(state) if state.optimizer.is_rowwise())
+            || matches!(&self.method, Method::Optimizer(optimizer, _) if optimizer.is_rowwise())
     }
 
     /// Changes the rule, or on an error leaves everything as it was.
@@ -90,166 +83,140 @@ impl Weights {
             Rule::Add => Method::Add,
             Rule::Named(name) => Method::Updater(updaters.get(name)?),
             Rule::Optimizer(optimizer) => {
-                rule.check(self.dtype())?;
-                return self
-                    .set_optimizer(*optimizer)
-                    .map_err(|e| Error::io("allocate optimizer state", e));
+                return rule.check(self.dtype()).and_then(|()| self.set_optimizer(*optimizer));
             }
         };
+        match &mut self.storage {
+            Storage::Host(arrays) => arrays.free_state(),
+            Storage::Gpu(resident) => resident.free_state(),
+        }
         Ok(())
     }
 
-    fn set_optimizer(&mut self, optimizer: Optimizer) -> std::io::Result<()> {
-        let (dtype, len) = (self.dtype(), self.len());
-        let allocate =
-            |len: usize| (len > 0).then(|| Memory::new(len * dtype.summed().size())).transpose();
-        let [first, second] = optimizer.state_lens(self.rows, self.width);
-        if let Method::Optimizer(state) = &mut self.method
-            && state.optimizer.shares_state_with(&optimizer)
-        {
-            if state.moments[0].is_none() {
-                state.moments[0] = allocate(first)?;
-            }
-            state.optimizer = optimizer;
-            return Ok(());
-        }
-        let moments = [allocate(first)?, allocate(second)?];
-        let master = match &mut self.method {
-            Method::Optimizer(state) => state.master.take(),
-            _ if dtype == dtype.summed() => None,
-            _ => allocate(len)?.map(|mut master| {
-                cpu::sum(dtype, &mut master, &[self.values.bytes()], false);
-                master
-            }),
+    fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
+        let steps = match &self.method {
+            Method::Optimizer(old, steps) if old.shares_state_with(&optimizer) => Some(*steps),
+            _ => None,
         };
-        self.method = Method::Optimizer(State { optimizer, steps: 0, master, moments });
+        let (lens, keep) = (optimizer.state_lens(self.rows, self.width), steps.is_some());
+        match &mut self.storage {
+            Storage::Host(arrays) => arrays
+                .reserve_state(lens, keep)
+                .map_err(|error| Error::io("allocate optimizer state", error))?,
+            Storage::Gpu(resident) => resident.reserve_state(lens, keep).map_err(Error::gpu)?,
+        }
+        self.method = Method::Optimizer(optimizer, steps.unwrap_or(0));
         Ok(())
     }
 
     /// Counts a round, and returns its number for the optimizer.
     pub fn begin_round(&mut self) -> u64 {
-        let Method::Optimizer(state) = &mut self.method else { return 1 };
-        state.steps += 1;
-        state.steps
+        let Method::Optimizer(_, steps) = &mut self.method else { return 1 };
+        *steps += 1;
+        *steps
+    }
+
+    /// Packs the `at` part in host memory.
+    pub fn read(&self, at: Pick<'_>, packed: &mut [u8]) -> Result<()> {
+        match &self.storage {
+            Storage::Host(arrays) => cpu::gather(self.dtype(), packed, arrays.values.bytes(), at),
+            Storage::Gpu(resident) => resident.read(at, packed).map_err(Error::gpu)?,
+        }
+        Ok(())
+    }
+
+    /// Gives the `at` part of a slice on a GPU to a pull, without a visit to the host.
+    pub fn read_into(&self, at: Pick<'_>, inflow: &mut Inflow) -> Result<()> {
+        let Storage::Gpu(resident) = &self.storage else { bail!(Server, "{NOT_ON_A_GPU}") };
+        resident.read_into(at, inflow).map_err(Error::gpu)
     }
 
     /// Replaces the values at `at`.
-    pub(super) fn write(&mut self, at: Pick<'_>, packed: &[u8], scratch: &mut Scratch) {
-        let dtype = self.dtype();
-        update(&mut self.values, dtype, at, |values| cpu::scatter(dtype, values, at, packed));
-        if let Method::Optimizer(State { master: Some(master), .. }) = &mut self.method {
-            let wide = scratch.sums.resize(at.len() * dtype.summed().size());
-            cpu::sum(dtype, wide, &[packed], false);
-            cpu::scatter(dtype.summed(), master, at, wide);
+    pub(super) fn write(
+        &mut self,
+        at: Pick<'_>,
+        values: Values<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        match (&mut self.storage, values) {
+            (Storage::Host(arrays), Values::Host(_, packed)) => arrays.write(at, packed, scratch),
+            (Storage::Host(_), Values::Device(_)) => bail!(Server, "{NOT_ON_A_GPU}"),
+            (Storage::Gpu(resident), values) => resident.write(at, values).map_err(Error::gpu)?,
         }
+        Ok(())
     }
 
-    /// Applies the rule to `at`, given the round's sum there as `packed` values of dtype `given`.
+    /// Applies the rule to `at`, given the round's `sums` there.
     pub(super) fn apply(
         &mut self,
         step: u64,
         at: Pick<'_>,
-        given: DType,
-        packed: &[u8],
+        sums: Values<'_>,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let (dtype, divisor) = (self.dtype(), self.table.divisor);
-        if matches!(self.method, Method::Assign) && given == dtype && divisor == 1 {
-            self.write(at, packed, scratch);
-            return Ok(());
+        let divisor = self.table.divisor;
+        if matches!(self.method, Method::Assign) && sums.dtype() == self.dtype() && divisor == 1 {
+            return self.write(at, sums, scratch);
         }
         if self.needs_whole_rows() && !self.is_whole_rows(at) {
-            bail!(
-                Server,
-                "the rule changed to one that needs whole rows while a row was arriving in pieces"
-            );
+            bail!(Server, "the rule changed to one that needs whole rows in the middle of a row");
         }
-        let mut sums = packed;
-        if given != dtype.summed() || divisor > 1 {
-            let wide = scratch.sums.resize(at.len() * dtype.summed().size());
-            cpu::sum(given, wide, &[packed], false);
-            if divisor > 1 {
-                cpu::divide(dtype, wide, divisor);
-            }
-            sums = wide;
-        }
-        let (all, width) = (Pick::span(0..at.len()), self.width);
-        match &mut self.method {
-            Method::Assign => update(&mut self.values, dtype, at, |values| {
-                cpu::narrow(dtype, values, at, sums, all)
-            }),
-            Method::Add => {
-                update(&mut self.values, dtype, at, |values| cpu::add(dtype, values, at, sums))
-            }
-            Method::Optimizer(State { optimizer, master, moments, .. }) => {
-                let state =
-                    moments.each_mut().map(|moment| moment.as_deref_mut().unwrap_or_default());
-                let step = |values: &mut [u8]| {
-                    let [first, second] = state;
-                    let weights = cpu::Weights { values, state: [first, second], width };
-                    cpu::step(dtype.summed(), optimizer, step, weights, at, sums);
-                };
-                match master {
-                    None => update(&mut self.values, dtype, at, step),
-                    Some(master) => {
-                        step(master);
-                        update(&mut self.values, dtype, at, |values| {
-                            cpu::narrow(dtype, values, at, master, at)
-                        });
-                    }
-                }
-            }
+        let (mut call, mut called);
+        called = Ok(());
+        let change = match &self.method {
+            Method::Assign => Change::Assign,
+            Method::Add => Change::Add,
+            Method::Optimizer(optimizer, _) => Change::Step(optimizer, step),
             Method::Updater(updater) => {
-                let updater = updater.clone();
-                let Scratch { pushed, stored, ids, .. } = scratch;
-                cpu::narrow(dtype, pushed.resize(at.len() * dtype.size()), all, sums, all);
-                return self.call(&updater, at, pushed, stored, ids);
+                call = |pushed: Tensor<'_>, stored: TensorMut<'_>| {
+                    called = call_updater(updater, &self.table, self.slice, at, pushed, stored);
+                    called.is_ok()
+                };
+                Change::Call(&mut call)
+            }
+        };
+        match (&mut self.storage, sums) {
+            (Storage::Host(arrays), Values::Host(given, packed)) => {
+                arrays.apply(change, at, (given, packed), divisor, scratch)
+            }
+            (Storage::Host(_), Values::Device(_)) => bail!(Server, "{NOT_ON_A_GPU}"),
+            (Storage::Gpu(resident), sums) => {
+                resident.apply(change, at, sums, divisor).map_err(Error::gpu)?
             }
         }
-        Ok(())
+        called
     }
 
     fn is_whole_rows(&self, at: Pick<'_>) -> bool {
         let extent = at.extent();
         at.is_empty()
-            || (extent.start.is_multiple_of(self.width) && extent.end.is_multiple_of(self.width))
-    }
-
-    /// The updater works on a copy, so its failure changes nothing, and readers never wait for it.
-    fn call(
-        &mut self,
-        updater: &Updater,
-        at: Pick<'_>,
-        pushed: &[u8],
-        stored: &mut Buffer,
-        ids: &mut Vec<u64>,
-    ) -> Result<()> {
-        let (dtype, TableInfo { spec, placement, .. }) = (self.dtype(), &*self.table);
-        let (extent, width) = (at.extent(), self.width.max(1));
-        ids.clear();
-        match at.row_ids() {
-            Some(rows) => ids.extend(rows),
-            None => ids.extend((extent.start / width) as u64..(extent.end / width) as u64),
-        }
-        ids.iter_mut().for_each(|id| *id = placement.row(self.slice, *id));
-        let shape = match ids.len() == spec.rows() {
-            true => spec.shape.clone(),
-            false => [&[ids.len()], spec.row_shape()].concat(),
-        };
-        cpu::gather(dtype, stored.resize(pushed.len()), self.values.bytes(), at);
-        let pushed = Tensor::from_bytes(pushed, dtype).with_shape(&shape);
-        if let Some((pushed, stored)) =
-            pushed.zip(TensorMut::from_bytes(stored, dtype).with_shape(&shape))
-        {
-            updater.call(Rows { key: &spec.key, ids, pushed, stored })?;
-        }
-        update(&mut self.values, dtype, at, |values| cpu::scatter(dtype, values, at, stored));
-        Ok(())
+            || [extent.start, extent.end].iter().all(|bound| bound.is_multiple_of(self.width))
     }
 }
 
-/// Lets `change` change the `at` part of `values`, where readers will notice.
-fn update(values: &mut Published, dtype: DType, at: Pick<'_>, change: impl FnOnce(&mut [u8])) {
-    let hull = at.hull();
-    values.update(hull.start * dtype.size()..hull.end * dtype.size(), change);
+const NOT_ON_A_GPU: &str = "the table is not on a GPU";
+
+/// Gives flat views of whole rows their shape and their ids, and calls `updater`.
+fn call_updater(
+    updater: &Updater,
+    table: &TableInfo,
+    slice: usize,
+    at: Pick<'_>,
+    pushed: Tensor<'_>,
+    stored: TensorMut<'_>,
+) -> Result<()> {
+    let (spec, extent, width) = (&table.spec, at.extent(), table.spec.width().max(1));
+    let spanned = (extent.start / width) as u64..(extent.end / width) as u64;
+    let mut ids = at.row_ids().map_or_else(|| spanned.collect(), <[u64]>::to_vec);
+    ids.iter_mut().for_each(|id| *id = table.placement.row(slice, *id));
+    let shape = if ids.len() == spec.rows() {
+        spec.shape.clone()
+    } else {
+        [&[ids.len()], spec.row_shape()].concat()
+    };
+    let (Some(pushed), Some(stored)) = (pushed.with_shape(&shape), stored.with_shape(&shape))
+    else {
+        bail!(Server, "an updater needs whole rows");
+    };
+    updater.call(Rows { key: &spec.key, ids: &ids, pushed, stored })
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use rowire_kernels::{DType, Fill, Tensor};
+use rowire_transport::device::Gpus;
 
 use super::link::{self, Awake, Pipe};
 use super::program::{Call, Job, Partition, Place, Step};
@@ -214,8 +215,15 @@ impl<'a> Cluster<'a> {
                         .enumerate()
                         .filter(|(_, home)| home.server as usize == server)
                     {
-                        let (weights, _) =
-                            build(&table, slice, false, None, &Updaters::default()).unwrap();
+                        let (weights, _) = build(
+                            &table,
+                            slice,
+                            false,
+                            None,
+                            &Updaters::default(),
+                            &Gpus::new(false),
+                        )
+                        .unwrap();
                         let lane = self.lane_at(home);
                         self.lanes[lane].install(weights);
                     }
@@ -359,6 +367,7 @@ fn init(job: &Job, index: usize) -> Purpose {
         key: (index as i64).into(),
         dtype: DType::I64,
         shape: vec![table.rows, table.width],
+        context: crate::Context::Cpu,
         source: Source::Fill(Fill::Constant(0.0)),
         rule: if table.adds { Rule::Add } else { Rule::Assign },
         own_rule: true,

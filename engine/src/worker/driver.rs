@@ -30,6 +30,8 @@ use crate::protocol::table::TableId;
 const GRACE: Duration = Duration::from_secs(1);
 /// How long a broken link waits for the coordinator to name the first cause.
 const VERDICT: Duration = Duration::from_millis(300);
+/// How often a sleeping wait looks at a GPU.
+const GPU_POLL: Duration = Duration::from_micros(50);
 /// The memory of idle plans that is kept for reuse.
 const SPARE_PLANS: usize = 64 << 20;
 
@@ -434,6 +436,7 @@ impl Driver {
     }
 
     fn sleep(&self, scheduler: &mut Scheduler, timeout: Option<Duration>) {
+        let timeout = if scheduler.take_polling() { Some(GPU_POLL) } else { timeout };
         self.asleep.store(true, SeqCst);
         let sleeps: Option<SmallVec<[_; 64]>> =
             scheduler.arm().chain([Some(self.doorbell.sleep())]).collect();

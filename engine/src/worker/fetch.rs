@@ -2,9 +2,9 @@
 
 use std::io;
 
-use rowire_kernels::{Pick, cpu};
+use rowire_kernels::cpu::{self, Cache};
+use rowire_kernels::{DType, Pick};
 use rowire_transport::Reader;
-use smallvec::SmallVec;
 
 use super::op::{Chunk, Op};
 use super::route::{Question, Route};
@@ -18,40 +18,30 @@ const ATTEMPTS: usize = 3;
 const RECEIVE_IN_PLACE: usize = 32 << 10;
 
 impl Op {
-    /// Copies a chunk straight from the slice, and says whether every row came whole.
-    pub(super) fn read(&mut self, chunk: &Chunk, slice: &Reader) -> bool {
-        let (spec, cache) = (&self.table.info.spec, self.cache);
-        let (from, to) = self.plan.locate(&self.table.info, chunk);
-        let mut copy = |from: Pick<'_>, to: Pick<'_>| {
-            slice.read(|values| {
-                for output in &mut self.outputs {
-                    cpu::copy(spec.dtype, output.bytes(), to, values, from, cache);
-                }
-            })
-        };
-        let changes = copy(from, to);
-        if changes.is_empty() {
-            return true;
+    /// Copies a chunk straight from the slice, and says whether every row came whole. `None` means
+    /// that the way to the GPUs is full.
+    pub(super) fn read(&mut self, chunk: &Chunk, slice: &Reader) -> Option<bool> {
+        let (info, dtype) = (&*self.table.info, self.table.info.spec.dtype);
+        let among_legs = self.plan.among_legs(chunk, info.spec.width(), dtype.size());
+        let (from, to) = self.plan.locate(info, chunk);
+        if let Some(staging) = self.staging.as_mut().filter(|staging| staging.inflow.is_some()) {
+            return staging.put(among_legs, |slot| {
+                read_whole_rows(
+                    slice,
+                    dtype,
+                    Pick::span(0..from.len()),
+                    from,
+                    |to, values, from| {
+                        cpu::copy(dtype, slot, to, values, from, Cache::Keep);
+                    },
+                )
+            });
         }
-        // Only the runs that an update touched are read again, each by itself.
-        let mut torn: SmallVec<[usize; 256]> = SmallVec::new();
-        torn.extend(
-            (0..from.count()).filter(|&run| changes.touch(&bytes(spec.dtype, from.run(run)))),
-        );
-        torn.into_iter().all(|run| {
-            let to = match (from.row_ids(), to.row_ids()) {
-                (None, _) => to,
-                (Some(_), Some(_)) => Pick::span(to.run(run)),
-                (Some(_), None) => {
-                    let start = to.extent().start + run * from.extent().len();
-                    Pick::span(start..start + from.extent().len())
-                }
-            };
-            let from = from.run(run);
-            (1..ATTEMPTS).any(|_| {
-                !copy(Pick::span(from.clone()), to).touch(&bytes(spec.dtype, from.clone()))
-            })
-        })
+        Some(read_whole_rows(slice, dtype, to, from, |to, values, from| {
+            for output in &mut self.outputs {
+                cpu::copy(dtype, output.bytes(), to, values, from, self.cache);
+            }
+        }))
     }
 
     /// Asks the lane for a chunk, if the window and the credit allow it.
@@ -79,6 +69,17 @@ impl Op {
 
     /// Takes the answer to [`Op::ask`] from the channel, and says whether all of it had come.
     pub(super) fn receive(&mut self, chunk: &Chunk, channel: &mut Channel) -> io::Result<bool> {
+        if let Some(staging) = self.staging.as_mut().filter(|staging| staging.inflow.is_some()) {
+            let spec = &self.table.info.spec;
+            let Some(values) = channel.payload()? else { return Ok(false) };
+            let fill = |slot: &mut [u8]| {
+                slot.copy_from_slice(values);
+                true
+            };
+            return Ok(staging
+                .put(self.plan.among_legs(chunk, spec.width(), spec.dtype.size()), fill)
+                .is_some());
+        }
         let (dtype, (_, to)) =
             (self.table.info.spec.dtype, self.plan.locate(&self.table.info, chunk));
         if let ([only], None) = (&mut self.outputs[..], to.row_ids())
@@ -92,4 +93,32 @@ impl Op {
         }
         Ok(true)
     }
+}
+
+/// Has `copy` copy the `from` part of a slice to `to`, and says whether every row came whole.
+fn read_whole_rows(
+    slice: &Reader,
+    dtype: DType,
+    to: Pick<'_>,
+    from: Pick<'_>,
+    mut copy: impl FnMut(Pick<'_>, &[u8], Pick<'_>),
+) -> bool {
+    let changes = slice.read(|values| copy(to, values, from));
+    if changes.is_empty() {
+        return true;
+    }
+    // Only the runs that an update touched are read again, each by itself.
+    let mut torn = (0..from.count()).filter(|&run| changes.touch(&bytes(dtype, from.run(run))));
+    torn.all(|run| {
+        let to = match (from.row_ids(), to.row_ids()) {
+            (None, _) => to,
+            (Some(_), Some(_)) => Pick::span(to.run(run)),
+            (Some(_), None) => {
+                let start = to.extent().start + run * from.extent().len();
+                Pick::span(start..start + from.extent().len())
+            }
+        };
+        let (from, read) = (Pick::span(from.run(run)), bytes(dtype, from.run(run)));
+        (1..ATTEMPTS).any(|_| !slice.read(|values| copy(to, values, from)).touch(&read))
+    })
 }

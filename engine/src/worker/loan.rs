@@ -6,10 +6,13 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::Arc;
 
-use rowire_kernels::{Buffer, Context, DType, Tensor, TensorMut};
+use rowire_kernels::{Buffer, Context, DType, Pick, Tensor, TensorMut};
+use rowire_transport::device::{Gpus, Inflow, Outflow, Selection};
+use smallvec::SmallVec;
 
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The promise that tensors stay borrowed for as long as the ops made from them exist. Only
 /// `api::submit` makes one: it either waits for those ops, or hands their owner to the driver.
@@ -22,16 +25,9 @@ impl Loan {
 }
 
 /// A copy of a host tensor without gaps, if its own memory will not do for the kernels.
-pub(crate) fn packed_copy(tensor: &Tensor<'_>, filled: bool) -> Result<Option<Buffer>> {
-    if tensor.as_bytes().is_some() {
+fn packed_copy(tensor: &Tensor<'_>, filled: bool) -> Result<Option<Buffer>> {
+    if tensor.as_bytes().is_some() || tensor.context() != Context::Cpu {
         return Ok(None);
-    }
-    if tensor.context() != Context::Cpu {
-        bail!(
-            Invalid,
-            "the tensor is on {}, and this build reaches only host memory",
-            tensor.context()
-        );
     }
     let (mut copy, len) = (Buffer::default(), tensor.len().saturating_mul(tensor.dtype().size()));
     let no_room =
@@ -43,7 +39,21 @@ pub(crate) fn packed_copy(tensor: &Tensor<'_>, filled: bool) -> Result<Option<Bu
     Ok(Some(copy))
 }
 
-/// The bytes of a tensor for which [`packed_copy`] gave `copy`.
+/// A copy of any tensor on the host, if its own memory will not do for the host's kernels.
+pub(crate) fn host_copy(tensor: &Tensor<'_>, gpus: &Arc<Gpus>) -> Result<Option<Buffer>> {
+    if is_on_gpu(tensor) {
+        gpus.download(tensor).map(Some).map_err(Error::gpu)
+    } else {
+        packed_copy(tensor, true)
+    }
+}
+
+/// An empty tensor is anywhere.
+fn is_on_gpu(tensor: &Tensor<'_>) -> bool {
+    tensor.context() != Context::Cpu && !tensor.is_empty()
+}
+
+/// The bytes of a tensor for which [`host_copy`] gave `copy`.
 pub(crate) fn packed<'a>(tensor: &'a Tensor<'_>, copy: &'a Option<Buffer>) -> &'a [u8] {
     copy.as_deref().or(tensor.as_bytes()).unwrap_or_default()
 }
@@ -59,6 +69,10 @@ impl Input {
         // output, no slice of it is held across a write: see `Input::bytes`.
         let view = unsafe { std::mem::transmute::<Tensor<'_>, Tensor<'static>>(tensor.clone()) };
         Ok(Input { copy: packed_copy(tensor, true)?, view })
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        is_on_gpu(&self.view)
     }
 
     /// Use the result for one chunk, and drop it before any output is written.
@@ -78,6 +92,10 @@ impl Output {
         // SAFETY: only the lifetime changes, and the loan outlasts us.
         let view = unsafe { std::mem::transmute::<TensorMut<'_>, TensorMut<'static>>(tensor) };
         Ok(Output { view, copy })
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        is_on_gpu(self.view.as_tensor())
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
@@ -100,6 +118,43 @@ impl Drop for Output {
             self.bytes().iter_mut().for_each(|byte| *byte = (*byte).min(1));
         }
     }
+}
+
+/// Queues the sum of an op's `inputs` on the GPUs. The op must drop the result before them.
+pub(super) fn outflow(
+    gpus: &Arc<Gpus>,
+    inputs: &[Input],
+    selection: Selection<'_>,
+    home: Option<u32>,
+    _: &Loan,
+) -> Result<Outflow> {
+    let views = inputs.iter().map(|input| match input.is_on_gpu() {
+        true => input.view.clone(),
+        false => Tensor::from_bytes(input.bytes(), input.view.dtype()),
+    });
+    let views: SmallVec<[_; 8]> = views.collect();
+    // SAFETY: the loan outlasts the op, and an input's copy is on the heap until the op drops it.
+    unsafe { Outflow::new(gpus, &views, selection, home) }.map_err(Error::gpu)
+}
+
+/// Prepares to fill those of an op's `outputs` that are on GPUs.
+pub(super) fn inflow(
+    gpus: &Arc<Gpus>,
+    dtype: DType,
+    outputs: &[Output],
+    order: Pick<'_>,
+    home: Option<u32>,
+    _: &Loan,
+) -> Result<Inflow> {
+    let views = outputs.iter().filter(|output| output.is_on_gpu()).map(|output| {
+        // SAFETY: only the lifetime changes, and the loan outlasts the op.
+        unsafe {
+            std::mem::transmute::<Tensor<'_>, Tensor<'static>>(output.view.as_tensor().clone())
+        }
+    });
+    // SAFETY: outputs are writable, and the loan outlasts the op.
+    unsafe { Inflow::new(gpus, dtype, &views.collect::<SmallVec<[_; 8]>>(), order, home) }
+        .map_err(Error::gpu)
 }
 
 /// The owner of an async call's buffers, at an address that stays put while ops point into it.

@@ -5,6 +5,7 @@
 pub(crate) mod catalog;
 pub(crate) mod driver;
 mod fetch;
+mod gpu;
 pub(crate) mod inline;
 pub(crate) mod loan;
 mod meeting;

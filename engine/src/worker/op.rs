@@ -8,6 +8,7 @@ use rowire_kernels::cpu::{Cache, Groups};
 use smallvec::SmallVec;
 
 use super::Ticket;
+use super::gpu::Staging;
 use super::loan::{Input, Output};
 use super::queue::TableState;
 use crate::error::Error;
@@ -214,6 +215,8 @@ pub(super) enum Sending {
 }
 
 pub(crate) struct Op {
+    /// First, so that it is dropped first: that waits until no GPU touches the tensors.
+    pub(super) staging: Option<Box<Staging>>,
     pub table: Arc<TableState>,
     pub plan: Box<Plan>,
     pub action: Option<Action>,
@@ -244,6 +247,7 @@ impl Op {
         let (inputs, outputs) = Default::default();
         let (ticket, number, round, unanswered) = Default::default();
         Op {
+            staging: None,
             table,
             plan,
             action,
@@ -270,6 +274,13 @@ impl Op {
         matches!(self.action, Some(Action::Push))
     }
 
+    /// Whether what it sends are sums: of a list, or of repeated ids.
+    pub(super) fn merges(&self) -> bool {
+        let repeats =
+            self.plan.rows == Rows::Sorted && self.plan.groups.ids().len() < self.plan.ids.len();
+        self.inputs.len() > 1 || (repeats && self.pushes())
+    }
+
     pub(super) fn writes(&self) -> bool {
         matches!(self.action, Some(Action::Write))
     }
@@ -281,6 +292,7 @@ impl Op {
     /// Gives it an error to end with, and lets go of its outputs.
     pub(super) fn fail(&mut self, error: Error) {
         self.error = self.error.take().or(Some(error.within(self.describe())));
+        self.staging.iter_mut().for_each(|staging| staging.inflow = None);
         self.outputs.clear();
     }
 

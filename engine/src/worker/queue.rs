@@ -18,6 +18,7 @@ use crate::lock;
 use crate::protocol::OPEN_ROUNDS;
 use crate::protocol::frame::{HEADER, HELD, Header, Kind, STREAMED};
 use crate::protocol::table::{Rule, TableInfo};
+use crate::server::lane::Lane;
 
 /// What a table's handles and its queue share.
 #[derive(Debug)]
@@ -103,12 +104,14 @@ pub(crate) struct Queue {
     pub(super) held: VecDeque<(u64, u64)>,
     /// Rounds are shared with other workers.
     shared: bool,
+    /// The lane of a local store, if it keeps the table on a GPU.
+    pub resident: Option<Arc<Mutex<Lane>>>,
 }
 
 impl Queue {
     pub fn new(table: Arc<TableState>, slices: Vec<Remote>, shared: bool) -> Queue {
         let (ops, held) = Default::default();
-        Queue { table, slices, ops, rounds: 0, held, shared }
+        Queue { table, slices, ops, rounds: 0, held, shared, resident: None }
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -142,8 +145,7 @@ impl Queue {
             if !earlier.sending && !earlier.writing {
                 moved += self.fetch(index, routes)?;
             }
-            let op = &self.ops[index];
-            if self.is_finished(op, earlier) {
+            if self.finishes(index, earlier) {
                 moved += HEADER;
                 if self.ops.remove(index).is_none_or(&mut finished) {
                     continue;
@@ -151,6 +153,7 @@ impl Queue {
                 // If its handle was dropped, the driver leaves its error for the ops after it.
                 break;
             }
+            let op = &self.ops[index];
             earlier.sending |= op.sending != Sending::Done && !op.writes();
             earlier.pulling |= op.pulls();
             earlier.writing |= op.writes();
@@ -175,12 +178,21 @@ impl Queue {
 
     fn start(&mut self, index: usize, earlier: Earlier, routes: &mut [Route]) {
         let op = &mut self.ops[index];
+        match op.has_values() {
+            Ok(true) => {}
+            Ok(false) => return,
+            Err(failure) => return self.abort(index, failure),
+        }
         // Workers hear of a server's failure at different times. If it stopped a push to a shared
         // round, they would be a round apart ever after; so that push raises it, but counts.
         match self.table.take_failure() {
             Some(failure) if self.shared && op.pushes() => op.fail(failure),
             Some(failure) => return self.abort(index, failure),
             None => {}
+        }
+        if self.resident.as_ref().is_some_and(|lane| op.send_on_gpu(&mut lock(lane))) {
+            op.sending = Sending::Done;
+            return;
         }
         op.sending = Sending::Started { held: op.pushes() && (earlier.pulling || earlier.writing) };
         let counted = self.table.counted.load(Relaxed);
@@ -226,6 +238,11 @@ impl Queue {
         if !op.pulls() || op.sending == Sending::Waiting {
             return Ok(0);
         }
+        if let Some(lane) = &self.resident {
+            let fetched = (op.sending == Sending::Done).then(|| op.fetch_on_gpu(&lock(lane)));
+            fetched.and_then(Result::err).into_iter().for_each(|error| self.abort(index, error));
+            return Ok(0);
+        }
         let mut moved = 0;
         for (leg, slice) in self.slices.iter().enumerate() {
             // Two chunks to every one sent, so that reading keeps up and finds them in the cache.
@@ -249,20 +266,34 @@ impl Queue {
                 if chunk.elements.is_empty() || !ready {
                     break;
                 }
-                if slice.reader.as_ref().is_some_and(|reader| op.read(&chunk, reader)) {
-                    moved += chunk.elements.len() * spec.dtype.size();
-                } else if op.ask(&chunk, route).map_err(|error| route.lost(error))? {
-                    moved += HEADER;
-                } else {
-                    break;
-                }
+                moved += match slice
+                    .reader
+                    .as_ref()
+                    .map_or(Some(false), |reader| op.read(&chunk, reader))
+                {
+                    Some(true) => chunk.elements.len() * spec.dtype.size(),
+                    Some(false) if op.ask(&chunk, route).map_err(|error| route.lost(error))? => {
+                        HEADER
+                    }
+                    _ => break,
+                };
                 op.plan.legs[leg].fetched = chunk.elements.end;
             }
         }
         Ok(moved)
     }
 
-    fn is_finished(&self, op: &Op, earlier: Earlier) -> bool {
+    /// Whether an op has ended, on the links and then on the GPUs.
+    fn finishes(&mut self, index: usize, earlier: Earlier) -> bool {
+        if !self.is_exchanged(&self.ops[index], earlier) {
+            return false;
+        }
+        let op = &mut self.ops[index];
+        op.error.is_some()
+            || op.has_filled_outputs().map_err(|error| self.abort(index, error)).unwrap_or(true)
+    }
+
+    fn is_exchanged(&self, op: &Op, earlier: Earlier) -> bool {
         let width = self.table.info.spec.width();
         let fetched = || op.plan.legs.iter().all(|leg| leg.fetched == leg.entries.len() * width);
         // A pull vouches for all earlier pushes, also those to slices that it does not read.

@@ -43,7 +43,10 @@ impl Route {
     }
 
     pub(super) fn lost(&self, error: io::Error) -> Error {
-        Error::lost(&self.server, format_args!("is gone: {error}"))
+        // An error of our own, such as a GPU's, is no fault of the server's.
+        error
+            .downcast()
+            .unwrap_or_else(|error| Error::lost(&self.server, format_args!("is gone: {error}")))
     }
 
     /// Whether the lane owes us anything.

@@ -19,7 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::control::{Notice, Outcome, Purpose, Request};
 use crate::protocol::coordinator::job_ended;
 use crate::protocol::frame::{Header, Kind};
-use crate::protocol::table::TableId;
+use crate::protocol::table::{TableId, deleted};
 use crate::protocol::violation;
 
 /// A step turns from sending to receiving after this much. Ops up to this size count as small.
@@ -56,6 +56,7 @@ pub(crate) struct Finished {
 
 impl Finished {
     fn of(mut op: Op) -> Finished {
+        op.staging = None;
         // Whatever waited for the server also reports what failed there meanwhile.
         let heard = op.error.is_none() && (op.pulls() || !op.pushes());
         let late =
@@ -289,7 +290,9 @@ impl Scheduler {
         let complete = match (asker, &question.chunk) {
             (Some((at, queue)), chunk) => {
                 if header.kind() == Kind::Refused {
-                    queue.abort(at, deleted());
+                    let gone = queue.table.deleted.load(Relaxed);
+                    let why = queue.table.take_failure().filter(|_| !gone).unwrap_or_else(deleted);
+                    queue.abort(at, why);
                 }
                 let op = &mut queue.ops[at];
                 let complete = match chunk {
@@ -329,6 +332,17 @@ impl Scheduler {
         Ok(true)
     }
 
+    /// Whether, since the last call, an op was found waiting for a GPU.
+    pub fn take_polling(&mut self) -> bool {
+        let mut polling = false;
+        for id in &self.active {
+            let ops = self.queues.get_mut(id).into_iter().flat_map(|queue| &mut queue.ops);
+            ops.filter_map(|op| op.staging.as_mut())
+                .for_each(|staging| polling |= std::mem::take(&mut staging.polling));
+        }
+        polling
+    }
+
     /// Arms the links that a wait depends on. An item without a sleep has something already.
     pub fn arm(&mut self) -> impl Iterator<Item = Option<Sleep<'_>>> {
         let needed = self.routes.iter_mut().filter(|route| route.is_needed());
@@ -344,8 +358,4 @@ impl Scheduler {
             .filter(|route| route.is_needed())
             .for_each(|route| route.channel.disarm());
     }
-}
-
-fn deleted() -> Error {
-    Error::new(ErrorKind::UnknownKey, "the table was deleted")
 }

@@ -7,10 +7,11 @@ use rowire_kernels::{DType, Pick, cpu};
 use smallvec::SmallVec;
 
 use super::loan::Input;
-use super::op::{Action, Chunk, Op, Rows};
+use super::op::{Action, Chunk, Op, Plan, Rows};
 use super::route::{Question, Route};
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::{CONFIRM, HEADER, Header, Kind, LAST, SUMMED};
+use crate::protocol::table::TableInfo;
 
 type Tensors<'a> = SmallVec<[&'a [u8]; 8]>;
 
@@ -18,8 +19,7 @@ impl Op {
     /// Sends the next frame of a leg, with `flags`, if there is credit. Returns its bytes, or 0.
     pub(super) fn send(&mut self, slice: usize, flags: u8, route: &mut Route) -> io::Result<usize> {
         let (info, plan, channel) = (&*self.table.info, &*self.plan, &mut route.channel);
-        let repeats = plan.rows == Rows::Sorted && plan.groups.ids().len() < plan.ids.len();
-        let summed = self.inputs.len() > 1 || (repeats && self.pushes());
+        let summed = self.merges();
         let size = if summed { info.spec.dtype.summed() } else { info.spec.dtype }.size();
         let chunk = plan.chunk(&info.spec, slice, plan.legs[slice].sent, channel.chunk(), size);
         let header = self.header(&chunk).flagged(flags, true).flagged(SUMMED, summed);
@@ -31,8 +31,14 @@ impl Op {
         if !channel.can_send(len)? {
             return Ok(0);
         }
+        let staged = self.staging.as_ref().is_some_and(|staging| staging.outflow.is_some());
         match plan.rows {
             _ if chunk.elements.is_empty() => channel.send(header, &rule)?,
+            _ if staged => {
+                if !self.send_staged(header, &chunk, size, channel)? {
+                    return Ok(0);
+                }
+            }
             Rows::Sorted => channel
                 .send_with(header, len, |payload| self.pack_rows(&header, &chunk, payload))?,
             _ => self.send_span(header, &chunk, len, channel)?,
@@ -62,10 +68,7 @@ impl Op {
         let (info, groups) = (&*self.table.info, &self.plan.groups);
         let (dtype, width) = (info.spec.dtype, info.spec.width());
         let Chunk { entries, columns, .. } = chunk.clone();
-        let (ids, values) = payload.split_at_mut(header.ids_len());
-        let first = info.placement.positions(chunk.slice).start as u64;
-        let ids: &mut [u64] = bytemuck::cast_slice_mut(ids);
-        ids.iter_mut().zip(&groups.ids()[entries.clone()]).for_each(|(id, at)| *id = at - first);
+        let values = self.plan.pack_ids(info, header, chunk, payload);
         let tensors: Tensors<'_> = self.inputs.iter().map(Input::bytes).collect();
         if header.has(SUMMED) {
             cpu::merge(dtype, values, &tensors, width, columns, groups, entries);
@@ -77,6 +80,33 @@ impl Op {
                 Pick::columns(groups.places(entries), width, columns),
             );
         }
+    }
+
+    /// Sends a chunk that the GPUs have prepared, and says whether it had reached the host.
+    fn send_staged(
+        &mut self,
+        header: Header,
+        chunk: &Chunk,
+        size: usize,
+        channel: &mut Channel,
+    ) -> io::Result<bool> {
+        let (info, plan, budget) = (&*self.table.info, &*self.plan, channel.chunk());
+        let Some(staging) = self.staging.as_deref_mut() else { return Ok(false) };
+        let next = |chunk: &Chunk| {
+            (!chunk.last)
+                .then(|| plan.chunk(&info.spec, chunk.slice, chunk.elements.end, budget, size))
+        };
+        let remaining = std::iter::successors(Some(chunk.clone()), next)
+            .map(|chunk| plan.among_legs(&chunk, info.spec.width(), size));
+        let Some(values) = staging.peek(chunk.slice, remaining)? else { return Ok(false) };
+        match header.rows {
+            0 => channel.send(header, values)?,
+            _ => channel.send_with(header, header.ids_len() + values.len(), |payload| {
+                plan.pack_ids(info, &header, chunk, payload).copy_from_slice(values);
+            })?,
+        }
+        staging.outflow.iter_mut().for_each(|outflow| outflow.pop(chunk.slice));
+        Ok(true)
     }
 
     fn send_span(
@@ -102,6 +132,25 @@ impl Op {
                 }
             }),
         }
+    }
+}
+
+impl Plan {
+    /// Starts a payload with a chunk's rows within their slice, and returns the rest of it.
+    fn pack_ids<'a>(
+        &self,
+        table: &TableInfo,
+        header: &Header,
+        chunk: &Chunk,
+        payload: &'a mut [u8],
+    ) -> &'a mut [u8] {
+        let (ids, values) = payload.split_at_mut(header.ids_len());
+        let (ids, first): (&mut [u64], _) =
+            (bytemuck::cast_slice_mut(ids), table.placement.positions(chunk.slice).start as u64);
+        ids.iter_mut()
+            .zip(&self.groups.ids()[chunk.entries.clone()])
+            .for_each(|(id, at)| *id = at - first);
+        values
     }
 }
 

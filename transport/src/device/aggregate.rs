@@ -1,0 +1,169 @@
+//! Summing a push's tensors on the GPUs: by NCCL, or by peer copies.
+
+use std::sync::Arc;
+
+use rowire_kernels::cpu::Groups;
+use rowire_kernels::cuda::{Result, Rows, Span};
+use rowire_kernels::{DType, Pick};
+use smallvec::{SmallVec, smallvec};
+
+use super::SPLIT;
+use super::pool::Device;
+use super::work::{Placed, Work, devices_of, share};
+use crate::nccl::Clique;
+
+/// One array, as its parts on one or more GPUs.
+pub(super) type Pieces = SmallVec<[Placed; 2]>;
+
+impl Work {
+    /// The sum of several whole tensors. Unless it may be `split`, it is one piece, on `home`.
+    pub(super) fn sum(
+        &mut self,
+        dtype: DType,
+        terms: &[Placed],
+        home: &Arc<Device>,
+        split: bool,
+    ) -> Result<Pieces> {
+        let devices = devices_of(terms);
+        let root = devices.iter().position(|device| Arc::ptr_eq(device, home));
+        if self.gpus.ordered || !Clique::supports(dtype.summed()) || !self.join_team(&devices) {
+            return Ok(smallvec![self.sum_on(dtype, terms.iter(), home)?]);
+        }
+        let mut sends = SmallVec::<[Span; 8]>::new();
+        for device in &devices {
+            let mut here = terms.iter().filter(|term| term.is_on(device));
+            sends.push(match here.clone().count() {
+                1 if dtype == dtype.summed() => {
+                    here.next().map(|term| term.span).unwrap_or_default()
+                }
+                _ => self.sum_on(dtype, here, device)?.span,
+            });
+        }
+        let (len, root) = (sends[0].len, root.unwrap_or(0));
+        let each = if split && len >= SPLIT { share(len, devices.len()) } else { 0 };
+        let scattered = each * devices.len();
+        let mut pieces = devices
+            .iter()
+            .filter(|_| each > 0)
+            .map(|device| self.scratch(device, each))
+            .collect::<Result<Pieces>>()?;
+        let rest = self.scratch(&devices[root], len - scattered)?;
+        let parts = |bytes: std::ops::Range<usize>| -> SmallVec<[Span; 8]> {
+            sends.iter().map(|send| send.slice(bytes.clone())).collect()
+        };
+        let receives: SmallVec<[Span; 8]> = pieces.iter().map(|piece| piece.span).collect();
+        self.collective(&devices, |clique| {
+            if each > 0 {
+                // SAFETY: every span is placed by us, on the GPU of its index.
+                unsafe { clique.reduce_scatter(dtype.summed(), &parts(0..scattered), &receives)? };
+            }
+            if scattered < len {
+                // SAFETY: as above.
+                unsafe { clique.reduce(dtype.summed(), &parts(scattered..len), root, rest.span)? };
+            }
+            Ok(())
+        })?;
+        pieces.push(if split { rest } else { self.bring(rest, home)? });
+        Ok(pieces)
+    }
+
+    /// Sums `terms` in their order, on `device`. Those from elsewhere pass through one buffer.
+    fn sum_on<'a>(
+        &mut self,
+        dtype: DType,
+        terms: impl Iterator<Item = &'a Placed> + Clone,
+        device: &Arc<Device>,
+    ) -> Result<Placed> {
+        let len = terms.clone().next().map_or(0, |term| term.span.len);
+        let sums = self.scratch(device, len / dtype.size() * dtype.summed().size())?;
+        let foreign = terms.clone().any(|term| !term.is_on(device));
+        let visitor = self.scratch(device, if foreign { len } else { 0 })?;
+        let (mut batch, mut onto, mut terms) =
+            (SmallVec::<[Span; 8]>::new(), false, terms.peekable());
+        while let Some(term) = terms.next() {
+            if !term.is_on(device) {
+                self.copy(&visitor, term)?;
+            }
+            batch.push(if term.is_on(device) { term.span } else { visitor.span });
+            if terms.peek().is_none_or(|next| !next.is_on(device)) {
+                // SAFETY: every span is placed by us, on this GPU.
+                unsafe { self.on(device).sum(dtype, sums.span, &batch, onto)? };
+                (batch, onto) = (SmallVec::new(), true);
+            }
+        }
+        Ok(sums)
+    }
+
+    /// Packs the `from` part of `source`.
+    pub(super) fn gather(
+        &mut self,
+        dtype: DType,
+        source: &Placed,
+        from: Pick<'_>,
+    ) -> Result<Placed> {
+        let (device, all) = (&source.device, Rows::span(0..from.len()));
+        let (packed, from) =
+            (self.scratch(device, from.len() * dtype.size())?, self.rows(device, from)?);
+        // SAFETY: the spans are placed by us, and ids were checked against the tensor's rows.
+        unsafe { self.on(device).copy(dtype, packed.span, all, source.span, from)? };
+        Ok(packed)
+    }
+
+    /// One summed row for each of `groups`, whose places count the rows of `source`.
+    pub(super) fn merge(
+        &mut self,
+        dtype: DType,
+        source: &Placed,
+        width: usize,
+        groups: &Groups,
+    ) -> Result<Placed> {
+        let (device, count) = (&source.device, groups.ids().len());
+        let sums = self.scratch(device, count * width * dtype.summed().size())?;
+        let (places, starts) =
+            (self.list(device, groups.places(0..count))?, self.list(device, groups.starts())?);
+        // SAFETY: the spans are placed by us, and the groups were made from the rows' own ids.
+        unsafe { self.on(device).merge(dtype, sums.span, source.span, width, places, starts)? };
+        Ok(sums)
+    }
+
+    /// [`Work::merge`] for the rows of several `tensors`, whose ids are `ids`, on `home`.
+    pub(super) fn merge_all(
+        &mut self,
+        dtype: DType,
+        tensors: &[Placed],
+        width: usize,
+        ids: &[u64],
+        groups: &Groups,
+        home: &Arc<Device>,
+    ) -> Result<Placed> {
+        if self.gpus.ordered || tensors.iter().all(|tensor| tensor.is_on(home)) {
+            let joined = self.join(tensors, home)?;
+            return self.merge(dtype, &joined, width, groups);
+        }
+        // Each tensor's repeats are merged where it is, so that fewer rows cross to `home`.
+        let (mut merged, mut distinct, mut own, mut ids) =
+            (Pieces::new(), Vec::new(), Groups::default(), ids);
+        let limit = groups.ids().last().map_or(0, |last| last + 1);
+        for tensor in tensors {
+            let these;
+            (these, ids) = ids.split_at(tensor.span.len / (width * dtype.size()));
+            own.build(these, limit);
+            distinct.extend(own.ids());
+            merged.push(self.merge(dtype, tensor, width, &own)?);
+        }
+        own.build(&distinct, limit);
+        let joined = self.join(&merged, home)?;
+        self.merge(dtype.summed(), &joined, width, &own)
+    }
+
+    /// `parts`, laid end to end on `home`.
+    fn join(&mut self, parts: &[Placed], home: &Arc<Device>) -> Result<Placed> {
+        let (joined, mut end) =
+            (self.scratch(home, parts.iter().map(|part| part.span.len).sum())?, 0);
+        for part in parts {
+            self.copy(&joined.slice(end..end + part.span.len), part)?;
+            end += part.span.len;
+        }
+        Ok(joined)
+    }
+}

@@ -1,0 +1,178 @@
+//! The values of a pull, taken up chunk by chunk and then spread over the outputs' GPUs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rowire_kernels::cuda::{Error, Result, Rows, Span};
+use rowire_kernels::{DType, Pick, Tensor};
+use smallvec::SmallVec;
+
+use super::aggregate::Pieces;
+use super::work::{Placed, Work, devices_of, ordinal_of, overlap, share, span_of};
+use super::{Gpus, SPLIT};
+
+/// Values on their way in. All memory is taken when it is made.
+pub struct Inflow {
+    pub(super) work: Work,
+    dtype: DType,
+    /// The whole result on each GPU that needs it, in the order of their ordinals.
+    copies: Pieces,
+    /// Which of `copies` is filled first.
+    root: usize,
+    /// Where chunks go: the root's copy, a share of every copy, or a buffer to scatter from.
+    landing: Pieces,
+    /// The bytes of each GPU's share, if the result lands in shares.
+    share: usize,
+    /// The rows of the result that the landed rows are.
+    scatter: Option<Rows>,
+    /// The outputs that are not among `copies`.
+    others: SmallVec<[Tensor<'static>; 1]>,
+    spread: bool,
+}
+
+impl Inflow {
+    /// Prepares to fill device `outputs` with `len` elements, which arrive in the order of
+    /// `places`. They arrive in chunks, or else from a table on the GPU `home`.
+    ///
+    /// # Safety
+    ///
+    /// The outputs' memory must be writable, and outlive the result.
+    pub unsafe fn new(
+        gpus: &Arc<Gpus>,
+        dtype: DType,
+        outputs: &[Tensor<'static>],
+        places: Pick<'_>,
+        home: Option<u32>,
+    ) -> Result<Inflow> {
+        let (mut work, len) = (Work::new(gpus), places.len() * dtype.size());
+        let (mut copies, mut others) = (Pieces::new(), SmallVec::<[_; 1]>::new());
+        for output in outputs {
+            let device = work.follow(output)?;
+            match span_of(output).filter(|_| !copies.iter().any(|copy| copy.is_on(&device))) {
+                Some(span) => copies.push(Placed { device, span }),
+                None => others.push(output.clone()),
+            }
+        }
+        for ordinal in others.iter().filter_map(ordinal_of).chain(home) {
+            let device = gpus.device(ordinal)?;
+            if !copies.iter().any(|copy| copy.is_on(&device)) {
+                copies.push(work.scratch(&device, len)?);
+            }
+        }
+        copies.sort_unstable_by_key(|copy| copy.device.ordinal());
+        let root = copies.iter().position(|copy| Some(copy.device.ordinal()) == home).unwrap_or(0);
+        let first =
+            copies.get(root).ok_or_else(|| Error::new("there is no GPU to pull to"))?.clone();
+        if home.is_none() {
+            gpus.up.prepare(&first.device)?;
+        }
+        let scatter = places.row_ids().map(|_| work.rows(&first.device, places)).transpose()?;
+        let splits = home.is_none() && scatter.is_none() && len >= SPLIT && copies.len() > 1;
+        let splits = splits && gpus.teams.of(&devices_of(&copies)).is_some();
+        let share = if splits { share(len, copies.len()) } else { 0 };
+        let shares = copies
+            .iter()
+            .enumerate()
+            .map(|(index, copy)| copy.slice(index * share..(index + 1) * share));
+        let mut landing: Pieces = shares.filter(|_| splits).collect();
+        landing.push(match scatter {
+            Some(_) => work.scratch(&first.device, len)?,
+            None => first.slice(share * copies.len()..len),
+        });
+        Ok(Inflow { work, dtype, copies, root, landing, share, scatter, others, spread: false })
+    }
+
+    pub(super) fn on_home(&self) -> Placed {
+        self.copies[self.root].clone()
+    }
+
+    /// Lets `fill` write the chunk that is these `bytes` of the arriving values, and sends it up if
+    /// `fill` returns true. Returns that, or `None` if the ring has no room now.
+    pub fn put(
+        &mut self,
+        bytes: Range<usize>,
+        fill: impl FnOnce(&mut [u8]) -> bool,
+    ) -> Result<Option<bool>> {
+        let Some(mut slot) = self.work.gpus.up.take()? else { return Ok(None) };
+        let filled = fill(&mut slot.memory[..bytes.len()]);
+        let sent = overlap(&self.landing, bytes).filter(|_| filled).try_for_each(|(at, piece)| {
+            // SAFETY: the piece lives as long as `work`, and the ring keeps the slot until its mark.
+            let queued = unsafe {
+                self.work.on(&piece.device).upload(piece.span, &slot.memory[at..][..piece.span.len])
+            };
+            slot.marks.push(piece.device.mark()?);
+            queued
+        });
+        self.work.gpus.up.give(slot);
+        sent.map(|()| Some(filled))
+    }
+
+    /// Once all values have arrived, spreads them. Says whether every output is ready.
+    pub fn finish(&mut self) -> Result<bool> {
+        if !std::mem::replace(&mut self.spread, true) {
+            self.spread()?;
+        }
+        self.work.is_done()
+    }
+
+    /// Copies the finished result to an output on the host.
+    pub fn download(&mut self, to: &mut [u8]) -> Result<()> {
+        self.work.download(to, &self.copies[self.root])
+    }
+
+    fn spread(&mut self) -> Result<()> {
+        let (work, copies, root) = (&mut self.work, &self.copies, self.root);
+        let (first, devices) = (&copies[root], devices_of(copies));
+        if let Some(to) = self.scatter {
+            let (landed, all) =
+                (self.landing[0].span, Rows::span(0..first.span.len / self.dtype.size()));
+            // SAFETY: the spans live as long as `work`, and the places are the output's rows.
+            unsafe { work.on(&first.device).copy(self.dtype, first.span, to, landed, all)? };
+        }
+        let (shared, len) = (self.share * copies.len(), first.span.len);
+        let parts = |bytes: Range<usize>| -> SmallVec<[Span; 8]> {
+            copies.iter().map(|copy| copy.span.slice(bytes.clone())).collect()
+        };
+        if work.join_team(&devices) {
+            let shares: SmallVec<[Span; 8]> =
+                self.landing.iter().take(copies.len()).map(|piece| piece.span).collect();
+            work.collective(&devices, |clique| {
+                if shared > 0 {
+                    // SAFETY: every span lives as long as `work`, on the GPU of its index.
+                    unsafe { clique.all_gather(&shares, &parts(0..shared))? };
+                }
+                if shared < len {
+                    // SAFETY: as above.
+                    unsafe {
+                        clique.broadcast(
+                            first.span.slice(shared..len),
+                            root,
+                            &parts(shared..len),
+                        )?
+                    };
+                }
+                Ok(())
+            })?;
+        } else {
+            // What landed in shares is first made whole at the root.
+            let mut elsewhere =
+                overlap(&self.landing, 0..shared).filter(|(_, piece)| !piece.is_on(&first.device));
+            elsewhere.try_for_each(|(at, piece)| {
+                work.copy(&first.slice(at..at + piece.span.len), &piece)
+            })?;
+            copies
+                .iter()
+                .filter(|copy| !copy.is_on(&first.device))
+                .try_for_each(|copy| work.copy(copy, first))?;
+        }
+        for output in &self.others {
+            let here = copies
+                .iter()
+                .find(|copy| Some(copy.device.ordinal()) == ordinal_of(output))
+                .unwrap_or(first);
+            // SAFETY: the output and the copy both live as long as `work`.
+            unsafe { work.on(&here.device).unpack(output, here.span)? };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! Tensors in GPU memory, on their way to and from links.
+//!
+//! ```text
+//! push:  tensors -> aggregate (sum, merge) -> Outflow -> pinned ring -> link
+//! pull:  link -> pinned ring -> Inflow -> spread (broadcast, unpack) -> tensors
+//! ```
+//!
+//! All work is queued on one stream for each GPU, ordered against the caller's streams and other
+//! GPUs by events. A table that lives on a GPU is a [`Resident`].
+
+mod aggregate;
+mod inflow;
+mod outflow;
+mod pool;
+mod resident;
+mod ring;
+mod team;
+mod work;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use inflow::Inflow;
+pub use outflow::{Outflow, Selection};
+pub use resident::{Change, Resident, Values};
+use rowire_kernels::cuda::Result;
+use rowire_kernels::{Buffer, Tensor};
+
+use self::pool::Device;
+use self::ring::Ring;
+use self::team::Teams;
+use self::work::Work;
+
+/// From this size on, a sum or a broadcast is split, so that every GPU's PCIe link carries a part.
+const SPLIT: usize = 1 << 20;
+
+/// A process's GPUs, each opened on first use. Making one touches no driver.
+pub struct Gpus {
+    devices: Mutex<BTreeMap<u32, Arc<Device>>>,
+    teams: Teams,
+    /// Each way has a ring of its own, or pushes that wait for a link could keep the answers out
+    /// that the link is waiting to deliver.
+    down: Ring,
+    up: Ring,
+    /// Lists are summed in their own order, which NCCL does not promise.
+    ordered: bool,
+}
+
+impl Gpus {
+    /// With `ordered`, the order of a sum depends only on positions in the list.
+    pub fn new(ordered: bool) -> Arc<Gpus> {
+        let (devices, teams, down, up) = Default::default();
+        Arc::new(Gpus { devices, teams, down, up, ordered })
+    }
+
+    fn device(&self, ordinal: u32) -> Result<Arc<Device>> {
+        let mut devices = lock(&self.devices);
+        if !devices.contains_key(&ordinal) {
+            let device = Device::open(ordinal)?;
+            for other in devices.values() {
+                // Without peer access, the driver copies through the host.
+                other.gpu.enable_peer(&device.gpu)?;
+                device.gpu.enable_peer(&other.gpu)?;
+            }
+            devices.insert(ordinal, device);
+        }
+        Ok(devices[&ordinal].clone())
+    }
+
+    /// Copies a device tensor's elements to the host, after the work queued on its stream.
+    pub fn download(self: &Arc<Gpus>, tensor: &Tensor<'_>) -> Result<Buffer> {
+        let (mut work, mut bytes) = (Work::new(self), Buffer::default());
+        // SAFETY: `work` waits for the GPU before `tensor` and `bytes` are given back.
+        let placed = unsafe { work.admit(tensor, None)? };
+        work.download(bytes.resize(placed.span.len), &placed)?;
+        Ok(bytes)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,154 @@
+//! The values of a push or a write, made ready on the GPUs and brought down chunk by chunk.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rowire_kernels::cpu::Groups;
+use rowire_kernels::cuda::{Error, Result};
+use rowire_kernels::{DType, Pick, Tensor};
+use smallvec::smallvec;
+
+use super::Gpus;
+use super::aggregate::Pieces;
+use super::pool::all_passed;
+use super::ring::Slot;
+use super::work::{Placed, Work, ordinal_of, overlap};
+
+/// The chunks of one leg that cross PCIe while an earlier one crosses the link.
+const AHEAD: usize = 4;
+
+/// Which rows leave, and in what order.
+#[derive(Clone, Copy)]
+pub enum Selection<'a> {
+    /// The sum of the tensors, as it is.
+    Whole,
+    /// These rows of the sum of the tensors.
+    Rows(Pick<'a>),
+    /// For each distinct id, the sum of its rows.
+    Merged {
+        /// The id of each row, through all the tensors.
+        ids: &'a [u64],
+        /// `ids`, grouped.
+        groups: &'a Groups,
+        /// The elements in a row.
+        width: usize,
+    },
+}
+
+/// Values on their way out. All memory is taken when it is made, so a lack of it uses up no round.
+pub struct Outflow {
+    work: Work,
+    dtype: DType,
+    pieces: Pieces,
+    /// Each leg's chunks that are on their way down, with their lengths.
+    legs: Vec<VecDeque<(Slot, usize)>>,
+}
+
+impl Outflow {
+    /// Queues the sum of `tensors`, of which any may be on the host. It ends up on the GPU `home`
+    /// if one is given, and is otherwise to be taken in chunks.
+    ///
+    /// # Safety
+    ///
+    /// The tensors' memory must outlive the result.
+    pub unsafe fn new(
+        gpus: &Arc<Gpus>,
+        tensors: &[Tensor<'_>],
+        selection: Selection<'_>,
+        home: Option<u32>,
+    ) -> Result<Outflow> {
+        let first = tensors.iter().find_map(ordinal_of);
+        let (Some(ordinal), Some(dtype)) = (home.or(first), tensors.first().map(Tensor::dtype))
+        else {
+            return Err(Error::new("there is nothing to send from a GPU"));
+        };
+        let (device, mut work) = (gpus.device(ordinal)?, Work::new(gpus));
+        if home.is_none() {
+            gpus.down.prepare(&device)?;
+        }
+        // SAFETY: our caller keeps the tensors for longer than `work`.
+        let admit = |tensor| unsafe { work.admit(tensor, Some(&device)) };
+        let terms: Pieces = tensors.iter().map(admit).collect::<Result<_>>()?;
+        let summed = terms.len() > 1 || matches!(selection, Selection::Merged { .. });
+        let (given, dtype) = (dtype, if summed { dtype.summed() } else { dtype });
+        let mut pieces = match (selection, &terms[..]) {
+            (Selection::Merged { groups, width, .. }, [only]) => {
+                smallvec![work.merge(given, only, width, groups)?]
+            }
+            (Selection::Merged { ids, groups, width }, _) => {
+                smallvec![work.merge_all(given, &terms, width, ids, groups, &device)?]
+            }
+            (_, [_]) => terms,
+            (Selection::Whole, _) => work.sum(given, &terms, &device, home.is_none())?,
+            (Selection::Rows(_), _) => work.sum(given, &terms, &device, false)?,
+        };
+        if let Selection::Rows(rows) = selection {
+            pieces[0] = work.gather(dtype, &pieces[0], rows)?;
+        }
+        if home.is_some() {
+            // Also a single tensor moves to the table's context.
+            pieces[0] = work.bring(pieces[0].clone(), &device)?;
+        }
+        work.seal()?;
+        Ok(Outflow { work, dtype, pieces, legs: Vec::new() })
+    }
+
+    /// The dtype of the values: the tensors', or that of their sums.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Whether the GPUs have the values. An error means that they never will.
+    pub fn is_ready(&mut self) -> Result<bool> {
+        self.work.is_done()
+    }
+
+    pub(super) fn on_home(&self) -> &Placed {
+        &self.pieces[0]
+    }
+
+    /// The first of a leg's `remaining` chunks, if it has come down. Each is a range of the
+    /// values' bytes. The next few are started on their way.
+    pub fn peek(
+        &mut self,
+        leg: usize,
+        remaining: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Option<&[u8]>> {
+        self.legs.resize_with(self.legs.len().max(leg + 1), VecDeque::new);
+        let coming = &mut self.legs[leg];
+        for bytes in remaining.take(AHEAD).skip(coming.len()) {
+            let Some(slot) = self.work.gpus.down.take()? else { break };
+            let (slot, _) = coming.push_back_mut((slot, bytes.len()));
+            for (at, piece) in overlap(&self.pieces, bytes) {
+                // SAFETY: the piece lives as long as we do, and we wait for the mark before we go.
+                // The slot is not read or reused before it either.
+                let queued = unsafe {
+                    piece.device.gpu.download(&mut slot.memory[at..][..piece.span.len], piece.span)
+                };
+                slot.marks.push(piece.device.mark()?);
+                queued?;
+            }
+        }
+        match coming.front() {
+            Some((slot, len)) if all_passed(&slot.marks)? => Ok(Some(&slot.memory[..*len])),
+            _ => Ok(None),
+        }
+    }
+
+    /// Moves on from the chunk that [`Outflow::peek`] gave.
+    pub fn pop(&mut self, leg: usize) {
+        if let Some((mut slot, _)) = self.legs[leg].pop_front() {
+            slot.marks.drain(..).for_each(|mark| drop(mark.wait()));
+            self.work.gpus.down.give(slot);
+        }
+    }
+}
+
+impl Drop for Outflow {
+    fn drop(&mut self) {
+        for leg in 0..self.legs.len() {
+            (0..self.legs[leg].len()).for_each(|_| self.pop(leg));
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! What one call has queued on GPUs, and the scratch memory that this needs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rowire_kernels::cuda::{DeviceMemory, Error, Result, Rows, Span};
+use rowire_kernels::{Context, Pick, Tensor};
+use smallvec::SmallVec;
+
+use super::Gpus;
+use super::pool::{Device, Mark, all_passed};
+use super::team::Team;
+use crate::nccl::Clique;
+
+/// Bytes on a GPU, as they will be once its stream has got to now.
+#[derive(Clone)]
+pub(super) struct Placed {
+    pub device: Arc<Device>,
+    pub span: Span,
+}
+
+impl Placed {
+    pub fn slice(&self, bytes: Range<usize>) -> Placed {
+        Placed { device: self.device.clone(), span: self.span.slice(bytes) }
+    }
+
+    pub fn is_on(&self, device: &Device) -> bool {
+        self.device.ordinal() == device.ordinal()
+    }
+}
+
+/// The parts of `pieces`, laid end to end, that hold `bytes`; each with its offset in `bytes`.
+pub(super) fn overlap(
+    pieces: &[Placed],
+    bytes: Range<usize>,
+) -> impl Iterator<Item = (usize, Placed)> {
+    let starts = pieces
+        .iter()
+        .scan(0, |end, piece| Some((std::mem::replace(end, *end + piece.span.len), piece)));
+    starts.filter_map(move |(at, piece)| {
+        let (start, end) = (bytes.start.max(at), bytes.end.min(at + piece.span.len));
+        (start < end).then(|| (start - bytes.start, piece.slice(start - at..end - at)))
+    })
+}
+
+/// Dropping it waits until the GPUs are done with it. So every [`Placed`] that it hands out stays
+/// valid for all that is queued through it, which is what the `unsafe` blocks of this folder rely on.
+pub(super) struct Work {
+    pub gpus: Arc<Gpus>,
+    /// The GPUs that were given work since `marks` were made.
+    unmarked: SmallVec<[Arc<Device>; 4]>,
+    marks: SmallVec<[Mark; 4]>,
+    scratch: SmallVec<[(Arc<Device>, DeviceMemory); 4]>,
+    team: Option<Arc<Team>>,
+}
+
+impl Work {
+    pub fn new(gpus: &Arc<Gpus>) -> Work {
+        let (unmarked, marks, scratch) = Default::default();
+        Work { gpus: gpus.clone(), unmarked, marks, scratch, team: None }
+    }
+
+    /// The GPU, to queue work on.
+    pub fn on<'a>(&mut self, device: &'a Arc<Device>) -> &'a rowire_kernels::cuda::Gpu {
+        if !self.unmarked.iter().any(|known| Arc::ptr_eq(known, device)) {
+            self.unmarked.push(device.clone());
+        }
+        &device.gpu
+    }
+
+    pub fn scratch(&mut self, device: &Arc<Device>, len: usize) -> Result<Placed> {
+        let memory = device.take(len)?;
+        let span = memory.span().slice(0..len);
+        self.scratch.push((device.clone(), memory));
+        Ok(Placed { device: device.clone(), span })
+    }
+
+    /// The GPU of a device tensor, made to wait for the work queued on the tensor's stream.
+    pub fn follow(&mut self, tensor: &Tensor<'_>) -> Result<Arc<Device>> {
+        let Some(ordinal) = ordinal_of(tensor) else {
+            return Err(Error::new(format!("a tensor on {} is not on a GPU", tensor.context())));
+        };
+        let device = self.gpus.device(ordinal)?;
+        device.follow(tensor.stream())?;
+        Ok(device)
+    }
+
+    /// An input's elements without gaps: where they are, or on `host_to` if they are on the host.
+    ///
+    /// # Safety
+    ///
+    /// The tensor's memory must outlive `self`.
+    pub unsafe fn admit(
+        &mut self,
+        tensor: &Tensor<'_>,
+        host_to: Option<&Arc<Device>>,
+    ) -> Result<Placed> {
+        if let Some((bytes, device)) = tensor.as_bytes().zip(host_to) {
+            let placed = self.scratch(device, bytes.len())?;
+            // SAFETY: our caller keeps the bytes, and the scratch is ours.
+            unsafe { self.on(device).upload(placed.span, bytes)? };
+            return Ok(placed);
+        }
+        let device = self.follow(tensor)?;
+        if let Some(span) = span_of(tensor) {
+            self.on(&device);
+            return Ok(Placed { device, span });
+        }
+        let placed = self.scratch(&device, tensor.len() * tensor.dtype().size())?;
+        // SAFETY: our caller keeps the tensor, and the scratch is ours.
+        unsafe { self.on(&device).pack(placed.span, tensor)? };
+        Ok(placed)
+    }
+
+    /// A list of numbers on a GPU.
+    pub fn list<T: bytemuck::Pod>(&mut self, device: &Arc<Device>, numbers: &[T]) -> Result<Span> {
+        let placed = self.scratch(device, size_of_val(numbers))?;
+        // SAFETY: lists are the engine's own pageable memory, which is read before this returns.
+        unsafe { self.on(device).upload(placed.span, bytemuck::cast_slice(numbers))? };
+        Ok(placed.span)
+    }
+
+    pub fn rows(&mut self, device: &Arc<Device>, pick: Pick<'_>) -> Result<Rows> {
+        let ids = pick.row_ids().map(|ids| self.list(device, ids)).transpose()?;
+        Ok(Rows::like(pick, ids.unwrap_or_default()))
+    }
+
+    /// Copies between any two GPUs, in the order of both their streams.
+    pub fn copy(&mut self, to: &Placed, from: &Placed) -> Result<()> {
+        let across = !from.is_on(&to.device);
+        if across {
+            from.device.mark()?.hold(&to.device)?;
+        }
+        // SAFETY: both are placed by us.
+        unsafe { self.on(&to.device).copy_from(to.span, &from.device.gpu, from.span)? };
+        // The source may be a table or an input, which its own stream goes on to change.
+        if across { to.device.mark()?.hold(&from.device) } else { Ok(()) }
+    }
+
+    /// `from`, or a copy of it if it is not on `device`.
+    pub fn bring(&mut self, from: Placed, device: &Arc<Device>) -> Result<Placed> {
+        if from.is_on(device) {
+            return Ok(from);
+        }
+        let to = self.scratch(device, from.span.len)?;
+        self.copy(&to, &from).map(|()| to)
+    }
+
+    /// Copies to the host, and waits for that.
+    pub fn download(&mut self, to: &mut [u8], from: &Placed) -> Result<()> {
+        // SAFETY: `from` is placed by us, and we wait before `to` is given back, even on an error.
+        let queued = unsafe { self.on(&from.device).download(to, from.span) };
+        queued.and(self.wait())
+    }
+
+    /// Finds the team of `devices`, and says whether there is one.
+    pub fn join_team(&mut self, devices: &[Arc<Device>]) -> bool {
+        self.team = (devices.len() > 1).then(|| self.gpus.teams.of(devices)).flatten();
+        self.team.is_some()
+    }
+
+    /// Queues collectives on the team of `devices`.
+    pub fn collective(
+        &mut self,
+        devices: &[Arc<Device>],
+        call: impl FnOnce(&mut Clique) -> Result<()>,
+    ) -> Result<()> {
+        devices.iter().for_each(|device| _ = self.on(device));
+        self.team.as_ref().map_or(Ok(()), |team| self.gpus.teams.call(team, call))
+    }
+
+    /// Marks the end of what has been queued.
+    pub fn seal(&mut self) -> Result<()> {
+        while let Some(device) = self.unmarked.last() {
+            self.marks.push(device.mark()?);
+            self.unmarked.pop();
+        }
+        Ok(())
+    }
+
+    /// Whether all that was queued has been done, and done well.
+    pub fn is_done(&mut self) -> Result<bool> {
+        self.seal()?;
+        let done = all_passed(&self.marks)?;
+        // Asked second: a collective that failed also ends.
+        self.team.as_ref().map_or(Ok(()), |team| team.check())?;
+        if done {
+            (self.marks, self.team) = (SmallVec::new(), None);
+        }
+        Ok(done)
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        // A failed collective ends only once someone has noticed, so it is polled for.
+        while self.team.is_some() && !self.is_done()? {
+            std::thread::sleep(std::time::Duration::from_micros(20));
+        }
+        self.seal()?;
+        self.marks.drain(..).try_for_each(|mark| mark.wait())
+    }
+}
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        if self.wait().is_err() {
+            // The team is aborted by now, so the streams drain. A GPU that has failed does no more.
+            self.team = None;
+            self.wait().ok();
+        }
+        self.scratch.drain(..).for_each(|(device, memory)| device.give(memory));
+    }
+}
+
+/// A device tensor's memory, if it is aligned and without gaps.
+pub(super) fn span_of(tensor: &Tensor<'_>) -> Option<Span> {
+    let (address, size) = (tensor.as_ptr().addr(), tensor.dtype().size());
+    let packed = tensor.strides().is_none() && address.is_multiple_of(size);
+    packed.then_some(Span { address: address as u64, len: tensor.len() * size })
+}
+
+/// The GPUs of some pieces, ascending, each once.
+pub(super) fn devices_of<'a>(
+    pieces: impl IntoIterator<Item = &'a Placed>,
+) -> SmallVec<[Arc<Device>; 8]> {
+    let mut devices: SmallVec<[_; 8]> =
+        pieces.into_iter().map(|piece| piece.device.clone()).collect();
+    devices.sort_unstable_by_key(|device| device.ordinal());
+    devices.dedup_by_key(|device| device.ordinal());
+    devices
+}
+
+/// The bytes that each of `parts` GPUs takes of a split. What is left over goes to the first.
+pub(super) fn share(len: usize, parts: usize) -> usize {
+    len / parts / 256 * 256
+}
+
+/// The GPU of a device tensor.
+pub(super) fn ordinal_of(tensor: &Tensor<'_>) -> Option<u32> {
+    match tensor.context() {
+        Context::Cuda(ordinal) => Some(ordinal),
+        _ => None,
+    }
+}
