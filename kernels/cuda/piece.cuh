@@ -65,7 +65,8 @@ template <class T, int N> struct Lanes {
     __device__ static Lanes load(const T* from, int len) {
         Lanes loaded;
         if (is_wide(from, len)) {
-            for (int i = 0; i < WORDS; i++) loaded.words[i] = reinterpret_cast<const u128*>(from)[i];
+            const u128* const wide = reinterpret_cast<const u128*>(from);
+            for (int i = 0; i < WORDS; i++) loaded.words[i] = wide[i];
         } else {
             for (int i = 0; i < N; i++) loaded[i] = i < len ? from[i] : T{};
         }
