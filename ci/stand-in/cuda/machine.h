@@ -1,0 +1,34 @@
+// What all parts of the stand-in share: its lock, verdicts, counters and planned faults.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+namespace stand_in {
+
+constexpr int DEVICES = 4;
+
+// Held during every call, and so while any queued work runs. It guards all other state.
+std::mutex& lock();
+
+// Ends the process over a mistake that real hardware would punish only sometimes, or only later.
+// It is no error code, so that a test which expects an error cannot swallow it.
+[[noreturn, gnu::format(printf, 1, 2)]] void violation(const char* format, ...);
+
+// Adds to a device's counter. `support.rs` lists their names.
+void count(const std::string& name, int device, int64_t amount = 1);
+
+enum class NcclFault { None, AtOnce, Async };
+
+struct Faults {
+    // The device allocation that fails, counting the next as 1.
+    uint64_t allocation = 0;
+    NcclFault nccl = NcclFault::None;
+};
+extern Faults faults;
+
+// State is never destroyed, because other threads may still call while the process exits.
+template <class T> T& immortal() { return *new T{}; }
+
+}  // namespace stand_in

@@ -1,0 +1,245 @@
+//! What every test binary called `gpu` needs. Include it with `#[path]`.
+//!
+//! Such tests run on real GPUs as well as on the stand-in. What only the stand-in can do is behind
+//! [`Machine::stand_in`].
+
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::process::{Command, Output};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, thread};
+
+use rowire_kernels::cuda::{self, Gpu};
+
+unsafe extern "C" {
+    fn dlopen(file: *const c_char, flags: c_int) -> *mut c_void;
+    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
+}
+
+const RTLD_NOW: c_int = 2;
+
+/// A function of the driver, whichever one is loaded.
+///
+/// # Safety
+///
+/// `F` must be its type.
+pub unsafe fn driver_function<F: Copy>(name: &CStr) -> Option<F> {
+    // SAFETY: the names are C strings, and our caller knows the type.
+    unsafe {
+        let driver = dlopen(c"libcuda.so.1".as_ptr(), RTLD_NOW);
+        let function = if driver.is_null() { driver } else { dlsym(driver, name.as_ptr()) };
+        (!function.is_null()).then(|| std::mem::transmute_copy(&function))
+    }
+}
+
+/// One test's turn on the GPUs. Counters and planned faults are the whole process's, so tests that
+/// use a GPU take turns.
+pub struct Machine {
+    devices: u32,
+    stand_in: Option<StandIn>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Machine {
+    /// Waits for the turn. Panics if there is no device: a GPU test never passes without one.
+    pub fn take() -> Machine {
+        static TURN: Mutex<()> = Mutex::new(());
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let advice = "this test needs a GPU, or ci/stand-in/run";
+        let devices = cuda::device_count().unwrap_or_else(|error| panic!("{advice}: {error}"));
+        assert!(devices > 0, "{advice}");
+        Machine { devices, stand_in: StandIn::find(devices), _turn: turn }
+    }
+
+    /// The number of devices, which is at least one.
+    pub fn devices(&self) -> u32 {
+        self.devices
+    }
+
+    /// Opens a device, on a new stream.
+    pub fn gpu(&self, ordinal: u32) -> Gpu {
+        Gpu::open(ordinal).unwrap()
+    }
+
+    /// Opens every device.
+    pub fn gpus(&self) -> Vec<Gpu> {
+        (0..self.devices).map(|ordinal| self.gpu(ordinal)).collect()
+    }
+
+    /// Whether there is an NCCL to load.
+    pub fn has_nccl(&self) -> bool {
+        // SAFETY: the name is a C string.
+        !unsafe { dlopen(c"libnccl.so.2".as_ptr(), RTLD_NOW) }.is_null()
+    }
+
+    /// The stand-in's controls. On a real driver, reports that checks are being left out.
+    pub fn stand_in(&self) -> Option<StandIn> {
+        if self.stand_in.is_none() {
+            report("on a real driver, so the checks that need the stand-in are left out");
+        }
+        self.stand_in
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if let Some(stand_in) = self.stand_in {
+            stand_in.fail_allocation(0);
+            stand_in.fail_nccl(NcclFault::None);
+        }
+    }
+}
+
+/// Says something about the current test, even if it passes and its output is captured.
+pub fn report(note: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "note: {}: {note}", test_name());
+}
+
+/// What the stand-in counts for each device, from the start of the process.
+#[derive(Clone, Copy, Debug)]
+pub enum Counter {
+    /// Allocations of device memory that succeeded.
+    Allocations,
+    /// Allocations of page-locked memory.
+    HostAllocations,
+    /// Frees of either kind.
+    Frees,
+    /// Events made.
+    Events,
+    /// Kernels queued.
+    Launches,
+    /// Copies from another device.
+    PeerCopies,
+    /// Bytes downloaded.
+    BytesToHost,
+    /// Bytes uploaded.
+    BytesFromHost,
+    /// Uploads and downloads of memory that is not page-locked.
+    PageableCopies,
+    /// Calls that wait for the whole of a real device: `cuCtxSynchronize`, and every free.
+    DeviceSyncs,
+    /// Successes of an NCCL function, such as `"ncclReduce"`. A collective or an `ncclCommInitAll`
+    /// counts once, for its first rank's device; `ncclCommAbort` counts for each rank's.
+    Nccl(&'static str),
+}
+
+impl Counter {
+    fn name(self) -> &'static str {
+        match self {
+            Counter::Allocations => "allocations",
+            Counter::HostAllocations => "host_allocations",
+            Counter::Frees => "frees",
+            Counter::Events => "events",
+            Counter::Launches => "launches",
+            Counter::PeerCopies => "peer_copies",
+            Counter::BytesToHost => "bytes_to_host",
+            Counter::BytesFromHost => "bytes_from_host",
+            Counter::PageableCopies => "pageable_copies",
+            Counter::DeviceSyncs => "device_syncs",
+            Counter::Nccl(function) => function,
+        }
+    }
+}
+
+/// How NCCL is to fail, once.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub enum NcclFault {
+    /// Not at all.
+    None,
+    /// The next collective, or making the next clique, returns an error and does nothing.
+    AtOnce,
+    /// The next collective is queued. When it runs, it writes poison and raises an async error.
+    Async,
+}
+
+/// The controls of the stand-in.
+#[derive(Clone, Copy)]
+pub struct StandIn {
+    devices: u32,
+    count: unsafe extern "C" fn(*const c_char, u32) -> u64,
+    fail_allocation: extern "C" fn(u64),
+    fail_nccl: extern "C" fn(NcclFault),
+}
+
+impl StandIn {
+    /// Every byte of new device memory, and of a failed collective's result.
+    pub const POISON: u8 = 0xa5;
+
+    fn find(devices: u32) -> Option<StandIn> {
+        // SAFETY: these are the functions of `cuda/machine.cpp`.
+        unsafe {
+            Some(StandIn {
+                devices,
+                count: driver_function(c"stand_in_count")?,
+                fail_allocation: driver_function(c"stand_in_fail_allocation")?,
+                fail_nccl: driver_function(c"stand_in_fail_nccl")?,
+            })
+        }
+    }
+
+    /// Makes the `nth` allocation of device memory from now (from 1) run out of memory; 0 for none.
+    pub fn fail_allocation(self, nth: u64) {
+        (self.fail_allocation)(nth);
+    }
+
+    /// Plans NCCL's next failure.
+    pub fn fail_nccl(self, fault: NcclFault) {
+        (self.fail_nccl)(fault);
+    }
+
+    /// A counter's total over all devices.
+    pub fn count(self, counter: Counter) -> u64 {
+        (0..self.devices).map(|device| self.count_on(counter, device)).sum()
+    }
+
+    /// One device's counter.
+    pub fn count_on(self, counter: Counter, device: u32) -> u64 {
+        assert!(device < self.devices);
+        let name = CString::new(counter.name()).unwrap();
+        // SAFETY: the name is a C string.
+        unsafe { (self.count)(name.as_ptr(), device) }
+    }
+
+    /// Runs `body` in a process that cannot find the stand-in's NCCL, and fails if it fails.
+    /// That process runs the test from its start, so call this first, and once.
+    pub fn without_nccl(self, body: impl FnOnce()) {
+        let folders = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let kept = env::split_paths(&folders).filter(|path| !path.join("libnccl.so.2").exists());
+        let output = in_child(&[("LD_LIBRARY_PATH", &env::join_paths(kept).unwrap())], body);
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    /// Runs `body` in a process of its own, and fails unless the stand-in ends that process with a
+    /// message that holds `verdict`. As for [`StandIn::without_nccl`], call this first, and once.
+    pub fn catches(self, verdict: &str, body: impl FnOnce()) {
+        let output = in_child(&[], body);
+        let said = String::from_utf8_lossy(&output.stderr);
+        let caught = said.lines().any(|line| line.contains("stand-in:") && line.contains(verdict));
+        assert!(caught && !output.status.success(), "no {verdict:?} ({}): {said}", output.status);
+    }
+}
+
+/// Runs the current test again in a new process, where this call runs `body` and exits.
+fn in_child(variables: &[(&str, &std::ffi::OsStr)], body: impl FnOnce()) -> Output {
+    const CHILD: &str = "ROWIRE_GPU_TEST_CHILD";
+    const REACHED: &str = "the child has reached its body";
+    if env::var_os(CHILD).is_some() {
+        eprintln!("{REACHED}");
+        body();
+        std::process::exit(0);
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([&test_name(), "--exact", "--include-ignored", "--nocapture"]);
+    let output = command.env(CHILD, "1").envs(variables.iter().copied()).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains(REACHED), "the child never ran {}: {said}", test_name());
+    output
+}
+
+/// The test harness names each test's thread after it.
+fn test_name() -> String {
+    thread::current().name().unwrap_or_default().to_owned()
+}
