@@ -1,0 +1,96 @@
+use rowire_kernels::cpu::{self, Weights};
+use rowire_kernels::cuda::{Rows, Span};
+use rowire_kernels::{DType, Method, Optimizer};
+
+use crate::support::Machine;
+use crate::twin::{Case, HEIGHT, Part, for_each_case};
+
+const ROWWISE: Method = Method::Adagrad { eps: 1e-8, rowwise: true };
+
+/// Takes a step on each of `parts` in turn, plainly and with every option, from fresh state.
+fn matches_its_twin(method: Method, parts: impl Fn(&mut Case) -> Vec<Part>) {
+    let plain = Optimizer::new(method, 0.1);
+    let tuned = Optimizer { grad_scale: 0.7, clip: 1.5, weight_decay: 0.03, ..plain };
+    for_each_case(&[DType::F32, DType::F64], |case| {
+        let (dtype, width) = (case.dtype, case.width);
+        // A wide row would nearly always hold a NaN or a huge number, which would hide its sum.
+        let tame = method == ROWWISE;
+        for (optimizer, tame) in [(plain, tame), (tuned, tame), (tuned, false)] {
+            case.tame = tame;
+            let mut values = case.random(dtype, HEIGHT * width);
+            let lens = optimizer.state_lens(HEIGHT, width);
+            let mut state = lens.map(|len| case.twin(dtype, &vec![0; len * dtype.size()]));
+            for (at, round) in parts(case).iter().zip(1..) {
+                let gradients = case.random(dtype, at.pick().len());
+
+                let spans = state.each_ref().map(|state| state.span());
+                let (target, rows, pushed) = (values.span(), at.rows(), gradients.span());
+                // SAFETY: twins wait for the stream when dropped, and parts are within them.
+                unsafe {
+                    case.gpu.step(dtype, &optimizer, round, target, spans, width, rows, pushed)
+                }
+                .unwrap();
+                let slices = state.each_mut().map(|state| state.host_mut());
+                let weights = Weights { values: values.host_mut(), state: slices, width };
+                cpu::step(dtype, &optimizer, round, weights, at.pick(), gradients.host());
+                [&values, &state[0], &state[1]].iter().for_each(|twin| twin.assert_same());
+            }
+        }
+    });
+}
+
+fn any_parts(case: &mut Case) -> Vec<Part> {
+    case.parts().into_iter().chain(case.parts()).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sgd_matches_its_twin() {
+    matches_its_twin(Method::Sgd { momentum: 0.0 }, any_parts);
+    matches_its_twin(Method::Sgd { momentum: 0.9 }, any_parts);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn adagrad_matches_its_twin() {
+    matches_its_twin(Method::Adagrad { eps: 1e-8, rowwise: false }, any_parts);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rowwise_adagrad_matches_its_twin() {
+    matches_its_twin(ROWWISE, |case| {
+        let ([_, rows, _], width) = (case.parts(), case.width);
+        vec![case.part(None, 3 * width..(HEIGHT - 1) * width), rows, case.part(None, 0..width)]
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn adam_matches_its_twin() {
+    for decoupled in [false, true] {
+        matches_its_twin(
+            Method::Adam { beta1: 0.9, beta2: 0.999, eps: 1e-8, decoupled },
+            any_parts,
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_step_that_cannot_be_taken_is_refused() {
+    let machine = Machine::take();
+    let gpu = machine.gpu(0);
+    let memory = gpu.alloc(256).unwrap();
+    let (all, none) = (memory.span(), Span::default());
+    let refusal = |dtype, method, state, at| {
+        let optimizer = Optimizer::new(method, 0.1);
+        // SAFETY: nothing is queued.
+        let result = unsafe { gpu.step(dtype, &optimizer, 1, all, state, 4, Rows::span(at), all) };
+        result.unwrap_err().to_string()
+    };
+    let adam = Method::Adam { beta1: 0.9, beta2: 0.999, eps: 1e-8, decoupled: false };
+    assert!(refusal(DType::F16, adam, [all; 2], 0..4).ends_with("not float16"));
+    assert!(refusal(DType::F32, adam, [all, none], 0..4).starts_with("0 bytes cannot hold"));
+    assert!(refusal(DType::F32, ROWWISE, [all, none], 2..6).contains("needs whole rows"));
+}

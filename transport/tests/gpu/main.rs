@@ -1,0 +1,5 @@
+//! The transport's use of GPUs. These tests run on real ones, or under `ci/stand-in/run`.
+
+mod nccl;
+#[path = "../../../ci/stand-in/support.rs"]
+mod support;
