@@ -14,6 +14,9 @@ pub enum Error {
     /// A call on a store, or a server, failed.
     #[error(transparent)]
     Store(#[from] rowire::Error),
+    /// There is no driver or no such GPU, or the driver refused something.
+    #[error(transparent)]
+    Gpu(#[from] rowire_kernels::cuda::Error),
     /// The operating system refused something.
     #[error("cannot {0}: {1}")]
     Io(String, io::Error),

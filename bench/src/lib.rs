@@ -4,12 +4,14 @@
 //!
 //! [`run`] works through a [`Plan`]. For each measurement it starts a `job` of child processes
 //! whose workers run a [`Workload`], has `floor` move the same bytes without Rowire, and hands
-//! both to `report`. [`join`] instead runs it as one worker of a launcher's job.
+//! both to `report`. [`join`] instead runs it as one worker of a launcher's job, and
+//! [`run_on_gpus`] measures this host's GPUs.
 
 #![deny(unsafe_code)]
 
 mod error;
 mod floor;
+mod gpu;
 mod job;
 mod joined;
 mod plan;
@@ -20,6 +22,7 @@ mod timing;
 mod workload;
 
 pub use error::{Error, Result};
+pub use gpu::{Devices, run_on_gpus};
 pub use job::{Cluster, Launcher, child};
 pub use joined::join;
 pub use plan::{Medium, Plan, sweep};

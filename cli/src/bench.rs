@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use clap::value_parser;
 use rowire::Config;
-use rowire_bench::{Cluster, Error, Format, Launcher, Medium, Plan, Result, Size, Workload};
+use rowire_bench::{
+    Cluster, Devices, Error, Format, Launcher, Medium, Plan, Result, Size, Workload,
+};
 
 use crate::{FAILURE, SUCCESS, USAGE, bench_child, fail};
 
-const BEGIN: Size = Size(4);
-const END: Size = Size(64 << 20);
+const SIZES: (Size, Size) = (Size(4), Size(64 << 20));
+/// A GPU's cache holds tens of megabytes, so its sweep goes well past that.
+const GPU_SIZES: (Size, Size) = (Size(1 << 20), Size(256 << 20));
 const FACTOR: usize = 4;
 
 /// Time pushes and pulls between real processes, beside the bare link
@@ -21,13 +24,17 @@ const FACTOR: usize = 4;
 ///
 /// Under a launcher, or with ROWIRE_ROOT or ROWIRE_IP_CONFIG set, it starts no processes: it is one
 /// member of that job, which may span hosts, and worker 0 prints the results.
+///
+/// With --device, it measures this host's GPUs instead, and joins no job. At each size of the
+/// sweep, it times pushes and pulls beside a pinned copy, a sum by NCCL beside one by peer copies,
+/// and the gather kernel beside a device copy.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// The sweep's first size, in bytes or with K, M or G [default: 4]
+    /// The sweep's first size, in bytes or with K, M or G [default: 4; 1M with --device]
     #[arg(short, long, value_name = "SIZE")]
     begin: Option<Size>,
 
-    /// The sweep's largest size [default: 64M]
+    /// The sweep's largest size [default: 64M; 256M with --device]
     #[arg(short, long, value_name = "SIZE")]
     end: Option<Size>,
 
@@ -42,6 +49,10 @@ pub(crate) struct Args {
     /// Measure the CPU use of a job that does nothing
     #[arg(long)]
     idle: bool,
+
+    /// Measure GPUs: cuda for all of them, or a list like cuda:0,2
+    #[arg(long, value_name = "GPUS", conflicts_with_all = ["workload", "idle", "workers"])]
+    device: Option<Devices>,
 
     /// Timed steps of each size and workload [default: its own]
     #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=10_000_000))]
@@ -89,9 +100,13 @@ impl Args {
         let (plan, config) = (self.plan()?, Config::from_env()?);
         let format = if self.json { Format::Json } else { Format::Text };
         let timeout = Duration::from_secs(self.timeout.into());
+        program.push(bench_child::NAME.into());
+        let launcher = Launcher { command: program, timeout };
+        if let Some(devices) = &self.device {
+            return rowire_bench::run_on_gpus(&plan, devices, &launcher, format);
+        }
         if !config.has_job() {
-            program.push(bench_child::NAME.into());
-            return rowire_bench::run(&plan, &Launcher { command: program, timeout }, format);
+            return rowire_bench::run(&plan, &launcher, format);
         }
         if self.idle {
             return Err(Error::Invalid("--idle needs a job of its own, without a launcher".into()));
@@ -118,7 +133,8 @@ impl Args {
     }
 
     fn plan(&self) -> Result<Plan> {
-        let sweeps = self.begin.is_some() || self.end.is_some() || self.factor.is_some();
+        let sized = self.begin.is_some() || self.end.is_some() || self.factor.is_some();
+        let sweeps = sized || self.device.is_some();
         let chosen = sweeps || self.idle || !self.workload.is_empty();
         let everything = !chosen && !self.json;
         Ok(Plan {
@@ -136,10 +152,12 @@ impl Args {
     }
 
     fn sizes(&self) -> Result<Vec<Size>> {
-        let begin = self.begin.unwrap_or(BEGIN);
+        let (first, last) = if self.device.is_some() { GPU_SIZES } else { SIZES };
+        // A default gives way to the other bound, but never falls below one float.
+        let begin = self.begin.unwrap_or(self.end.map_or(first, |end| end.clamp(SIZES.0, first)));
         rowire_bench::sweep(
             begin,
-            self.end.unwrap_or(END.max(begin)),
+            self.end.unwrap_or(last.max(begin)),
             self.factor.unwrap_or(FACTOR),
         )
     }

@@ -172,3 +172,26 @@ fn children_do_not_outlive_a_killed_parent() {
     bench.wait().unwrap();
     eventually(|| (children.map(parent_of) == [None, None]).then_some(()));
 }
+
+#[test]
+fn a_bad_choice_of_gpus_is_refused() {
+    for device in ["cpu", "gpu", "0", "cuda:", "cuda:0,", "cuda:-1", "cuda:x", "cuda0"] {
+        let output = bench(&format!("--device {device}")).output().unwrap();
+        assert_fails(output, 2, "write cuda for all GPUs, or a list like cuda:0,2");
+    }
+    assert_fails(bench("--device cuda:1,0,1").output().unwrap(), 2, "cuda:1 is named twice");
+    for flag in ["--idle", "--workers 2", "--workload latency"] {
+        let output = bench(&format!("--device cuda {flag}")).output().unwrap();
+        assert_fails(output, 2, "cannot be used with");
+    }
+}
+
+#[test]
+fn measuring_gpus_where_there_are_none_is_an_error() {
+    let words = match rowire_kernels::cuda::device_count() {
+        Ok(_) => "shows this process no GPU",
+        Err(_) => "NVIDIA driver",
+    };
+    let output = bench("--device cuda").env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
+    assert_fails(output, 1, words);
+}

@@ -58,18 +58,10 @@ fn tell(news: &News) {
 }
 
 fn play(assignment: &Assignment, resumed: &Receiver<()>) -> Result<()> {
-    let Assignment { role, root, cluster, medium, task } = assignment;
-    let mut config = Config::from_env()?
-        .root(root.to_string())
-        .workers(cluster.workers)
-        .servers(cluster.servers)
-        .transport(medium.transport());
-    if let Some(threads) = cluster.threads {
-        config = config.threads(threads);
-    }
-    match *role {
+    let config = assignment.config()?;
+    match assignment.role {
         Role::Server(id) => serve(&config.server_id(id)),
-        Role::Worker(rank) => work(&config.rank(rank), task, resumed),
+        Role::Worker(rank) => work(&config.rank(rank), &assignment.task, resumed),
     }
 }
 

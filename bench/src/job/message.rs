@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rowire::Config;
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
-use crate::{Medium, Outcome, Steps, Workload};
+use crate::{Medium, Outcome, Result, Steps, Workload};
 
 /// All that a child needs to know. It is the child's last argument.
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,6 +19,21 @@ pub(super) struct Assignment {
     pub cluster: Cluster,
     pub medium: Medium,
     pub task: Task,
+}
+
+impl Assignment {
+    /// The settings that all members of the job share.
+    pub fn config(&self) -> Result<Config> {
+        let config = Config::from_env()?
+            .root(self.root.to_string())
+            .workers(self.cluster.workers)
+            .servers(self.cluster.servers)
+            .transport(self.medium.transport());
+        Ok(match self.cluster.threads {
+            Some(threads) => config.threads(threads),
+            None => config,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

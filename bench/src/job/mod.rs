@@ -9,6 +9,7 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use rowire::{Kind, Store};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
@@ -90,7 +91,39 @@ impl Launcher {
         Ok(share)
     }
 
+    /// Runs `work` in this process, as the only worker of a job.
+    pub(crate) fn with_store(
+        &self,
+        cluster: Cluster,
+        medium: Medium,
+        work: impl FnOnce(&Store) -> Result<()>,
+    ) -> Result<()> {
+        let cluster = Cluster { workers: 1, ..cluster };
+        let (mut job, assignment) = self.start_servers(cluster, medium, Task::Idle)?;
+        let config = assignment.config()?.rank(0).timeout(self.timeout);
+        let store = rowire::create(Kind::DistSync, &config)?;
+        work(&store).inspect_err(|error| store.abort(&error.to_string()))?;
+        store.close()?;
+        while job.children.next()?.is_some() {}
+        Ok(())
+    }
+
     fn start(&self, cluster: Cluster, medium: Medium, task: Task) -> Result<Job<'_>> {
+        let (mut job, mut assignment) = self.start_servers(cluster, medium, task)?;
+        for rank in 0..cluster.workers {
+            assignment.role = Role::Worker(rank);
+            job.children.start(&assignment)?;
+        }
+        Ok(job)
+    }
+
+    /// Also gives the assignment that leads to them.
+    fn start_servers(
+        &self,
+        cluster: Cluster,
+        medium: Medium,
+        task: Task,
+    ) -> Result<(Job<'_>, Assignment)> {
         let (role, root) = (Role::Server(0), (Ipv4Addr::LOCALHOST, 0).into());
         let mut assignment = Assignment { role, root, cluster, medium, task };
         let mut job = Job { children: Children::new(self), _port: None };
@@ -104,12 +137,11 @@ impl Launcher {
                 _ => None,
             })?;
         }
-        let servers = (1..cluster.servers).map(Role::Server);
-        for role in servers.chain((0..cluster.workers).map(Role::Worker)) {
-            assignment.role = role;
+        for id in 1..cluster.servers {
+            assignment.role = Role::Server(id);
             job.children.start(&assignment)?;
         }
-        Ok(job)
+        Ok((job, assignment))
     }
 }
 

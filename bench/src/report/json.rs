@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use super::Record;
+use super::comparison::EMULATED;
+use super::{Comparison, Record};
 use crate::{Cluster, Medium, Workload};
 
 /// The fields are those of the benchmarks of other stores, so that their lines can be compared.
@@ -39,6 +40,30 @@ struct IdleLine {
     cpu_share: f64,
 }
 
+#[derive(Serialize)]
+struct GpuLine<'a> {
+    peer: &'static str,
+    workload: String,
+    emulated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<&'static str>,
+    device: String,
+    bytes: usize,
+    transport: Option<Medium>,
+    steps: usize,
+    median_s: Option<f64>,
+    payload_gb_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    without_nccl: Option<&'a str>,
+    baseline: &'static str,
+    baseline_s: f64,
+    baseline_gb_s: f64,
+    share: Option<f64>,
+    aim: Option<f64>,
+    wrong: u64,
+    load_average: Option<f64>,
+}
+
 pub(super) fn record(record: &Record) -> serde_json::Result<String> {
     serde_json::to_string(&Line {
         peer: "rowire",
@@ -55,6 +80,31 @@ pub(super) fn record(record: &Record) -> serde_json::Result<String> {
         rows_s: record.rows_per_second().map(|rows| rows.round() as u64),
         server_peak_rss_mib: record.server_peak.map(|bytes| bytes >> 20),
         wrong: record.wrong,
+        load_average: load_average(),
+    })
+}
+
+pub(super) fn comparison(comparison: &Comparison, emulated: bool) -> serde_json::Result<String> {
+    let &Comparison { ref trial, size, steps, median, baseline, wrong, .. } = comparison;
+    let rate = |seconds| round(comparison.gigabytes_per_second(seconds), 4);
+    serde_json::to_string(&GpuLine {
+        peer: "rowire",
+        workload: format!("gpu-{}", trial.name()),
+        emulated,
+        warning: emulated.then_some(EMULATED),
+        device: comparison.device(),
+        bytes: size.0,
+        transport: trial.medium(),
+        steps,
+        median_s: median.map(|median| round(median, 9)),
+        payload_gb_s: median.map(rate),
+        without_nccl: trial.without_nccl(),
+        baseline: trial.baseline(),
+        baseline_s: round(baseline, 9),
+        baseline_gb_s: rate(baseline),
+        share: comparison.share().map(|share| round(share, 4)),
+        aim: trial.aim(),
+        wrong,
         load_average: load_average(),
     })
 }

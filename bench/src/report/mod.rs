@@ -1,5 +1,6 @@
 //! Results on standard output, and progress on standard error.
 
+mod comparison;
 mod json;
 mod record;
 mod text;
@@ -8,6 +9,7 @@ use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+pub(crate) use self::comparison::{Comparison, Trial};
 pub(crate) use self::record::Record;
 use self::text::Row;
 use crate::{Cluster, Error, Medium, Result};
@@ -24,7 +26,10 @@ pub enum Format {
 pub(crate) struct Report {
     format: Format,
     cluster: Cluster,
-    launched: bool,
+    /// Where the figures come from, in words that follow a description of the cluster.
+    place: &'static str,
+    /// Whether the GPUs are those of the stand-in driver.
+    emulated: bool,
     /// Of the table that was last printed to.
     heading: Option<String>,
     /// Hidden unless standard error is a terminal. It is redrawn only between measurements.
@@ -38,12 +43,24 @@ impl Report {
             .unwrap_or_else(|_| ProgressStyle::default_bar());
         let progress =
             ProgressBar::new(stages as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-        Report { format, cluster, launched: false, heading: None, progress }
+        Report {
+            format,
+            cluster,
+            place: text::ON_THIS_HOST,
+            emulated: false,
+            heading: None,
+            progress,
+        }
     }
 
     /// Likewise, for a job that a launcher started.
     pub fn of_launched(format: Format, cluster: Cluster, stages: usize) -> Report {
-        Report { launched: true, ..Report::new(format, cluster, stages) }
+        Report { place: text::LAUNCHED, ..Report::new(format, cluster, stages) }
+    }
+
+    /// Likewise, for trials on GPUs.
+    pub fn of_gpus(format: Format, cluster: Cluster, stages: usize, emulated: bool) -> Report {
+        Report { place: text::ON_GPUS, emulated, ..Report::new(format, cluster, stages) }
     }
 
     pub fn begin(&self, stage: String) {
@@ -56,6 +73,14 @@ impl Report {
         let lines = match self.format {
             Format::Text => Ok(self.under_heading(text::record(record))),
             Format::Json => json::record(record),
+        };
+        self.print(lines)
+    }
+
+    pub fn comparison(&mut self, comparison: &Comparison) -> Result<()> {
+        let lines = match self.format {
+            Format::Text => Ok(self.under_heading(text::comparison(comparison, self.emulated))),
+            Format::Json => json::comparison(comparison, self.emulated),
         };
         self.print(lines)
     }
@@ -73,7 +98,7 @@ impl Report {
         match self.heading.replace(heading.clone()) {
             Some(previous) if previous == heading => line,
             Some(_) => format!("\n{heading}\n{line}"),
-            None => format!("{}\n\n{heading}\n{line}", text::preamble(self.cluster, self.launched)),
+            None => format!("{}\n\n{heading}\n{line}", text::preamble(self.cluster, self.place)),
         }
     }
 

@@ -1,7 +1,14 @@
 //! Results for people: tables.
 
-use super::Record;
+use super::comparison::EMULATED;
+use super::{Comparison, Record, Trial};
 use crate::{Cluster, Medium, Workload};
+
+pub(super) const ON_THIS_HOST: &str = "on this host.\n\
+    \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol.";
+pub(super) const LAUNCHED: &str = "in a launcher's job.";
+pub(super) const ON_GPUS: &str = "on this host.\n\
+    Rates are one tensor's GB/s. Each share is of the rate to its left, and aims are for large sizes.";
 
 /// A line of a table, and the heading that it belongs under.
 pub(super) struct Row {
@@ -21,18 +28,11 @@ impl Row {
     }
 }
 
-pub(super) fn preamble(cluster: Cluster, launched: bool) -> String {
+pub(super) fn preamble(cluster: Cluster, place: &str) -> String {
     let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let servers = match cluster.servers {
         0 => "a server in each worker".to_owned(),
         servers => count(servers, "server"),
-    };
-    let place = match launched {
-        true => "in a launcher's job.",
-        false => {
-            "on this host.\n\
-             \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol."
-        }
     };
     format!(
         "Rowire {}: {} and {servers}, {place}",
@@ -66,6 +66,38 @@ pub(super) fn record(record: &Record) -> Row {
         ("server MiB / limit", 18, memory),
     ];
     Row::new(&format!("Workloads, on {}", record.medium), &columns)
+}
+
+pub(super) fn comparison(comparison: &Comparison, emulated: bool) -> Row {
+    let Comparison { trial, size, median, baseline, wrong, .. } = comparison;
+    let (title, ours) = match trial {
+        Trial::Push(medium) | Trial::Pull(medium) => {
+            (format!("Push from and pull to each GPU, on {medium}"), "Rowire")
+        }
+        Trial::Sum { .. } => ("Sum a list over the GPUs, and pull it back to all".into(), "NCCL"),
+        Trial::Gather => ("Gather rows of 512 bytes".into(), "kernel"),
+    };
+    let title = [
+        Some(title),
+        trial.without_nccl().map(|why| format!("NCCL is not measured: {why}")),
+        emulated.then(|| EMULATED.into()),
+    ];
+    let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+    let rate = |seconds| format!("{:.3}", comparison.gigabytes_per_second(seconds));
+    let percent = |share: f64| format!("{:.0}%", 100.0 * share);
+    let device = comparison.device();
+    let columns = [
+        ("device", device.len().max(7), device),
+        ("trial", 6, trial.name().into()),
+        ("size", 9, size.to_string()),
+        ("time", 9, or_dash(median.map(time))),
+        (ours, 8, or_dash(median.map(rate))),
+        (trial.baseline(), 11, rate(*baseline)),
+        ("share", 6, or_dash(comparison.share().map(percent))),
+        ("aim", 4, or_dash(trial.aim().map(percent))),
+        ("wrong", 5, wrong.to_string()),
+    ];
+    Row::new(&title.into_iter().flatten().collect::<Vec<_>>().join("\n"), &columns)
 }
 
 pub(super) fn idle(medium: Medium, share: f64) -> Row {

@@ -13,6 +13,16 @@ use crate::timing::{Steps, Stopwatch};
 const PERIOD: usize = 251;
 /// The floats in a cache line, so that inputs keep their alignment.
 const STRIDE: usize = 16;
+/// How much longer than its window the pattern must be.
+pub(crate) const SLACK: usize = PERIOD * STRIDE;
+
+pub(crate) fn pattern() -> impl Iterator<Item = f32> {
+    (1..=PERIOD).cycle().map(|value| value as f32)
+}
+
+pub(crate) fn window_start(step: usize) -> usize {
+    step % PERIOD * STRIDE
+}
 
 pub(super) fn run(store: &Store, shapes: &[Vec<usize>], steps: Steps) -> Result<Outcome> {
     let init = |(key, shape): (u32, &Vec<usize>)| store.init(key, Init::zeros(shape, DType::F32));
@@ -30,14 +40,14 @@ fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
         len += table.shape().iter().product::<usize>();
         spans.push(start..len);
     }
-    let mut pattern = store.empty(&[len + PERIOD * STRIDE], DType::F32)?;
+    let mut values = store.empty(&[len + SLACK], DType::F32)?;
     let mut out = store.empty(&[len], DType::F32)?;
-    let (pattern, out) = (floats(&mut pattern), floats(&mut out));
-    pattern.iter_mut().zip((1..=PERIOD).cycle()).for_each(|(slot, value)| *slot = value as f32);
+    let (values, out) = (floats(&mut values), floats(&mut out));
+    values.iter_mut().zip(pattern()).for_each(|(slot, value)| *slot = value);
 
     let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
     for step in steps.all() {
-        let (pushed, mut rest) = (&pattern[step % PERIOD * STRIDE..], &mut *out);
+        let (pushed, mut rest) = (&values[window_start(step)..], &mut *out);
         let calls = tables.iter().zip(&spans).map(|(table, span)| {
             let out = rest.split_off_mut(..span.len()).unwrap_or_default();
             table.call().push(&pushed[span.clone()]).pull(out)
@@ -52,7 +62,7 @@ fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
 }
 
 /// Every worker pushes the same values, and their sums are small whole numbers, so exact.
-fn is_sum(pulled: &[f32], pushed: &[f32], workers: u32) -> bool {
+pub(crate) fn is_sum(pulled: &[f32], pushed: &[f32], workers: u32) -> bool {
     agrees(pulled, pushed.iter().map(|value| workers as f32 * value))
 }
 

@@ -1,6 +1,6 @@
 //! The workloads, as one worker runs them on a store. Nothing here knows who started the job.
 
-mod dense;
+pub(crate) mod dense;
 pub(crate) mod ids;
 mod resnet;
 pub(crate) mod sparse;

@@ -1,0 +1,97 @@
+//! `rowire bench --device`, at tiny sizes. Nothing here depends on how fast it is.
+
+#[path = "../../ci/stand-in/support.rs"]
+mod support;
+
+use std::env;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+use support::Machine;
+
+const EMULATED: &str = "EMULATED on the CPU: these figures are no GPU's";
+
+fn bench(flags: &str) -> Output {
+    // `ci/gpu` packs the program beside this test, for a machine that has no target folder.
+    let packed = env::current_exe().unwrap().with_file_name("rowire");
+    let program = if packed.is_file() { packed } else { env!("CARGO_BIN_EXE_rowire").into() };
+    Command::new(program).args(["bench", "-n", "2"]).args(flags.split(' ')).output().unwrap()
+}
+
+fn printed(flags: &str) -> String {
+    let Output { status, stdout, stderr } = bench(flags);
+    assert!(status.success(), "{flags}: {status}\n{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+/// NCCL prints lines of its own when it is asked to.
+fn lines(flags: &str) -> Vec<Value> {
+    let printed = printed(&format!("{flags} --json"));
+    let ours = printed.lines().filter(|line| line.starts_with('{'));
+    ours.map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn of<'a>(lines: &'a [Value], workload: &str) -> Vec<&'a Value> {
+    lines.iter().filter(|line| line["workload"] == workload).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_gpu_is_measured_at_every_size_with_no_wrong_answer() {
+    let machine = Machine::take();
+    let (gpus, emulated) = (machine.devices() as usize, machine.stand_in().is_some());
+    let lines = lines("--device cuda -b 4 -e 16K -f 4096");
+    let (sizes, media) = (2, 2);
+    assert_eq!(of(&lines, "gpu-push").len(), gpus * sizes * media);
+    assert_eq!(of(&lines, "gpu-pull").len(), gpus * sizes * media);
+    assert_eq!(of(&lines, "gpu-gather").len(), gpus * sizes);
+    assert_eq!(of(&lines, "gpu-sum").len(), sizes);
+    for line in &lines {
+        let measured = line["workload"] != "gpu-sum" || (gpus > 1 && machine.has_nccl());
+        assert_eq!(line["median_s"].is_f64(), measured, "{line}");
+        assert_eq!(line["without_nccl"].is_null(), measured, "{line}");
+        assert!(line["baseline_s"].is_f64() && line["wrong"] == 0 && line["steps"] == 2, "{line}");
+        assert_eq!(line["emulated"], emulated, "{line}");
+        assert_eq!(line["warning"] == EMULATED, emulated, "{line}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_table_says_whether_it_is_emulated_and_one_gpu_is_no_list() {
+    let machine = Machine::take();
+    let last = machine.devices() - 1;
+    let printed = printed(&format!("--device cuda:{last} -e 4K --servers 0"));
+    let tables: Vec<_> = printed.split("\n\n").skip(1).collect();
+    assert_eq!(tables.len(), 4, "{printed}");
+    let emulated = machine.stand_in().is_some();
+    for table in &tables {
+        assert!(table.contains(&format!("cuda:{last} ")), "{table}");
+        assert_eq!(table.contains(EMULATED), emulated, "{table}");
+    }
+    assert!(tables[2].contains("NCCL is not measured: there is one GPU"), "{printed}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn without_nccl_only_peer_copies_are_measured() {
+    let machine = Machine::take();
+    let Some(stand_in) = machine.stand_in() else { return };
+    stand_in.without_nccl(|| {
+        let lines = lines("--device cuda:2,0 -e 4K --transport shm");
+        let sum = of(&lines, "gpu-sum")[0];
+        assert!(sum["without_nccl"].as_str().unwrap().contains("cannot load NCCL"), "{sum}");
+        assert!(sum["device"] == "cuda:2,0" && sum["median_s"].is_null(), "{sum}");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_gpu_that_is_not_there_is_named() {
+    let machine = Machine::take();
+    let missing = format!("cuda:{}", machine.devices());
+    let Output { status, stdout, stderr } = bench(&format!("--device {missing}"));
+    let stderr = String::from_utf8_lossy(&stderr);
+    assert!(stderr.contains(&format!("cannot open {missing}")), "{stderr}");
+    assert!(status.code() == Some(1) && stdout.is_empty());
+}
