@@ -124,7 +124,9 @@ impl Lane {
             return weights.write(at, values, &mut self.shop.scratch);
         }
         let step = weights.begin_round();
-        weights.apply(step, at, values, &mut self.shop.scratch)
+        weights
+            .apply(step, at, values, &mut self.shop.scratch)
+            .inspect_err(|_| weights.undo_round())
     }
 
     /// Returns the number by which the client is known.

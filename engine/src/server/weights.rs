@@ -116,6 +116,13 @@ impl Weights {
         *steps
     }
 
+    /// Takes back [`Weights::begin_round`], for a round of which nothing was applied.
+    pub fn undo_round(&mut self) {
+        if let Method::Optimizer(_, steps) = &mut self.method {
+            *steps -= 1;
+        }
+    }
+
     /// Packs the `at` part in host memory.
     pub fn read(&self, at: Pick<'_>, packed: &mut [u8]) -> Result<()> {
         match &self.storage {
