@@ -93,7 +93,10 @@ impl Inflow {
         bytes: Range<usize>,
         fill: impl FnOnce(&mut [u8]) -> bool,
     ) -> Result<Option<bool>> {
-        let Some(mut slot) = self.work.gpus.up.take()? else { return Ok(None) };
+        let Some(mut slot) = self.work.gpus.up.take()? else {
+            self.work.gpus.teams.watch();
+            return Ok(None);
+        };
         let filled = fill(&mut slot.memory[..bytes.len()]);
         let sent = overlap(&self.landing, bytes).filter(|_| filled).try_for_each(|(at, piece)| {
             // SAFETY: the piece lives as long as `work`, and the ring keeps the slot until its mark.

@@ -132,7 +132,10 @@ impl Outflow {
         }
         match coming.front() {
             Some((slot, len)) if all_passed(&slot.marks)? => Ok(Some(&slot.memory[..*len])),
-            _ => Ok(None),
+            _ => {
+                self.work.gpus.teams.watch();
+                Ok(None)
+            }
         }
     }
 

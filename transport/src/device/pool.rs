@@ -1,7 +1,7 @@
 //! One GPU, with its spare memory and events: the steady state asks the driver for neither.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use rowire_kernels::cuda::{DeviceMemory, Event, Gpu, Result};
 
@@ -9,12 +9,15 @@ use super::lock;
 
 /// The idle memory that is kept from the framework, for each GPU.
 const KEPT: usize = 1 << 30;
+/// Holds the largest chunk with its ids, and the copies that any rule makes of it.
+const WORKSPACE: usize = 4 << 20;
 
 pub(super) struct Device {
     pub gpu: Gpu,
     /// By size, and the total.
     spare: Mutex<(BTreeMap<usize, Vec<DeviceMemory>>, usize)>,
     events: Mutex<Vec<Event>>,
+    workspace: Mutex<Weak<Mutex<DeviceMemory>>>,
 }
 
 impl Device {
@@ -23,6 +26,7 @@ impl Device {
             gpu: Gpu::open(ordinal)?,
             spare: Mutex::default(),
             events: Mutex::default(),
+            workspace: Mutex::default(),
         }))
     }
 
@@ -47,6 +51,17 @@ impl Device {
     pub fn allocate(&self, len: usize) -> Result<DeviceMemory> {
         let (spare, total) = &mut *lock(&self.spare);
         self.allocate_from(len, spare, total)
+    }
+
+    /// The scratch memory that the slices on this GPU share. It is freed with the last of them.
+    pub fn workspace(&self) -> Result<Arc<Mutex<DeviceMemory>>> {
+        let mut shared = lock(&self.workspace);
+        if let Some(workspace) = shared.upgrade() {
+            return Ok(workspace);
+        }
+        let workspace = Arc::new(Mutex::new(self.allocate(WORKSPACE)?));
+        *shared = Arc::downgrade(&workspace);
+        Ok(workspace)
     }
 
     fn allocate_from(

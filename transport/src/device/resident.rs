@@ -1,13 +1,13 @@
 //! A slice that lives in GPU memory, and is updated there.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rowire_kernels::cuda::{DeviceMemory, Result, Rows, Span};
 use rowire_kernels::{Context, DType, Optimizer, Pick, Tensor, TensorMut};
 
 use super::pool::Device;
 use super::work::{Placed, Work};
-use super::{Gpus, Inflow, Outflow};
+use super::{Gpus, Inflow, Outflow, lock};
 
 /// Packed values for a [`Resident`].
 #[derive(Clone, Copy)]
@@ -41,7 +41,8 @@ pub enum Change<'a> {
 }
 
 /// Each method has finished with the GPU when it returns. It takes the memory that it needs before
-/// it changes anything, so running out leaves the slice as it was.
+/// it changes anything, so running out leaves the slice as it was. A chunk needs none beyond the
+/// workspace, so memory cannot run out between the chunks of a round either.
 pub struct Resident {
     gpus: Arc<Gpus>,
     device: Arc<Device>,
@@ -51,6 +52,7 @@ pub struct Resident {
     /// The weights of a 16-bit slice under an optimizer, as `float32`.
     master: Option<DeviceMemory>,
     moments: [Option<DeviceMemory>; 2],
+    workspace: Arc<Mutex<DeviceMemory>>,
 }
 
 impl Resident {
@@ -66,6 +68,7 @@ impl Resident {
         let values = zeros(&device, rows * width * dtype.size())?;
         Ok(Resident {
             gpus: gpus.clone(),
+            workspace: device.workspace()?,
             device,
             dtype,
             width,
@@ -124,16 +127,7 @@ impl Resident {
 
     /// Replaces the `at` part, whose rows are distinct.
     pub fn write(&mut self, at: Pick<'_>, values: Values<'_>) -> Result<()> {
-        let (mut work, dtype, all) = (Work::new(&self.gpus), self.dtype, Rows::span(0..at.len()));
-        let ((_, packed), to) = (self.admit(&mut work, values)?, work.rows(&self.device, at)?);
-        if let Some(master) = &self.master {
-            let wide = self.widen(&mut work, dtype, packed, at.len())?;
-            // SAFETY: the spans are ours or the work's, and the rows were checked against the slice.
-            unsafe { work.on(&self.device).copy(dtype.summed(), master.span(), to, wide, all)? };
-        }
-        // SAFETY: as above.
-        unsafe { work.on(&self.device).copy(dtype, self.values.span(), to, packed, all)? };
-        work.wait()
+        self.in_workspace(|work| self.queue_write(work, at, values))
     }
 
     /// Changes the `at` part, whose rows are distinct, by a round's sum over `divisor`.
@@ -144,11 +138,43 @@ impl Resident {
         sums: Values<'_>,
         divisor: u32,
     ) -> Result<()> {
-        let (mut work, dtype, all) = (Work::new(&self.gpus), self.dtype, Rows::span(0..at.len()));
-        let ((given, mut sums), to) = (self.admit(&mut work, sums)?, work.rows(&self.device, at)?);
+        self.in_workspace(|work| self.queue_change(work, change, at, sums, divisor))
+    }
+
+    /// Waits for the work that `queue` queues. Slices on one GPU take turns, as its stream has them do.
+    fn in_workspace(&self, queue: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
+        let workspace = lock(&self.workspace);
+        let mut work = Work::new(&self.gpus);
+        // SAFETY: `work` is dropped before the lock.
+        unsafe { work.lend(Placed { device: self.device.clone(), span: workspace.span() }) };
+        queue(&mut work).and_then(|()| work.wait())
+    }
+
+    fn queue_write(&self, work: &mut Work, at: Pick<'_>, values: Values<'_>) -> Result<()> {
+        let (dtype, all) = (self.dtype, Rows::span(0..at.len()));
+        let ((_, packed), to) = (self.admit(work, values)?, work.rows(&self.device, at)?);
+        if let Some(master) = &self.master {
+            let wide = self.widen(work, dtype, packed, at.len())?;
+            // SAFETY: the spans are ours or the work's, and the rows were checked against the slice.
+            unsafe { work.on(&self.device).copy(dtype.summed(), master.span(), to, wide, all)? };
+        }
+        // SAFETY: as above.
+        unsafe { work.on(&self.device).copy(dtype, self.values.span(), to, packed, all) }
+    }
+
+    fn queue_change(
+        &self,
+        work: &mut Work,
+        change: Change<'_>,
+        at: Pick<'_>,
+        sums: Values<'_>,
+        divisor: u32,
+    ) -> Result<()> {
+        let (dtype, all) = (self.dtype, Rows::span(0..at.len()));
+        let ((given, mut sums), to) = (self.admit(work, sums)?, work.rows(&self.device, at)?);
         // The sums may be the caller's own tensor, so they are never changed in place.
         if given != dtype.summed() || divisor > 1 {
-            sums = self.widen(&mut work, given, sums, at.len())?;
+            sums = self.widen(work, given, sums, at.len())?;
         }
         let (gpu, values) = (work.on(&self.device), self.values.span());
         // SAFETY: the spans are ours or the work's, and the rows were checked against the slice.
@@ -178,10 +204,10 @@ impl Resident {
                     )?;
                     master.map_or(Ok(()), |master| gpu.narrow(dtype, values, to, master, to))?;
                 }
-                Change::Call(updater) => self.call(&mut work, updater, at, to, sums)?,
+                Change::Call(updater) => self.call(work, updater, at, to, sums)?,
             }
         }
-        work.wait()
+        Ok(())
     }
 
     fn call(
@@ -215,12 +241,11 @@ impl Resident {
         // Whatever the updater queued must end before the scratch is read, or reused.
         device.follow(stream)?;
         let gpu = work.on(device);
-        // SAFETY: the spans are ours or the work's.
         if keep {
-            unsafe { gpu.copy(dtype, self.values.span(), to, stored.span, all) }
-        } else {
-            Ok(())
+            // SAFETY: the spans are ours or the work's.
+            unsafe { gpu.copy(dtype, self.values.span(), to, stored.span, all)? };
         }
+        Ok(())
     }
 
     fn whole(&self) -> Placed {

@@ -53,4 +53,21 @@ impl Teams {
         let _one_at_a_time = lock(&self.0);
         team.with(call)
     }
+
+    /// Has the stream of `then` wait for what is now on that of `first`.
+    ///
+    /// A collective reaches its streams one by one. In between, this could put `then` behind a
+    /// collective on `first` that in turn waits for `then`, so it takes the same lock.
+    pub fn order(&self, first: &Arc<Device>, then: &Device) -> Result<()> {
+        let _between_collectives = lock(&self.0);
+        first.mark()?.hold(then)
+    }
+
+    /// Aborts the teams that have failed. Until then their collectives hold up every stream that
+    /// they are on, so whoever finds a GPU late calls this. Their own calls still get the error.
+    pub fn watch(&self) {
+        if let Ok(teams) = self.0.try_lock() {
+            teams.values().flatten().for_each(|team| drop(team.check()));
+        }
+    }
 }

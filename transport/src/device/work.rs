@@ -12,6 +12,9 @@ use super::pool::{Device, Mark, all_passed};
 use super::team::Team;
 use crate::nccl::Clique;
 
+/// Parts of an allocation start where the driver's own allocations would.
+const ALIGN: usize = 256;
+
 /// Bytes on a GPU, as they will be once its stream has got to now.
 #[derive(Clone)]
 pub(super) struct Placed {
@@ -51,13 +54,24 @@ pub(super) struct Work {
     unmarked: SmallVec<[Arc<Device>; 4]>,
     marks: SmallVec<[Mark; 4]>,
     scratch: SmallVec<[(Arc<Device>, DeviceMemory); 4]>,
+    /// What is left of the memory that was lent to it.
+    lent: Option<Placed>,
     team: Option<Arc<Team>>,
 }
 
 impl Work {
     pub fn new(gpus: &Arc<Gpus>) -> Work {
         let (unmarked, marks, scratch) = Default::default();
-        Work { gpus: gpus.clone(), unmarked, marks, scratch, team: None }
+        Work { gpus: gpus.clone(), unmarked, marks, scratch, lent: None, team: None }
+    }
+
+    /// Has scratch come from `memory`, as far as it fits.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may use or free the memory until `self` is dropped.
+    pub unsafe fn lend(&mut self, memory: Placed) {
+        self.lent = Some(memory);
     }
 
     /// The GPU, to queue work on.
@@ -69,6 +83,14 @@ impl Work {
     }
 
     pub fn scratch(&mut self, device: &Arc<Device>, len: usize) -> Result<Placed> {
+        let padded = len.next_multiple_of(ALIGN);
+        if let Some(lent) = &mut self.lent
+            && lent.is_on(device)
+            && padded <= lent.span.len
+        {
+            let rest = lent.slice(padded..lent.span.len);
+            return Ok(std::mem::replace(lent, rest).slice(0..len));
+        }
         let memory = device.take(len)?;
         let span = memory.span().slice(0..len);
         self.scratch.push((device.clone(), memory));
@@ -129,12 +151,12 @@ impl Work {
     pub fn copy(&mut self, to: &Placed, from: &Placed) -> Result<()> {
         let across = !from.is_on(&to.device);
         if across {
-            from.device.mark()?.hold(&to.device)?;
+            self.gpus.teams.order(&from.device, &to.device)?;
         }
         // SAFETY: both are placed by us.
         unsafe { self.on(&to.device).copy_from(to.span, &from.device.gpu, from.span)? };
         // The source may be a table or an input, which its own stream goes on to change.
-        if across { to.device.mark()?.hold(&from.device) } else { Ok(()) }
+        if across { self.gpus.teams.order(&to.device, &from.device) } else { Ok(()) }
     }
 
     /// `from`, or a copy of it if it is not on `device`.
@@ -186,17 +208,18 @@ impl Work {
         self.team.as_ref().map_or(Ok(()), |team| team.check())?;
         if done {
             (self.marks, self.team) = (SmallVec::new(), None);
+        } else {
+            self.gpus.teams.watch();
         }
         Ok(done)
     }
 
     pub fn wait(&mut self) -> Result<()> {
-        // A failed collective ends only once someone has noticed, so it is polled for.
-        while self.team.is_some() && !self.is_done()? {
-            std::thread::sleep(std::time::Duration::from_micros(20));
+        // Blocking in the driver would leave nobody to notice a failed collective.
+        while !self.is_done()? {
+            std::thread::yield_now();
         }
-        self.seal()?;
-        self.marks.drain(..).try_for_each(|mark| mark.wait())
+        Ok(())
     }
 }
 
@@ -204,8 +227,8 @@ impl Drop for Work {
     fn drop(&mut self) {
         if self.wait().is_err() {
             // The team is aborted by now, so the streams drain. A GPU that has failed does no more.
-            self.team = None;
-            self.wait().ok();
+            self.marks.iter().for_each(|mark| drop(mark.wait()));
+            self.unmarked.iter().for_each(|device| drop(device.gpu.synchronize()));
         }
         self.scratch.drain(..).for_each(|(device, memory)| device.give(memory));
     }
@@ -231,7 +254,7 @@ pub(super) fn devices_of<'a>(
 
 /// The bytes that each of `parts` GPUs takes of a split. What is left over goes to the first.
 pub(super) fn share(len: usize, parts: usize) -> usize {
-    len / parts / 256 * 256
+    len / parts / ALIGN * ALIGN
 }
 
 /// The GPU of a device tensor.
