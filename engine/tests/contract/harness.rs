@@ -37,10 +37,7 @@ pub fn run_test(test: fn(Job), net: Net) {
     let (alive, ended) = mpsc::channel::<()>();
     let body = thread::spawn(move || {
         let _alive = alive;
-        test(
-            Job { net, kind: Kind::DistSync, workers: 1, servers: 2, config: Config::default() }
-                .lanes(1),
-        );
+        test(Job::new(net));
     });
     assert_ne!(ended.recv_timeout(DEADLINE), Err(RecvTimeoutError::Timeout), "the test hangs");
     join(body.join());
@@ -67,6 +64,16 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn new(net: Net) -> Job {
+        Job { net, kind: Kind::DistSync, workers: 1, servers: 2, config: Config::default() }
+            .lanes(1)
+    }
+
+    /// The settings of a local store.
+    pub fn settings(&self) -> &Config {
+        &self.config
+    }
+
     pub fn sync(&self, workers: u32) -> Job {
         Job { kind: Kind::DistSync, workers, ..self.clone() }
     }
@@ -141,7 +148,7 @@ impl Job {
         if self.net != Net::Local {
             return self.start().run(work);
         }
-        let store = create(Kind::Local, &self.config).unwrap();
+        let store = create(Kind::Local, self.settings()).unwrap();
         assert_eq!(store.links(), Ok(Vec::new()));
         let result = work(&store, 0).unwrap();
         store.close().unwrap();

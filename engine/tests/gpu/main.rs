@@ -1,0 +1,16 @@
+//! The contract, for tensors and tables on GPUs. These tests run on real ones, however many there
+//! are, or under `ci/stand-in/run`.
+
+#[path = "../contract/harness.rs"]
+#[allow(dead_code, unused_macros, reason = "the contract's tests use the rest")]
+mod harness;
+#[path = "../../../ci/stand-in/support.rs"]
+mod support;
+
+mod rig;
+mod script;
+
+mod any_context;
+mod buffers;
+mod failures;
+mod traffic;
