@@ -8,7 +8,7 @@ pub(super) const ON_THIS_HOST: &str = "on this host.\n\
     \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol.";
 pub(super) const LAUNCHED: &str = "in a launcher's job.";
 pub(super) const ON_GPUS: &str = "on this host.\n\
-    Rates are one tensor's GB/s. Each share is of the rate to its left, and aims are for large sizes.";
+    Rates are one tensor's GB/s; a share is the first over the second. Aims are for large sizes.";
 
 /// A line of a table, and the heading that it belongs under.
 pub(super) struct Row {
