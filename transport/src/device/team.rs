@@ -25,9 +25,11 @@ impl Team {
     }
 }
 
+type Ordinals = SmallVec<[u32; 8]>;
+
 /// `None` for sets that NCCL cannot serve.
 #[derive(Default)]
-pub(super) struct Teams(Mutex<BTreeMap<SmallVec<[u32; 8]>, Option<Arc<Team>>>>);
+pub(super) struct Teams(Mutex<BTreeMap<Ordinals, Option<Arc<Team>>>>);
 
 impl Teams {
     /// The team of `devices`, which ascend. One that has failed is replaced.
