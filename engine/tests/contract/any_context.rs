@@ -1,5 +1,7 @@
 //! Promise 5, for host memory: pushes take lists of any tensors, and pulls fill lists of them.
 
+use std::io::Write;
+
 use crate::harness::*;
 
 /// Two workers each push a list of two, and then rows with a repeat.
@@ -62,6 +64,34 @@ contract!(
             table.push(&[1.0f32])?;
             table.call().push(&[2.0f32]).push(&[4.0f32]).run()?;
             assert_eq!(table.values()?, [7.0]);
+            Ok(())
+        });
+    }
+
+    #[also(local)]
+    fn without_a_driver_a_gpu_is_an_error_and_the_store_goes_on(job: Job) {
+        if rowire_kernels::cuda::device_count().is_ok() {
+            // Straight to the stream, so that it shows although the test passes.
+            return std::io::stderr().write_all(b"skipped: there is a CUDA driver\n").unwrap();
+        }
+        job.run(|store, _| {
+            let (table, gpu) = (store.init("w", sums(&[1]))?, Context::Cuda(0));
+            let nowhere = std::ptr::dangling_mut::<f32>().cast();
+            // SAFETY: without a driver, nothing can reach a device's memory.
+            let (input, output) = unsafe {
+                (
+                    Tensor::from_raw(nowhere, DType::F32, gpu, &[1], None),
+                    TensorMut::from_raw(nowhere, DType::F32, gpu, &[1], None),
+                )
+            };
+            let refused = |result, call| fails(result, ErrorKind::Gpu, &[call, "cuda:0", "driver"]);
+            refused(table.push(input.clone()), "push to");
+            refused(table.push_rows(input.clone(), &[1.0f32]), "push to");
+            refused(table.pull(output), "pull from");
+            refused(store.init("v", Init::value(input)).map(drop), "init of");
+            refused(store.init("v", sums(&[1]).device(gpu)).map(drop), "init of");
+            table.push(&[2.0f32])?;
+            assert_eq!((table.values()?, store.keys()?.len()), (vec![2.0], 1));
             Ok(())
         });
     }
