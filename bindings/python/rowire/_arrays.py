@@ -58,7 +58,7 @@ def empty(shape: tuple[int, ...], dtype: str, like: Any) -> Any:
     return np.empty(shape, numpy_dtype(dtype))
 
 
-def over(memory: Any, shape: tuple[int, ...], dtype: str, *, as_torch: bool) -> Any:
+def over(memory: Any, shape: tuple[int, ...], dtype: str, *, as_torch: bool = False) -> Any:
     """An array that views `memory`, and keeps it alive."""
     if not as_torch:
         return np.frombuffer(memory, numpy_dtype(dtype)).reshape(shape)

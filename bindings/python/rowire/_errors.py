@@ -70,5 +70,9 @@ class OutOfMemory(Error, MemoryError):
     """There is not enough memory."""
 
 
+class GpuError(Error, RuntimeError):
+    """CUDA or NCCL is missing or failed, or there is no such GPU."""
+
+
 class Closed(Error):
     """The store is closed, its job has ended, or it belongs to another process."""

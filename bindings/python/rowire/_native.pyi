@@ -1,5 +1,5 @@
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import EllipsisType, GenericAlias
 from typing import Any, Generic, Self, SupportsIndex, TypeAlias, TypeVar, final
 
@@ -8,6 +8,7 @@ from typing_extensions import disjoint_base
 from ._records import Description, Shard
 from ._rules import Optimizer
 from ._torchrun import TorchStore
+from ._updaters import Adapter
 
 __all__ = [
     "VERSION",
@@ -20,6 +21,7 @@ __all__ = [
     "before_exit",
     "run_command",
     "serve",
+    "to_host",
 ]
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -29,6 +31,8 @@ _Keys: TypeAlias = _Key | Sequence[_Key]
 _Tensors: TypeAlias = Any
 # An array, an int, a list, a range or a slice, or a list of any of these.
 _Ids: TypeAlias = Any
+# A CUDA stream's handle, or an object with `cuda_stream` or `__cuda_stream__`.
+_Stream: TypeAlias = Any
 
 VERSION: str
 
@@ -37,7 +41,7 @@ class Config:
     def __new__(
         cls,
         settings: list[tuple[str, str]],
-        updaters: list[tuple[str, Callable[..., Any]]],
+        updaters: list[tuple[str, Adapter]],
         rendezvous: TorchStore,
         invitation: str | None,
     ) -> Self: ...
@@ -70,7 +74,7 @@ class Store:
         *,
         ids: _Ids = None,
         priority: int = 0,
-        stream: Any = None,
+        stream: _Stream = None,
     ) -> None: ...
     def pull(
         self,
@@ -79,7 +83,7 @@ class Store:
         *,
         ids: _Ids = None,
         priority: int = 0,
-        stream: Any = None,
+        stream: _Stream = None,
     ) -> Any: ...
     def pushpull(
         self,
@@ -89,7 +93,7 @@ class Store:
         *,
         ids: _Ids = None,
         priority: int = 0,
-        stream: Any = None,
+        stream: _Stream = None,
     ) -> Any: ...
     def push_async(
         self,
@@ -98,7 +102,7 @@ class Store:
         *,
         ids: _Ids = None,
         priority: int = 0,
-        stream: Any = None,
+        stream: _Stream = None,
     ) -> Pending[None]: ...
     def pull_async(
         self,
@@ -107,7 +111,7 @@ class Store:
         *,
         ids: _Ids = None,
         priority: int = 0,
-        stream: Any = None,
+        stream: _Stream = None,
     ) -> Pending[Any]: ...
     def pushpull_async(
         self,
@@ -117,7 +121,7 @@ class Store:
         *,
         ids: _Ids = None,
         priority: int = 0,
-        stream: Any = None,
+        stream: _Stream = None,
     ) -> Pending[Any]: ...
     def keys(self) -> list[int | str]: ...
     def barrier(self) -> None: ...
@@ -127,7 +131,7 @@ class Store:
     def _abort(self, why: str) -> None: ...
     def _init(self, key: _Key, description: Description) -> None: ...
     def _set_optimizer(self, optimizer: Optimizer, keys: list[_Key] | None) -> None: ...
-    def _install_updater(self, adapter: Callable[..., Any]) -> None: ...
+    def _install_updater(self, adapter: Adapter) -> None: ...
     def _pinned(self, shape: tuple[int, ...], dtype: str) -> Pinned: ...
     def _links(self) -> list[tuple[int, str, str, str | None, bool, str]]: ...
     def _invitation(self) -> str | None: ...
@@ -140,6 +144,7 @@ class Table:
     def _bind(self, store: Store, key: _Key) -> tuple[int | str, tuple[int, ...], str]: ...
 
 def serve(config: Config, shards: list[tuple[_Key, Shard]]) -> None: ...
+def to_host(tensor: Any, stream: _Stream) -> Any: ...
 def run_command(program: list[str], args: list[str]) -> int: ...
 def after_fork() -> None: ...
 def before_exit() -> None: ...

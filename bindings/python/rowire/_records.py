@@ -62,6 +62,12 @@ class Link(NamedTuple):
     why: str
 
 
+class Device(NamedTuple):
+    """Where a table lives: on the GPU with this ordinal, or without one on the CPU."""
+
+    gpu: int | None
+
+
 class Description(NamedTuple):
     """The arguments of `Store.init`, as `src/init.rs` reads them."""
 
@@ -72,4 +78,5 @@ class Description(NamedTuple):
     update: Update | None
     mean: bool
     partition: Any
+    device: Device | None
     exist_ok: bool

@@ -7,7 +7,7 @@ from typing import Any
 from . import _native
 from ._errors import BadSetting
 from ._torchrun import TorchStore
-from ._updaters import Updater, adapt
+from ._updaters import Adapter, Updater
 
 
 def configure(
@@ -21,7 +21,7 @@ def configure(
     for name, updater in (updaters or {}).items():
         if not isinstance(name, str) or name in ("assign", "add"):
             raise BadSetting(f'updaters: a name must be a str but "assign" or "add", not {name!r}')
-        adapters.append((name, adapt(updater, torch_keys)))
+        adapters.append((name, Adapter(updater, torch_keys)))
     texts = [(name, _text(value)) for name, value in settings.items() if value is not None]
     return _native.Config(texts, adapters, TorchStore(), invitation)
 

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
-from . import _arrays, _exit, _native
+from . import _arrays, _exit, _gpu, _native
 from ._errors import BadType, BadValue, Error
-from ._records import Description, Link, Normal, Uniform
+from ._records import Description, Device, Link, Normal, Uniform
 from ._rules import Optimizer, Update, check_optimizer, check_update
 from ._settings import configure
 from ._table import Guest, Table
-from ._updaters import Updater, adapt
+from ._updaters import Adapter, Updater
 
 _Key = TypeVar("_Key", bound=int | str)
 
@@ -105,18 +105,23 @@ class Store(_native.Store):
             reduce: Whether the rule gets a round's sum, or that divided by the number of workers.
             partition: "range", "hash", or a book: an array of each row's server. By default, small
                 tables stay whole and large ones are split.
-            device: Where the table lives. For now that must be the CPU.
+            device: Where the table lives: "cpu", "cuda", "cuda:1" or a `torch.device`. The default
+                is the CPU, or in a "device" or "nccl" store, wherever the value is.
             exist_ok: Accept a table of this key, shape and dtype that exists, and leave it be.
         """
         try:
-            _check_options(fill, update, reduce, device)
+            _check_options(fill, update, reduce)
+            if device is not None:
+                device = Device(_gpu.parse_device(device, is_local=self._guest is None))
             shape = None if shape is None else _arrays.shape_tuple(shape)
         except Error as error:
             name = f'"{key}"' if isinstance(key, str) else key  # As the engine spells it.
             raise type(error)(f"init of {name}: {error}") from None
         dtype = None if dtype is None else _arrays.dtype_name(dtype)
         mean = reduce == "mean"
-        common = Description(value, shape, dtype, fill, update, mean, partition, bool(exist_ok))
+        common = Description(
+            value, shape, dtype, fill, update, mean, partition, device, bool(exist_ok)
+        )
         if not isinstance(key, list | tuple):
             return self._make(key, common)
         values = [None] * len(key) if value is None else value
@@ -143,7 +148,8 @@ class Store(_native.Store):
         """Pull in MXNet's form: return `(ids, rows)`, with the ids sorted and each once.
 
         With a list of keys, return a list of such pairs. `row_ids` is then shared by all keys, or
-        a list with an array for each.
+        a list with an array for each. Both results are PyTorch tensors on the device of `row_ids`
+        if that is one, and otherwise NumPy arrays.
         """
         if not isinstance(key, list | tuple):
             only = self.row_sparse_pull([key], row_ids=[row_ids], priority=priority, stream=stream)
@@ -154,7 +160,7 @@ class Store(_native.Store):
         if len(row_ids) != len(key):
             raise BadValue(f"there are {len(key)} keys, but row_ids has {len(row_ids)} items")
         pairs = zip(map(self.table, key), row_ids, strict=True)
-        unique = [_arrays.sorted_unique(ids, len(table)) for table, ids in pairs]
+        unique = [_sorted_unique(ids, len(table), stream) for table, ids in pairs]
         rows = self.pull(key, ids=unique, priority=priority, stream=stream)
         return list(zip(map(_arrays.as_int64, unique), rows, strict=True))
 
@@ -176,9 +182,10 @@ class Store(_native.Store):
 
         `updater(key, pushed, stored)` changes `stored` in place, and what it returns is ignored.
         For a push of rows both hold just those rows, and an updater with a parameter named `ids`
-        is given their ids. The arrays are PyTorch tensors if the table's initial value was one.
+        is given their ids. The arrays are PyTorch tensors if the table's initial value was one. For
+        a table on a GPU they always are, and on that GPU.
         """
-        self._install_updater(adapt(updater, self._torch_keys))
+        self._install_updater(Adapter(updater, self._torch_keys))
 
     _set_updater = set_updater
 
@@ -219,7 +226,7 @@ class Store(_native.Store):
         raise BadType("a store cannot be pickled; pickle its tables, which reconnect as guests")
 
 
-def _check_options(fill: object, update: object, reduce: object, device: object) -> None:
+def _check_options(fill: object, update: object, reduce: object) -> None:
     check_update(update)
     if isinstance(fill, Uniform | Normal):
         if not (isinstance(fill.seed, numbers.Integral) and 0 <= fill.seed < 2**64):
@@ -228,8 +235,14 @@ def _check_options(fill: object, update: object, reduce: object, device: object)
         raise BadType(f"fill must be a number, a rowire.Uniform or a rowire.Normal, not {fill!r}")
     if reduce not in ("sum", "mean"):
         raise BadValue(f'reduce must be "sum" or "mean", not {reduce!r}')
-    if device is not None and str(device) not in ("cpu", "cpu:0"):
-        raise BadValue(f"device is {device}, but tables can live only on the CPU")
+
+
+def _sorted_unique(ids: Any, rows: int, stream: Any) -> Any:
+    """PyTorch sorts its own ids where they are, and NumPy all others on the host."""
+    if not _arrays.is_torch(ids):
+        return _arrays.sorted_unique(_native.to_host(ids, stream), rows)
+    _gpu.follow(ids, stream)
+    return _arrays.sorted_unique(ids, rows)
 
 
 def _guest(invitation: str, **settings: Any) -> Store:

@@ -78,6 +78,7 @@ fn exception(py: Python<'_>, error: &rowire::Error) -> PyResult<PyErr> {
         ErrorKind::Timeout => "Timeout",
         ErrorKind::Server => "ServerError",
         ErrorKind::OutOfMemory => "OutOfMemory",
+        ErrorKind::Gpu => "GpuError",
         ErrorKind::Closed => "Closed",
         _ => "Error",
     };

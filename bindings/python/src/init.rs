@@ -1,7 +1,7 @@
 //! Reading the records with which Python describes a table: `_rules.py` and `_records.py`.
 
 use pyo3::prelude::*;
-use rowire::{Init, Key, Partition, Reduce};
+use rowire::{Context, Init, Key, Partition, Reduce};
 
 use crate::Object;
 use crate::error::{Result, bail};
@@ -17,6 +17,7 @@ pub struct Description<'py> {
     update: Option<Update>,
     mean: bool,
     partition: Option<Object<'py>>,
+    device: Option<Device>,
     exist_ok: bool,
 }
 
@@ -36,7 +37,7 @@ impl Description<'_> {
         let dtype = self.dtype.as_deref().map(parse_dtype).transpose()?;
         let mut init = match (&self.value, &self.shape) {
             (Some(given), shape) => {
-                let value = value.insert(Imported::input(given, dtype)?).view();
+                let value = value.insert(Imported::input(given, dtype, None)?).view();
                 if let Some(dtype) = dtype.filter(|&dtype| dtype != value.dtype()) {
                     bail!(DType, "the value is {}, but dtype is {dtype}; cast it", value.dtype());
                 }
@@ -59,6 +60,9 @@ impl Description<'_> {
         if let Some(update) = self.update {
             init = init.update(update);
         }
+        if let Some(Device { gpu }) = self.device {
+            init = init.device(gpu.map_or(Context::Cpu, Context::Cuda));
+        }
         if let Some(partition) = &self.partition {
             init = init.partition(match partition.extract::<&str>() {
                 Ok("range") => Partition::Range,
@@ -66,11 +70,18 @@ impl Description<'_> {
                 Ok(other) => {
                     bail!(Invalid, r#"partition is "range", "hash" or a book, not {other:?}"#)
                 }
-                Err(_) => Partition::Book(book.insert(Imported::input(partition, None)?).view()),
+                Err(_) => {
+                    Partition::Book(book.insert(Imported::input(partition, None, None)?).view())
+                }
             });
         }
         Ok(init.reduce(if self.mean { Reduce::Mean } else { Reduce::Sum }).exist_ok(self.exist_ok))
     }
+}
+
+#[derive(FromPyObject)]
+struct Device {
+    gpu: Option<u32>,
 }
 
 #[derive(FromPyObject)]

@@ -43,6 +43,8 @@ mod _native {
     use crate::store::Store;
     #[pymodule_export]
     use crate::table::Table;
+    #[pymodule_export]
+    use crate::tensor::to_host;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -30,8 +30,8 @@ impl Shard {
     fn import(key: &Object<'_>, shard: &Object<'_>) -> Result<Shard> {
         let key = key::read(key)?;
         let named = |error: Error| error.within(format_args!("the shard of {key}"));
-        let values = Imported::input(&shard.getattr("values")?, None).map_err(named)?;
-        let ids = Imported::ids(&shard.getattr("ids")?, None).map_err(named)?;
+        let values = Imported::input(&shard.getattr("values")?, None, None).map_err(named)?;
+        let ids = Imported::ids(&shard.getattr("ids")?, None, None).map_err(named)?;
         let update = shard.getattr("update")?.extract::<Option<Update>>()?.map(Into::into);
         Ok(Shard { key, values, ids, update })
     }

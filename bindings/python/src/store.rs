@@ -45,13 +45,12 @@ impl Store {
     }
 }
 
-/// Host tensors are ready when they are handed over, so their `stream` changes nothing.
 fn arguments<'a, 'py>(
     ids: Option<&'a Object<'py>>,
     priority: i32,
-    _stream: Option<&Object<'py>>,
+    stream: Option<&'a Object<'py>>,
 ) -> Arguments<'a, 'py> {
-    Arguments { ids, priority, ..Arguments::default() }
+    Arguments { ids, priority, stream, ..Arguments::default() }
 }
 
 #[pymethods]
@@ -91,6 +90,9 @@ impl Store {
     /// a list of keys, `value` is a list with one item for each, and all go in one exchange.
     ///
     /// Among calls on different tables, a higher `priority` goes first.
+    ///
+    /// Each tensor may be on the CPU or any GPU. One on a GPU is read after the work queued on its
+    /// library's current stream and on `stream`, which is a `torch.cuda.Stream` or a handle.
     #[pyo3(signature = (key, value, *, ids=None, priority=0, stream=None))]
     fn push<'py>(
         &self,
@@ -106,8 +108,11 @@ impl Store {
     /// Read a table, or its rows `ids`, once the rounds that this worker has pushed to are applied.
     ///
     /// It fills and returns `out`, a tensor or a list of them. Without `out` it returns a new NumPy
-    /// array, or a PyTorch tensor if `ids` is one. With a list of keys, `out` and the result are
-    /// lists with one item for each.
+    /// array, or a PyTorch tensor on the device of `ids` if that is one. With a list of keys, `out`
+    /// and the result are lists with one item for each.
+    ///
+    /// An output on a GPU is written after the work that `push` would wait for, and is ready for
+    /// any stream on return.
     #[pyo3(signature = (key, out=None, *, ids=None, priority=0, stream=None))]
     fn pull<'py>(
         &self,

@@ -2,16 +2,17 @@
 //!
 //! It is given copies, which Python owns, so it may keep them for as long as it likes.
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyTuple};
-use rowire::{Rows, Tensor, UpdaterResult};
+use rowire::{Context, Rows, Tensor, UpdaterResult};
 
 use crate::error::{Result, bail};
 use crate::interpreter::{unless_interruption, visit};
 use crate::key;
 use crate::tensor::Imported;
 
-/// `adapter` is what `rowire._updaters.adapt` returns.
+/// `adapter` is a `rowire._updaters.Adapter`.
 pub fn calling(adapter: Py<PyAny>) -> impl Fn(Rows<'_>) -> UpdaterResult + Send + Sync + 'static {
     move |rows| {
         let update =
@@ -22,17 +23,21 @@ pub fn calling(adapter: Py<PyAny>) -> impl Fn(Rows<'_>) -> UpdaterResult + Send 
 
 fn call(py: Python<'_>, adapter: &Py<PyAny>, mut rows: Rows<'_>) -> Result<()> {
     let (shape, dtype) = (rows.pushed.shape(), rows.pushed.dtype());
+    let (key, axes) = (key::to_python(py, rows.key), PyTuple::new(py, shape)?);
+    let (adapter, ids) = (adapter.bind(py), PyByteArray::new(py, bytemuck::cast_slice(rows.ids)));
+    let tensors = [&rows.pushed, rows.stored.as_tensor()];
+    if let Context::Cuda(device) = rows.pushed.context() {
+        let [pushed, stored] = tensors.map(|tensor| tensor.as_ptr().addr());
+        let arguments = (key, axes, dtype.name(), pushed, stored, ids, device);
+        adapter.call_method1(intern!(py, "on_gpu"), arguments)?;
+        return Ok(());
+    }
     let copy = |tensor: &Tensor<'_>| PyByteArray::new(py, tensor.as_bytes().unwrap_or_default());
-    let stored = adapter.bind(py).call1((
-        key::to_python(py, rows.key),
-        PyTuple::new(py, shape)?,
-        dtype.name(),
-        copy(&rows.pushed),
-        copy(rows.stored.as_tensor()),
-        PyByteArray::new(py, bytemuck::cast_slice(rows.ids)),
-    ))?;
+    let [pushed, stored] = tensors.map(copy);
+    let arguments = (key, axes, dtype.name(), pushed, stored, ids);
+    let stored = adapter.call_method1(intern!(py, "on_host"), arguments)?;
     // Imported only now: an updater may have given its tensor other memory, with `stored.data = x`.
-    let stored = Imported::input(&stored, None)?;
+    let stored = Imported::input(&stored, None, None)?;
     let changed = stored.view();
     if (changed.shape(), changed.dtype(), changed.context())
         != (shape, dtype, rows.pushed.context())

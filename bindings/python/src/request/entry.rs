@@ -50,7 +50,7 @@ impl Entry {
     fn import_tensors<'py>(
         &mut self,
         py: Python<'py>,
-        Arguments { value, writes, ids, pulls, out, is_async, .. }: Arguments<'_, 'py>,
+        Arguments { value, writes, ids, pulls, out, stream, is_async, .. }: Arguments<'_, 'py>,
     ) -> Result<Object<'py>> {
         let values = lists::tensors(value.filter(|_| !writes))?;
         let outs = lists::tensors(out)?;
@@ -59,15 +59,15 @@ impl Entry {
             false => lists::id_tensors(ids.filter(|_| !writes))?,
         };
         for ids in each(&id_arrays, ids) {
-            self.ids.push(Imported::ids(ids, Some(self.table.len()))?);
+            self.ids.push(Imported::ids(ids, Some(self.table.len()), stream)?);
         }
         for value in each(&values, value) {
             let value = &tensor::steady(value, is_async)?;
-            self.inputs.push(Imported::input(value, Some(self.table.dtype()))?);
+            self.inputs.push(Imported::input(value, Some(self.table.dtype()), stream)?);
         }
         for out in each(&outs, out) {
             let out = &tensor::steady(out, is_async)?;
-            self.outputs.push(Imported::output(out)?);
+            self.outputs.push(Imported::output(out, stream)?);
         }
         for tensors in [self.inputs.len(), self.outputs.len()] {
             if id_arrays.is_some() && tensors > 0 && tensors != self.ids.len() {
@@ -97,7 +97,7 @@ impl Entry {
             None => whole.into(),
         };
         let array = tensor::empty(py, &shape, self.table.dtype(), ids)?;
-        self.outputs.push(Imported::output(&array)?);
+        self.outputs.push(Imported::output(&array, None)?);
         Ok(array)
     }
 

@@ -27,6 +27,8 @@ pub struct Arguments<'a, 'py> {
     pub priority: i32,
     /// Python goes on running while the call does.
     pub is_async: bool,
+    /// The CUDA stream whose work the GPU tensors wait for, instead of their library's current one.
+    pub stream: Option<&'a Object<'py>>,
 }
 
 impl<'a, 'py> Arguments<'a, 'py> {

@@ -74,6 +74,7 @@ pub fn import(object: &Object<'_>) -> Result<Option<Imported>> {
         data: view.buf.cast(),
         dtype,
         context: Context::Cpu,
+        stream: 0,
         shape: shape.iter().map(|&len| len as usize).collect(),
         strides: strides.map(Into::into),
         access: if view.readonly == 0 { Access::Writable } else { Access::ReadOnly },

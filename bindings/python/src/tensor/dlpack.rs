@@ -5,17 +5,25 @@ use std::ptr::NonNull;
 
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use pyo3::{ffi, intern};
-use rowire::{Context, DType};
+use rowire::{Context, DType, ErrorKind};
 
 use super::{Access, Imported, Owner, axes};
 use crate::Object;
-use crate::error::{Result, bail, type_name};
+use crate::error::{Error, Result, bail, type_name};
 
 const MAJOR: u32 = 1;
 const READ_ONLY: u64 = 1 << 0;
 const IS_COPIED: u64 = 1 << 1;
+
+// Device types.
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+const ROCM_HOST: i32 = 11;
+const CUDA_MANAGED: i32 = 13;
 
 #[repr(C)]
 struct DLTensor {
@@ -77,7 +85,7 @@ impl Drop for Managed {
 }
 
 /// `None` if the object has no DLPack, or its memory does not hold its values.
-pub fn import(object: &Object<'_>) -> Result<Option<Imported>> {
+pub fn import(object: &Object<'_>, stream: Option<&Object<'_>>) -> Result<Option<Imported>> {
     let py = object.py();
     // PyTorch negates some views lazily, and DLPack has no way to say so.
     if let Some(is_neg) = object.getattr_opt(intern!(py, "is_neg"))?
@@ -85,17 +93,57 @@ pub fn import(object: &Object<'_>) -> Result<Option<Imported>> {
     {
         return Ok(None);
     }
-    let exported = match through_exchange_api(object) {
-        Some(managed) => Ok(Some(managed)),
-        None => through_capsule(object),
+    let managed = match through_exchange_api(object) {
+        Some(managed) => managed,
+        None => match gpu_of(object) {
+            Some(device) => return from_gpu(object, device, stream).map(Some),
+            None => match through_capsule(object).map_err(|why| refusal(object, why))? {
+                Some(managed) => managed,
+                None => return Ok(None),
+            },
+        },
     };
-    match exported {
-        Ok(managed) => managed.map(describe).transpose(),
-        Err(why) if why.is_instance_of::<PyException>(py) => {
-            bail!(DType, "this {} does not lend its elements ({why})", type_name(object))
-        }
-        Err(interruption) => Err(interruption.into()),
+    let tensor = describe(managed)?;
+    match tensor.context {
+        // That export was ordered with no stream.
+        Context::Cuda(device) => from_gpu(object, device, stream).map(Some),
+        _ => Ok(Some(tensor)),
     }
+}
+
+/// The GPU that the object says it is on. If it cannot say, its export will tell why.
+pub fn gpu_of(object: &Object<'_>) -> Option<u32> {
+    let py = object.py();
+    // PyTorch answers this much sooner.
+    if let Some(is_cuda) = object.getattr_opt(intern!(py, "is_cuda")).ok()?
+        && is_cuda.extract::<bool>().is_ok_and(|is_cuda| !is_cuda)
+    {
+        return None;
+    }
+    let device = object.getattr_opt(intern!(py, "__dlpack_device__")).ok()??;
+    let (kind, ordinal) = device.call0().ok()?.extract().ok()?;
+    matches!(kind, CUDA | CUDA_MANAGED).then_some(ordinal)
+}
+
+/// Has the object's library make it ready on a stream, which the engine then follows.
+#[cold]
+fn from_gpu(object: &Object<'_>, device: u32, stream: Option<&Object<'_>>) -> Result<Imported> {
+    static GPU: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let py = object.py();
+    let gpu = GPU.get_or_try_init(py, || py.import("rowire._gpu").map(Bound::unbind))?.bind(py);
+    let arguments = (object, device, stream.map(Bound::as_unbound));
+    let stream: usize = gpu.call_method1(intern!(py, "choose_stream"), arguments)?.extract()?;
+    let managed = gpu.call_method1(intern!(py, "export"), (object, stream)).and_then(open);
+    Ok(Imported { stream, ..describe(managed.map_err(|why| refusal(object, why))?)? })
+}
+
+/// The error for an export that raised `why`.
+fn refusal(object: &Object<'_>, why: PyErr) -> Error {
+    if !why.is_instance_of::<PyException>(object.py()) {
+        return why.into();
+    }
+    let message = format!("this {} does not lend its elements ({why})", type_name(object));
+    rowire::Error::new(ErrorKind::DType, message).into()
 }
 
 /// The C entry of DLPack 1.3, which saves PyTorch's microseconds of Python. Whatever it cannot do
@@ -128,15 +176,19 @@ fn through_capsule(object: &Object<'_>) -> PyResult<Option<Managed>> {
         Err(older) if older.is_instance_of::<PyTypeError>(py) => export.call0()?,
         other => other?,
     };
+    open(capsule).map(Some)
+}
+
+fn open(capsule: Object<'_>) -> PyResult<Managed> {
     let capsule = capsule.cast_into::<PyCapsule>()?;
-    Ok(Some(match capsule.is_valid_checked(Some(c"dltensor")) {
+    Ok(match capsule.is_valid_checked(Some(c"dltensor")) {
         true => Managed::Legacy(consume(&capsule, c"dltensor", c"used_dltensor")?),
         false => Managed::Versioned(consume(
             &capsule,
             c"dltensor_versioned",
             c"used_dltensor_versioned",
         )?),
-    }))
+    })
 }
 
 /// Renames the capsule, so that it no longer calls the deleter.
@@ -179,6 +231,7 @@ fn describe(managed: Managed) -> Result<Imported> {
         data: tensor.data.wrapping_add(tensor.byte_offset as usize),
         dtype,
         context,
+        stream: 0,
         shape: shape.iter().map(|&len| len as usize).collect(),
         strides: strides.map(|strides| strides.iter().map(in_bytes).collect()),
         access: match flags {
@@ -208,12 +261,10 @@ fn dtype_of(&DLTensor { code, bits, lanes, .. }: &DLTensor) -> Result<DType> {
 
 fn context_of(tensor: &DLTensor) -> Result<Context> {
     match (tensor.device_type, u32::try_from(tensor.device_id)) {
-        // Plain memory, and memory that CUDA or ROCm has pinned.
-        (1 | 3 | 11, _) => Ok(Context::Cpu),
-        // CUDA's device memory and managed memory.
-        (2 | 13, Ok(device)) => Ok(Context::Cuda(device)),
+        (CPU | CUDA_HOST | ROCM_HOST, _) => Ok(Context::Cpu),
+        (CUDA | CUDA_MANAGED, Ok(device)) => Ok(Context::Cuda(device)),
         (other, _) => {
-            bail!(Invalid, "the tensor is on DLPack's device type {other}; move it to the CPU")
+            bail!(Invalid, "the tensor is on DLPack's device type {other}; move it to CPU or CUDA")
         }
     }
 }

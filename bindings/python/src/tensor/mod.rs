@@ -2,9 +2,12 @@
 //!
 //! What cannot be viewed where it lies (a list, a byte-swapped array) is first converted by
 //! `rowire/_arrays.py`. That will do for an input, and never for an output.
+//!
+//! Each `stream` is the caller's `stream=`, which `rowire/_gpu.py` reads for a tensor on a GPU.
 
 mod buffer;
 mod dlpack;
+mod download;
 
 use std::ops::Range;
 
@@ -15,6 +18,7 @@ use pyo3::{IntoPyObjectExt, intern};
 use rowire::{Context, DType, Tensor, TensorMut};
 use smallvec::SmallVec;
 
+pub use self::download::to_host;
 use crate::Object;
 use crate::error::{Result, bail, type_name};
 
@@ -23,6 +27,8 @@ pub struct Imported {
     data: *mut u8,
     dtype: DType,
     context: Context,
+    /// On a GPU, the `CUstream` on which the elements are ready.
+    stream: usize,
     shape: SmallVec<[usize; 4]>,
     /// In bytes, one for each axis. `None` for row-major order without gaps.
     strides: Option<SmallVec<[isize; 4]>>,
@@ -52,27 +58,35 @@ enum Owner {
 
 impl Imported {
     /// Values to read. Python's own numbers, which have no dtype, are given `dtype`.
-    pub fn input(object: &Object<'_>, dtype: Option<DType>) -> Result<Imported> {
-        match Imported::in_place(object)? {
+    pub fn input(
+        object: &Object<'_>,
+        dtype: Option<DType>,
+        stream: Option<&Object<'_>>,
+    ) -> Result<Imported> {
+        match Imported::in_place(object, stream)? {
             Some(tensor) => Ok(tensor),
-            None => Imported::converted(object, "from_values", dtype.map(DType::name)),
+            None => Imported::converted(object, "from_values", dtype.map(DType::name), stream),
         }
     }
 
     /// Row ids, of a table of `rows` rows if that is known.
-    pub fn ids(object: &Object<'_>, rows: Option<usize>) -> Result<Imported> {
+    pub fn ids(
+        object: &Object<'_>,
+        rows: Option<usize>,
+        stream: Option<&Object<'_>>,
+    ) -> Result<Imported> {
         if let Some(ids) = Imported::plain_ids(object) {
             return Ok(ids);
         }
-        match Imported::in_place(object)? {
+        match Imported::in_place(object, stream)? {
             Some(tensor) => Ok(tensor),
-            None => Imported::converted(object, "from_ids", rows),
+            None => Imported::converted(object, "from_ids", rows, stream),
         }
     }
 
     /// Memory to fill, which is certain to be the object's own.
-    pub fn output(object: &Object<'_>) -> Result<Imported> {
-        let Some(tensor) = Imported::in_place(object)? else {
+    pub fn output(object: &Object<'_>, stream: Option<&Object<'_>>) -> Result<Imported> {
+        let Some(tensor) = Imported::in_place(object, stream)? else {
             bail!(
                 DType,
                 "this {} cannot be filled in place; pass an array in native byte order",
@@ -89,10 +103,14 @@ impl Imported {
         }
     }
 
-    fn in_place(object: &Object<'_>) -> Result<Option<Imported>> {
+    fn in_place(object: &Object<'_>, stream: Option<&Object<'_>>) -> Result<Option<Imported>> {
         match buffer::is_offered(object) {
-            true => buffer::import(object),
-            false => dlpack::import(object),
+            // Some libraries' arrays offer a buffer, and refuse it when they are on a GPU.
+            true => match buffer::import(object) {
+                Err(_) if dlpack::gpu_of(object).is_some() => dlpack::import(object, stream),
+                imported => imported,
+            },
+            false => dlpack::import(object, stream),
         }
     }
 
@@ -100,10 +118,11 @@ impl Imported {
         object: &Object<'py>,
         converter: &str,
         hint: impl IntoPyObject<'py>,
+        stream: Option<&Object<'_>>,
     ) -> Result<Imported> {
         let py = object.py();
         let array = arrays(py)?.call_method1(converter, (object, hint.into_bound_py_any(py)?))?;
-        match Imported::in_place(&array)? {
+        match Imported::in_place(&array, stream)? {
             Some(tensor) => Ok(tensor),
             None => bail!(DType, "a {} is not a tensor", type_name(object)),
         }
@@ -120,6 +139,7 @@ impl Imported {
             data: ids.as_mut_ptr().cast(),
             dtype: DType::I64,
             context: Context::Cpu,
+            stream: 0,
             shape: shape.into(),
             strides: None,
             access: Access::Copied,
@@ -135,7 +155,11 @@ impl Imported {
         let strides = self.strides.as_deref();
         // SAFETY: the exporter described these elements, and keeps them while we hold its export.
         // As for any native code that releases the GIL, the user leaves them alone during a call.
-        unsafe { Tensor::from_raw(self.data, self.dtype, self.context, &self.shape, strides) }
+        // The stream is the caller's or its framework's, and outlasts the call that names it.
+        unsafe {
+            Tensor::from_raw(self.data, self.dtype, self.context, &self.shape, strides)
+                .on_stream(self.stream)
+        }
     }
 
     /// # Safety
@@ -145,12 +169,20 @@ impl Imported {
     pub unsafe fn view_mut(&mut self) -> TensorMut<'_> {
         let strides = self.strides.as_deref();
         // SAFETY: as in `view`. The exporter allows writing, and our caller rules out aliases.
-        unsafe { TensorMut::from_raw(self.data, self.dtype, self.context, &self.shape, strides) }
+        unsafe {
+            TensorMut::from_raw(self.data, self.dtype, self.context, &self.shape, strides)
+                .on_stream(self.stream)
+        }
     }
 
     /// The addresses that the engine works on directly. It has its own copy of any other tensor.
+    /// CUDA gives the host and all GPUs one address space.
     pub fn extent(&self) -> Option<Range<usize>> {
-        let len = self.view().as_bytes()?.len();
+        let view = self.view();
+        let len = match self.context {
+            Context::Cpu => view.as_bytes()?.len(),
+            _ => view.strides().is_none().then(|| view.len() * self.dtype.size())?,
+        };
         (len > 0).then(|| self.data.addr()..self.data.addr() + len)
     }
 

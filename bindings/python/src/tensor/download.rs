@@ -1,0 +1,35 @@
+//! Copying a GPU tensor to the host, for the Python code that must look at its elements.
+
+use std::sync::{Arc, LazyLock};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyTuple};
+use rowire_transport::device::Gpus;
+
+use super::{Imported, arrays, dlpack};
+use crate::Object;
+use crate::error::{Result, bail};
+use crate::interpreter::without_gil;
+
+/// A NumPy copy of a tensor that is on a GPU. Anything else is returned as it is.
+#[pyfunction]
+#[pyo3(signature = (tensor, stream))]
+pub fn to_host<'py>(tensor: &Object<'py>, stream: Option<&Object<'py>>) -> Result<Object<'py>> {
+    static GPUS: LazyLock<Arc<Gpus>> = LazyLock::new(|| Gpus::new(false));
+    let py = tensor.py();
+    if dlpack::gpu_of(tensor).is_none() {
+        return Ok(tensor.clone());
+    }
+    let imported = Imported::input(tensor, None, stream)?;
+    let view = imported.view();
+    let bytes = match view.as_bytes() {
+        Some(bytes) => PyByteArray::new(py, bytes),
+        None => {
+            let download = || GPUS.download(&view).or_else(|why| bail!(Gpu, "{why}"));
+            PyByteArray::new(py, &without_gil(py, download)?)
+        }
+    };
+    let description = (bytes, PyTuple::new(py, view.shape())?, view.dtype().name());
+    Ok(arrays(py)?.call_method1(intern!(py, "over"), description)?)
+}
