@@ -71,6 +71,7 @@ impl Kernels {
     /// The kernels' context must be current, and none of them may be queued or running.
     pub(super) unsafe fn unload(self) {
         if let Some(module) = self.module {
+            let _alone = super::exclude_frees();
             // SAFETY: our caller's promise.
             let _ = unsafe { call!(cuModuleUnload(module)) };
         }

@@ -1,6 +1,7 @@
 //! Owned memory: a device's, and the host's that devices can copy without the CPU.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
 
 use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
@@ -8,7 +9,18 @@ use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
 use super::driver::call;
 use super::{Gpu, Result, Span};
 
-/// Memory of a device. Dropping it waits for its [`Gpu`]'s stream, but for no other.
+/// Keeps other threads from freeing memory or unloading kernels, until the guard is dropped.
+///
+/// A free may wait for all work on a device while it keeps other threads from launching any. If a
+/// collective had reached only some of its GPUs by then, neither would end. So hold this while one
+/// is launched, and drop no memory and no [`Gpu`] meanwhile.
+pub fn exclude_frees() -> MutexGuard<'static, ()> {
+    static FREEING: Mutex<()> = Mutex::new(());
+    FREEING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Memory of a device. Dropping it waits for its [`Gpu`]'s stream, and the driver may then wait for
+/// every other stream of the device.
 #[derive(Debug)]
 pub struct DeviceMemory {
     gpu: Gpu,
@@ -16,7 +28,7 @@ pub struct DeviceMemory {
 }
 
 /// Page-locked host memory, which every device can copy from and to while the CPU does other work.
-/// Dropping it waits for its [`Gpu`]'s stream, but for no other.
+/// Dropping it waits for its [`Gpu`]'s stream, and the driver may then wait for every device.
 #[derive(Debug)]
 pub struct HostMemory {
     gpu: Gpu,
@@ -71,6 +83,7 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         if !self.span.is_empty() {
             let _ = self.gpu.synchronize();
+            let _alone = exclude_frees();
             // SAFETY: the memory is ours, and whoever queued work on it elsewhere has waited.
             let _ = self.gpu.entered(|| unsafe { call!(cuMemFree_v2(self.span.address)) });
         }
@@ -97,6 +110,7 @@ impl Drop for HostMemory {
     fn drop(&mut self) {
         if self.len > 0 {
             let _ = self.gpu.synchronize();
+            let _alone = exclude_frees();
             // SAFETY: the memory is ours, and whoever queued work on it elsewhere has waited.
             let _ = self.gpu.entered(|| unsafe { call!(cuMemFreeHost(self.data.cast())) });
         }

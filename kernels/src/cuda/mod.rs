@@ -35,5 +35,5 @@ pub use event::Event;
 pub use gpu::{Entered, Gpu};
 #[doc(hidden)]
 pub use library::Library;
-pub use memory::{DeviceMemory, HostMemory};
+pub use memory::{DeviceMemory, HostMemory, exclude_frees};
 pub use span::{Rows, Span};

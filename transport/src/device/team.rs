@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use rowire_kernels::cuda::{Error, Result};
+use rowire_kernels::cuda::{Error, Result, exclude_frees};
 use smallvec::SmallVec;
 
 use super::lock;
@@ -52,6 +52,8 @@ impl Teams {
     /// Queues collectives. Teams share GPUs, and would deadlock if two threads' calls reached
     /// those in different orders, so there is one lock for all.
     pub fn call(&self, team: &Team, call: impl FnOnce(&mut Clique) -> Result<()>) -> Result<()> {
+        // Taken first: a free may be waiting for a failed collective, which `watch` must reach.
+        let _no_frees = exclude_frees();
         let _one_at_a_time = lock(&self.0);
         team.with(call)
     }

@@ -18,6 +18,7 @@ use rowire_kernels::cuda::{Error, Gpu, Result, Span};
 /// A collective is queued on every GPU's stream, and lists of spans are indexed like the GPUs. Its
 /// results can be trusted only if [`Clique::check`] passes after the streams have passed it; and
 /// since a collective that fails may never end, whoever waits for one should poll `check` too.
+/// If other threads may free memory, queue it under [`rowire_kernels::cuda::exclude_frees`].
 ///
 /// When NCCL fails, all ranks are aborted and every later call gives the same error. Dropping the
 /// clique aborts them as well, along with any collective that has not finished.
