@@ -100,6 +100,23 @@ fn a_local_table_on_a_gpu_moves_no_values_through_the_host() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn host_values_and_ids_cross_in_pinned_pieces() {
+    let Some((rig, stand_in)) = Rig::with_stand_in() else { return };
+    // A little more than one piece.
+    let len = (1 << 20) + 100;
+    rig.job(Net::Local).run(|store, _| {
+        let table = store.init("w", sums(&[len]).device(rig.context("1")))?;
+        let (values, before) = (table.ramp(1), stand_in.count(PageableCopies));
+        table.push(&values)?;
+        assert!(table.values()? == values);
+        assert_eq!(table.rows(&[len - 1, 2])?, [values[len - 1], values[2]]);
+        assert_eq!(stand_in.count(PageableCopies), before);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn the_steady_state_allocates_nothing_and_waits_for_no_whole_device() {
     let Some((rig, stand_in)) = Rig::with_stand_in() else { return };
     let (len, ids) = (270_000, Vec::from_iter((0..900).map(|id| id * id % 701 * 380)));

@@ -5,8 +5,8 @@ use super::error::ensure;
 use super::{Gpu, Result, Span};
 
 impl Gpu {
-    /// Copies from the host. Page-locked memory is read when the stream gets there; any other is
-    /// read before the call returns.
+    /// Copies from the host. Unless `from` is page-locked, the call may wait for the stream. Either
+    /// way, it may be read as late as when the stream gets there.
     ///
     /// # Safety
     ///

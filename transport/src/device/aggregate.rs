@@ -26,7 +26,10 @@ impl Work {
     ) -> Result<Pieces> {
         let devices = devices_of(terms);
         let root = devices.iter().position(|device| Arc::ptr_eq(device, home));
-        if self.gpus.ordered || !Clique::supports(dtype.summed()) || !self.join_team(&devices) {
+        if self.gpus.ordered
+            || !Clique::supports(dtype.summed())
+            || !self.join_team(self.gpus.teams.of(&devices))
+        {
             return Ok(smallvec![self.sum_on(dtype, terms.iter(), home)?]);
         }
         let mut sends = SmallVec::<[Span; 8]>::new();

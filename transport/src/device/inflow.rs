@@ -8,6 +8,7 @@ use rowire_kernels::{DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::aggregate::Pieces;
+use super::team::Team;
 use super::work::{Placed, Work, devices_of, ordinal_of, overlap, share, span_of};
 use super::{Gpus, SPLIT};
 
@@ -27,6 +28,8 @@ pub struct Inflow {
     scatter: Option<Rows>,
     /// The outputs that are not among `copies`.
     others: SmallVec<[Tensor<'static>; 1]>,
+    /// The team of the copies' GPUs. It is found early, since joining would hold up other calls.
+    team: Option<Arc<Team>>,
     spread: bool,
 }
 
@@ -67,8 +70,8 @@ impl Inflow {
             gpus.up.prepare(&first.device)?;
         }
         let scatter = places.row_ids().map(|_| work.rows(&first.device, places)).transpose()?;
-        let splits = home.is_none() && scatter.is_none() && len >= SPLIT && copies.len() > 1;
-        let splits = splits && gpus.teams.of(&devices_of(&copies)).is_some();
+        let team = gpus.teams.of(&devices_of(&copies));
+        let splits = home.is_none() && scatter.is_none() && len >= SPLIT && team.is_some();
         let share = if splits { share(len, copies.len()) } else { 0 };
         let shares = copies
             .iter()
@@ -79,7 +82,18 @@ impl Inflow {
             Some(_) => work.scratch(&first.device, len)?,
             None => first.slice(share * copies.len()..len),
         });
-        Ok(Inflow { work, dtype, copies, root, landing, share, scatter, others, spread: false })
+        Ok(Inflow {
+            work,
+            dtype,
+            copies,
+            root,
+            landing,
+            share,
+            scatter,
+            others,
+            team,
+            spread: false,
+        })
     }
 
     pub(super) fn on_home(&self) -> Placed {
@@ -136,7 +150,8 @@ impl Inflow {
         let parts = |bytes: Range<usize>| -> SmallVec<[Span; 8]> {
             copies.iter().map(|copy| copy.span.slice(bytes.clone())).collect()
         };
-        if work.join_team(&devices) {
+        // If the team has failed in another call since, peer copies do its work.
+        if work.join_team(self.team.take().filter(|team| team.check().is_ok())) {
             let shares: SmallVec<[Span; 8]> =
                 self.landing.iter().take(copies.len()).map(|piece| piece.span).collect();
             work.collective(&devices, |clique| {

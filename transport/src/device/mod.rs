@@ -14,6 +14,7 @@ mod outflow;
 mod pool;
 mod resident;
 mod ring;
+mod spare;
 mod team;
 mod work;
 

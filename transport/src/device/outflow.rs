@@ -142,7 +142,8 @@ impl Outflow {
     /// Moves on from the chunk that [`Outflow::peek`] gave.
     pub fn pop(&mut self, leg: usize) {
         if let Some((mut slot, _)) = self.legs[leg].pop_front() {
-            slot.marks.drain(..).for_each(|mark| drop(mark.wait()));
+            self.work.gpus.teams.wait(&slot.marks);
+            slot.marks.clear();
             self.work.gpus.down.give(slot);
         }
     }

@@ -1,21 +1,23 @@
 //! One GPU, with its spare memory and events: the steady state asks the driver for neither.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use rowire_kernels::cuda::{DeviceMemory, Event, Gpu, Result};
+use rowire_kernels::cuda::{DeviceMemory, Event, Gpu, HostMemory, Result};
 
 use super::lock;
+use super::spare::{Spare, block_size};
 
-/// The idle memory that is kept from the framework, for each GPU.
+/// The idle memory that is kept from the framework for each GPU, unless more was in use at once.
 const KEPT: usize = 1 << 30;
+/// The same for pinned memory.
+const KEPT_PINNED: usize = 64 << 20;
 /// Holds the largest chunk with its ids, and the copies that any rule makes of it.
 const WORKSPACE: usize = 4 << 20;
 
 pub(super) struct Device {
     pub gpu: Gpu,
-    /// By size, and the total.
-    spare: Mutex<(BTreeMap<usize, Vec<DeviceMemory>>, usize)>,
+    spare: Mutex<Spare<DeviceMemory>>,
+    pinned: Mutex<Spare<HostMemory>>,
     events: Mutex<Vec<Event>>,
     workspace: Mutex<Weak<Mutex<DeviceMemory>>>,
 }
@@ -24,7 +26,8 @@ impl Device {
     pub fn open(ordinal: u32) -> Result<Arc<Device>> {
         Ok(Arc::new(Device {
             gpu: Gpu::open(ordinal)?,
-            spare: Mutex::default(),
+            spare: Mutex::new(Spare::new(KEPT)),
+            pinned: Mutex::new(Spare::new(KEPT_PINNED)),
             events: Mutex::default(),
             workspace: Mutex::default(),
         }))
@@ -34,23 +37,19 @@ impl Device {
         self.gpu.ordinal()
     }
 
-    /// At least `len` bytes. Sizes are rounded up by at most a quarter, so that like ones share.
+    /// At least `len` bytes.
     pub fn take(&self, len: usize) -> Result<DeviceMemory> {
-        let size = len.max(4096).next_multiple_of(len.max(4096).next_power_of_two() / 8);
-        let (spare, total) = &mut *lock(&self.spare);
-        match spare.get_mut(&size).and_then(Vec::pop) {
-            Some(memory) => {
-                *total -= size;
-                Ok(memory)
-            }
-            None => self.allocate_from(size, spare, total),
-        }
+        take(&self.spare, len, |size| self.gpu.alloc(size))
+    }
+
+    /// At least `len` pinned bytes of the host.
+    pub fn take_pinned(&self, len: usize) -> Result<HostMemory> {
+        take(&self.pinned, len, |size| self.gpu.alloc_host(size))
     }
 
     /// Exactly `len` bytes, that will not come back.
     pub fn allocate(&self, len: usize) -> Result<DeviceMemory> {
-        let (spare, total) = &mut *lock(&self.spare);
-        self.allocate_from(len, spare, total)
+        allocate(&self.spare, || self.gpu.alloc(len))
     }
 
     /// The scratch memory that the slices on this GPU share. It is freed with the last of them.
@@ -64,28 +63,14 @@ impl Device {
         Ok(workspace)
     }
 
-    fn allocate_from(
-        &self,
-        len: usize,
-        spare: &mut BTreeMap<usize, Vec<DeviceMemory>>,
-        total: &mut usize,
-    ) -> Result<DeviceMemory> {
-        match self.gpu.alloc(len) {
-            Err(error) if error.is_out_of_memory() && std::mem::take(total) > 0 => {
-                spare.clear();
-                self.gpu.alloc(len)
-            }
-            other => other,
-        }
-    }
-
     /// Takes back memory from [`Device::take`] that no stream uses any more.
     pub fn give(&self, memory: DeviceMemory) {
-        let ((spare, total), size) = (&mut *lock(&self.spare), memory.span().len);
-        if *total + size <= KEPT {
-            *total += size;
-            spare.entry(size).or_default().push(memory);
-        }
+        let _evicted = lock(&self.spare).give(memory.span().len, memory);
+    }
+
+    /// The same for [`Device::take_pinned`].
+    pub fn give_pinned(&self, memory: HostMemory) {
+        let _evicted = lock(&self.pinned).give(memory.len(), memory);
     }
 
     /// Has our stream wait for what is now queued on the caller's.
@@ -107,6 +92,27 @@ impl Device {
         let spare = lock(&self.events).pop();
         spare.map_or_else(|| self.gpu.event(), Ok)
     }
+}
+
+/// A spare block for `len` bytes, or else a `new` one.
+fn take<T>(spare: &Mutex<Spare<T>>, len: usize, new: impl Fn(usize) -> Result<T>) -> Result<T> {
+    let size = block_size(len);
+    if let Some(block) = lock(spare).take(size) {
+        return Ok(block);
+    }
+    allocate(spare, || new(size)).inspect(|_| lock(spare).count(size))
+}
+
+/// Tries `new` again if it runs out of memory and there are spare blocks to free.
+fn allocate<T>(spare: &Mutex<Spare<T>>, new: impl Fn() -> Result<T>) -> Result<T> {
+    new().or_else(|error| {
+        let idle = if error.is_out_of_memory() { lock(spare).evict(0) } else { Vec::new() };
+        if idle.is_empty() {
+            return Err(error);
+        }
+        drop(idle);
+        new()
+    })
 }
 
 /// A point in a GPU's stream.

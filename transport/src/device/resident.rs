@@ -41,8 +41,9 @@ pub enum Change<'a> {
 }
 
 /// Each method has finished with the GPU when it returns. It takes the memory that it needs before
-/// it changes anything, so running out leaves the slice as it was. A chunk needs none beyond the
-/// workspace, so memory cannot run out between the chunks of a round either.
+/// it changes anything, so running out leaves the slice as it was. A chunk needs none of the GPU's
+/// beyond the workspace, and can do without pinned memory, so memory cannot run out between the
+/// chunks of a round either.
 pub struct Resident {
     gpus: Arc<Gpus>,
     device: Arc<Device>,

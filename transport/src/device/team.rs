@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use rowire_kernels::cuda::{Error, Result, exclude_frees};
 use smallvec::SmallVec;
 
 use super::lock;
-use super::pool::Device;
+use super::pool::{Device, Mark, all_passed};
 use crate::nccl::Clique;
+
+/// How long GPUs that NCCL could not join are left to peer copies.
+const RETRY: Duration = Duration::from_secs(60);
 
 /// A clique, or the failure that ended it: all who were using it must hear of that.
 pub(super) struct Team(Mutex<Result<Clique>>);
@@ -27,26 +31,34 @@ impl Team {
 
 type Ordinals = SmallVec<[u32; 8]>;
 
-/// `None` for sets that NCCL cannot serve.
+/// For a set that NCCL could not join, when that was.
 #[derive(Default)]
-pub(super) struct Teams(Mutex<BTreeMap<Ordinals, Option<Arc<Team>>>>);
+pub(super) struct Teams(Mutex<BTreeMap<Ordinals, std::result::Result<Arc<Team>, Instant>>>);
 
 impl Teams {
-    /// The team of `devices`, which ascend. One that has failed is replaced.
+    /// The team of `devices`, which ascend. One that has failed is replaced. Joining can take
+    /// seconds, so this is for the caller's thread.
     pub fn of(&self, devices: &[Arc<Device>]) -> Option<Arc<Team>> {
+        if devices.len() < 2 {
+            return None;
+        }
         let (mut teams, ordinals) =
             (lock(&self.0), devices.iter().map(|device| device.ordinal()).collect());
-        match teams.get(&ordinals) {
-            Some(None) => return None,
-            Some(Some(team)) if lock(&team.0).is_ok() => return Some(team.clone()),
-            _ => {}
-        }
+        let logged = match teams.get(&ordinals) {
+            Some(Ok(team)) if lock(&team.0).is_ok() => return Some(team.clone()),
+            Some(Err(failed)) if failed.elapsed() < RETRY => return None,
+            known => matches!(known, Some(Err(_))),
+        };
         let gpus: Vec<_> = devices.iter().map(|device| device.gpu.clone()).collect();
-        let clique = Clique::new(&gpus)
-            .inspect_err(|why| tracing::info!("summing over GPUs by peer copies: {why}"));
-        let team = clique.ok().map(|clique| Arc::new(Team(Mutex::new(Ok(clique)))));
+        let clique = Clique::new(&gpus).map_err(|why| {
+            if !logged {
+                tracing::info!("summing over GPUs by peer copies: {why}");
+            }
+            Instant::now()
+        });
+        let team = clique.map(|clique| Arc::new(Team(Mutex::new(Ok(clique)))));
         teams.insert(ordinals, team.clone());
-        team
+        team.ok()
     }
 
     /// Queues collectives. Teams share GPUs, and would deadlock if two threads' calls reached
@@ -72,6 +84,14 @@ impl Teams {
     pub fn watch(&self) {
         if let Ok(teams) = self.0.try_lock() {
             teams.values().flatten().for_each(|team| drop(team.check()));
+        }
+    }
+
+    /// Waits until `marks` are passed or a GPU has failed, and keeps [watch](Teams::watch).
+    pub fn wait(&self, marks: &[Mark]) {
+        while let Ok(false) = all_passed(marks) {
+            self.watch();
+            std::thread::yield_now();
         }
     }
 }

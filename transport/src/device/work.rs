@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rowire_kernels::cuda::{DeviceMemory, Error, Result, Rows, Span};
+use rowire_kernels::cuda::{DeviceMemory, Error, HostMemory, Result, Rows, Span};
 use rowire_kernels::{Context, Pick, Tensor};
 use smallvec::SmallVec;
 
@@ -14,6 +14,8 @@ use crate::nccl::Clique;
 
 /// Parts of an allocation start where the driver's own allocations would.
 const ALIGN: usize = 256;
+/// The most bytes of values that cross PCIe at once outside the rings.
+const PIECE: usize = 4 << 20;
 
 /// Bytes on a GPU, as they will be once its stream has got to now.
 #[derive(Clone)]
@@ -54,6 +56,7 @@ pub(super) struct Work {
     unmarked: SmallVec<[Arc<Device>; 4]>,
     marks: SmallVec<[Mark; 4]>,
     scratch: SmallVec<[(Arc<Device>, DeviceMemory); 4]>,
+    pinned: SmallVec<[(Arc<Device>, HostMemory); 2]>,
     /// What is left of the memory that was lent to it.
     lent: Option<Placed>,
     team: Option<Arc<Team>>,
@@ -61,8 +64,8 @@ pub(super) struct Work {
 
 impl Work {
     pub fn new(gpus: &Arc<Gpus>) -> Work {
-        let (unmarked, marks, scratch) = Default::default();
-        Work { gpus: gpus.clone(), unmarked, marks, scratch, lent: None, team: None }
+        let (unmarked, marks, scratch, pinned) = Default::default();
+        Work { gpus: gpus.clone(), unmarked, marks, scratch, pinned, lent: None, team: None }
     }
 
     /// Has scratch come from `memory`, as far as it fits.
@@ -118,10 +121,7 @@ impl Work {
         host_to: Option<&Arc<Device>>,
     ) -> Result<Placed> {
         if let Some((bytes, device)) = tensor.as_bytes().zip(host_to) {
-            let placed = self.scratch(device, bytes.len())?;
-            // SAFETY: our caller keeps the bytes, and the scratch is ours.
-            unsafe { self.on(device).upload(placed.span, bytes)? };
-            return Ok(placed);
+            return self.upload(device, bytes, PIECE);
         }
         let device = self.follow(tensor)?;
         if let Some(span) = span_of(tensor) {
@@ -136,10 +136,38 @@ impl Work {
 
     /// A list of numbers on a GPU.
     pub fn list<T: bytemuck::Pod>(&mut self, device: &Arc<Device>, numbers: &[T]) -> Result<Span> {
-        let placed = self.scratch(device, size_of_val(numbers))?;
-        // SAFETY: lists are the engine's own pageable memory, which is read before this returns.
-        unsafe { self.on(device).upload(placed.span, bytemuck::cast_slice(numbers))? };
-        Ok(placed.span)
+        // In one piece, so that it never waits.
+        Ok(self.upload(device, bytemuck::cast_slice(numbers), usize::MAX)?.span)
+    }
+
+    /// A copy of `bytes`, which are read before this returns. It waits for the GPUs only between
+    /// one `piece` of them and the next.
+    fn upload(&mut self, device: &Arc<Device>, bytes: &[u8], piece: usize) -> Result<Placed> {
+        let placed = self.scratch(device, bytes.len())?;
+        let Ok(block) = self.pin(device, bytes.len().min(piece)) else {
+            // This may be a chunk in the middle of a round, which must not fail for lack of memory.
+            // SAFETY: the scratch is ours, and we wait before `bytes` is given back.
+            let queued = unsafe { self.on(device).upload(placed.span, bytes) };
+            return queued.and(device.gpu.synchronize()).map(|()| placed);
+        };
+        for (index, part) in bytes.chunks(piece).enumerate() {
+            if index > 0 {
+                self.wait()?;
+            }
+            let (gpu, pinned) = (self.on(device), &mut self.pinned[block].1[..part.len()]);
+            pinned.copy_from_slice(part);
+            let at = index * piece;
+            // SAFETY: both sides are ours, and the block is not touched again before a wait.
+            unsafe { gpu.upload(placed.span.slice(at..at + part.len()), pinned)? };
+        }
+        Ok(placed)
+    }
+
+    /// The index in `pinned` of a new block. A copy of pageable memory could block in the driver,
+    /// behind a caller's stream or a failed collective.
+    fn pin(&mut self, device: &Arc<Device>, len: usize) -> Result<usize> {
+        self.pinned.push((device.clone(), device.take_pinned(len)?));
+        Ok(self.pinned.len() - 1)
     }
 
     pub fn rows(&mut self, device: &Arc<Device>, pick: Pick<'_>) -> Result<Rows> {
@@ -170,14 +198,23 @@ impl Work {
 
     /// Copies to the host, and waits for that.
     pub fn download(&mut self, to: &mut [u8], from: &Placed) -> Result<()> {
-        // SAFETY: `from` is placed by us, and we wait before `to` is given back, even on an error.
-        let queued = unsafe { self.on(&from.device).download(to, from.span) };
-        queued.and(self.wait())
+        let block = self.pin(&from.device, to.len().min(PIECE))?;
+        for (index, part) in to.chunks_mut(PIECE).enumerate() {
+            let (gpu, at, len) = (self.on(&from.device), index * PIECE, part.len());
+            // SAFETY: `from` is placed by us, and the block is ours and is not read before the wait.
+            unsafe {
+                gpu.download(&mut self.pinned[block].1[..len], from.span.slice(at..at + len))?
+            };
+            self.wait()?;
+            part.copy_from_slice(&self.pinned[block].1[..len]);
+        }
+        from.device.give_pinned(self.pinned.remove(block).1);
+        Ok(())
     }
 
-    /// Finds the team of `devices`, and says whether there is one.
-    pub fn join_team(&mut self, devices: &[Arc<Device>]) -> bool {
-        self.team = (devices.len() > 1).then(|| self.gpus.teams.of(devices)).flatten();
+    /// Has collectives go to `team`, and says whether there is one.
+    pub fn join_team(&mut self, team: Option<Arc<Team>>) -> bool {
+        self.team = team;
         self.team.is_some()
     }
 
@@ -227,10 +264,11 @@ impl Drop for Work {
     fn drop(&mut self) {
         if self.wait().is_err() {
             // The team is aborted by now, so the streams drain. A GPU that has failed does no more.
-            self.marks.iter().for_each(|mark| drop(mark.wait()));
+            self.gpus.teams.wait(&self.marks);
             self.unmarked.iter().for_each(|device| drop(device.gpu.synchronize()));
         }
         self.scratch.drain(..).for_each(|(device, memory)| device.give(memory));
+        self.pinned.drain(..).for_each(|(device, memory)| device.give_pinned(memory));
     }
 }
 
