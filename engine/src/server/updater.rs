@@ -15,6 +15,9 @@ use crate::protocol::key::Key;
 ///
 /// A local store calls an updater once a round. A server may call it for any disjoint sets of
 /// rows, from several threads. If it fails, the rows of that call stay as they were.
+///
+/// The updater of a table on a GPU must queue its work on the legacy default stream, or finish it
+/// before it returns. No other stream is waited for before the rows are stored.
 #[non_exhaustive]
 pub struct Rows<'a> {
     /// The table's key.
