@@ -75,8 +75,10 @@ pub struct Spinner {
     polls: u32,
     idle_since: Option<Instant>,
     crowded_until: Option<Instant>,
-    /// Rises with each offer that is taken, and falls with each that is not.
+    /// Rises with each offer that a busy thread takes, and falls with any other.
     crowding: u32,
+    /// Counts down from the last offer that was taken. The system does not honour every one.
+    sharing: u32,
     /// From when the thread may change cores again, if it ever may.
     may_move: Option<Instant>,
 }
@@ -89,8 +91,8 @@ impl Spinner {
     /// An offer that takes this long was taken.
     const TAKEN: Duration = Duration::from_nanos(1500);
     /// One that takes this long went to a busy thread. A quick return is cheaper than a sleep.
-    const KEPT: Duration = Duration::from_micros(20);
-    const BETWEEN_MOVES: Duration = Duration::from_millis(20);
+    const KEPT: Duration = Duration::from_micros(100);
+    const BETWEEN_MOVES: Duration = Duration::from_millis(1);
 
     /// For a thread of our own, which may leave a core that it finds itself sharing. Linux often
     /// wakes a thread on its waker's core, above all in a virtual machine, and then takes many
@@ -108,7 +110,7 @@ impl Spinner {
     pub fn spin(&mut self) -> bool {
         // Reading the clock takes longer than a poll, and would delay every quick reply.
         self.polls = self.polls.wrapping_add(1);
-        if self.crowding == 0 && !self.polls.is_multiple_of(8) {
+        if self.sharing == 0 && !self.polls.is_multiple_of(8) {
             std::hint::spin_loop();
             return true;
         }
@@ -118,7 +120,7 @@ impl Spinner {
             self.polls = self.polls.wrapping_sub(1);
             return false;
         }
-        if idle < Spinner::BEFORE_OFFERING && self.crowding == 0 {
+        if idle < Spinner::BEFORE_OFFERING && self.sharing == 0 {
             std::hint::spin_loop();
             return true;
         }
@@ -129,17 +131,22 @@ impl Spinner {
     fn offer(&mut self, now: Instant) {
         std::thread::yield_now();
         let away = now.elapsed();
-        if away < Spinner::TAKEN {
+        if away > Spinner::KEPT {
+            self.crowding = (self.crowding + 1).min(10);
+            self.crowded_until = Some(now + away + Duration::from_micros(20 << self.crowding));
+        } else {
             self.crowding = self.crowding.saturating_sub(1);
-        } else if self.crowding > 0 && self.may_move.is_some_and(|from| from <= now) {
+        }
+        if away < Spinner::TAKEN {
+            self.sharing = self.sharing.saturating_sub(1);
+        } else if self.sharing > 0 && self.may_move.is_some_and(|from| from <= now) {
             leave_core().ok();
-            (self.crowding, self.may_move) = (0, Some(now + Spinner::BETWEEN_MOVES));
+            // Where every core is crowded, moving does not help, and is tried less and less.
+            let pause = Spinner::BETWEEN_MOVES * (1 + 4 * self.crowding);
+            (self.sharing, self.may_move) = (0, Some(now + away + pause));
             self.reset();
         } else {
-            self.crowding = (self.crowding + 1).min(10);
-            if away > Spinner::KEPT {
-                self.crowded_until = Some(now + away + Duration::from_micros(20 << self.crowding));
-            }
+            self.sharing = 16;
         }
     }
 }
