@@ -23,7 +23,7 @@ pub use budget::{Budget, Grant};
 pub use fork::ForkDetector;
 pub use journal::Changes;
 pub use link::{ALIGNMENT, Interest, Link, Sleep};
-pub use memory::{Memory, available_memory};
+pub use memory::Memory;
 pub use published::{Published, Reader};
 pub use staging::Staging;
 pub use wait::{Doorbell, Spinner, sleep};

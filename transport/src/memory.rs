@@ -149,7 +149,7 @@ pub(crate) fn shared_file(name: &str, len: usize) -> io::Result<OwnedFd> {
 }
 
 /// The bytes that the system could still give, if it says.
-pub fn available_memory() -> Option<usize> {
+fn available_memory() -> Option<usize> {
     let info = std::fs::read_to_string("/proc/meminfo").ok()?;
     let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     line.trim().strip_suffix(" kB")?.parse::<usize>().ok()?.checked_mul(1024)
