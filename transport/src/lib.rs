@@ -11,12 +11,14 @@ mod journal;
 mod link;
 mod memory;
 pub mod nccl;
+pub mod one_sided;
 mod published;
 pub mod ring;
 pub mod shm;
 mod staging;
 mod sync;
 pub mod tcp;
+pub mod verbs;
 mod wait;
 
 pub use budget::{Budget, Grant};

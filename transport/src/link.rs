@@ -2,9 +2,8 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 
-use crate::Memory;
+use crate::one_sided::OneSided;
 
 /// In a link's rings, a byte's address and its offset in the stream agree modulo this. Data that
 /// is aligned in the stream is thus aligned in memory, and kernels can work on it where it lies.
@@ -63,10 +62,9 @@ pub trait Link: Send {
     /// The committed bytes that will not reach the peer without another [`Link::flush`].
     fn unsent(&self) -> usize;
 
-    /// Offers memory that later transfers will use, for transports that must register it with a
-    /// device. They keep a share of it, so a registration never outlives its memory.
-    fn register(&mut self, _memory: &Arc<Memory>) -> io::Result<()> {
-        Ok(())
+    /// The link's transfers without a copy, if it runs through a NIC that makes them.
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        None
     }
 
     /// Prepares to sleep until more data or credit than was last seen, or the peer's end. `None`

@@ -3,14 +3,13 @@
 use std::io::{self, ErrorKind, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rowire_transport::shm::ShmLink;
 use rowire_transport::tcp::TcpLink;
-use rowire_transport::{ALIGNMENT, Interest, Link, Memory};
+use rowire_transport::{ALIGNMENT, Interest, Link};
 
 const CAPACITY: usize = 128 << 10;
 /// Enough to bypass the ring. A reader and a writer that each waited for more than half of one
@@ -320,17 +319,6 @@ fn writing_to_a_closed_peer_is_an_error_and_no_signal<L: Link>(mut a: End<L>, mu
     }
 }
 
-fn registered_memory_is_sent_from_and_let_go_with_the_link<L: Link>(mut a: End<L>, mut b: End<L>) {
-    let mut memory = Memory::pinned(HALF).unwrap();
-    memory.copy_from_slice(&stream(0, HALF));
-    let memory = Arc::new(memory);
-    a.link.register(&memory).unwrap();
-    a.link.send_from(&[&memory]).unwrap();
-    together(|| a.finish(), || b.receive(HALF, &mut Rng::with_seed(1)));
-    drop(a);
-    assert_eq!(Arc::strong_count(&memory), 1);
-}
-
 fn shm() -> Option<[ShmLink; 2]> {
     let (a, b) = UnixStream::pair().unwrap();
     Some([ShmLink::offer(a, CAPACITY).unwrap(), ShmLink::accept(b, CAPACITY).unwrap()])
@@ -373,7 +361,6 @@ macro_rules! suite {
             a_close_wakes_a_sleeping_reader,
             a_close_wakes_a_sleeping_writer,
             writing_to_a_closed_peer_is_an_error_and_no_signal,
-            registered_memory_is_sent_from_and_let_go_with_the_link,
         );
     };
     ($transport:ident: $pair:expr; $($promise:ident,)*) => {

@@ -1,0 +1,146 @@
+//! Transfers that a NIC makes by itself, between memory that was registered with it.
+//!
+//! A link that can do this sends from a tensor where it lies, and reads a peer's table straight
+//! into an output. Nothing here lets a peer write to our memory.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::io;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// A device with which memory can be registered.
+pub trait Nic: Debug + Send + Sync {
+    /// The system's name for it, such as `mlx5_0`.
+    fn name(&self) -> &str;
+
+    /// Pins whatever pages are at `addresses` now. The registration keeps those very pages, so it
+    /// must not be used once the addresses have been freed.
+    fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration>;
+}
+
+/// What is being registered, and for whom.
+#[derive(Clone, Copy, Debug)]
+pub enum Pages<'a> {
+    /// This process's, or a GPU's through nvidia-peermem, for our own transfers.
+    Own,
+    /// A GPU's, exported from its first byte, for our own transfers.
+    DmaBuf(BorrowedFd<'a>),
+    /// This process's, for peers to read.
+    Readable,
+}
+
+/// Memory that a NIC knows. Dropping it makes the NIC forget.
+#[derive(Debug)]
+pub struct Registration {
+    /// The addresses that it covers.
+    pub addresses: Range<u64>,
+    /// Names it in our own transfers.
+    pub local_key: u32,
+    /// Names it in a peer's.
+    pub remote_key: u32,
+    /// Whatever the NIC must keep until then.
+    pub handle: Box<dyn Any + Send + Sync>,
+}
+
+/// Registered bytes of ours, on loan to a NIC.
+#[derive(Debug)]
+pub struct Local {
+    registration: Arc<Registration>,
+    addresses: Range<u64>,
+}
+
+impl Local {
+    /// `len` bytes from `address`, if `registration` covers them.
+    ///
+    /// # Safety
+    ///
+    /// The bytes stay borrowed, uniquely if they are to be read into, until the transfer that takes
+    /// the result has passed its [`Mark`], or its link has been dropped.
+    pub unsafe fn new(registration: Arc<Registration>, address: u64, len: usize) -> Option<Local> {
+        let addresses = address..address.checked_add(len as u64)?;
+        let Range { start, end } = registration.addresses;
+        (start <= addresses.start && addresses.end <= end)
+            .then_some(Local { registration, addresses })
+    }
+
+    /// Where the bytes are.
+    pub fn addresses(&self) -> Range<u64> {
+        self.addresses.clone()
+    }
+
+    /// How many they are.
+    pub fn bytes(&self) -> usize {
+        (self.addresses.end - self.addresses.start) as usize
+    }
+
+    /// What covers them.
+    pub fn registration(&self) -> &Arc<Registration> {
+        &self.registration
+    }
+}
+
+/// The start of some bytes that a peer lets us read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// In the peer's address space.
+    pub address: u64,
+    /// Its [`Registration::remote_key`].
+    pub key: u32,
+}
+
+/// A transfer's place in the order of its link, which is also the order in which they end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark(pub u64);
+
+/// What a [`Link`](crate::Link) through a NIC offers besides its rings. A transfer begins with the
+/// next flush at the latest, and ends or fails without any help from the peer's threads.
+pub trait OneSided {
+    /// Where memory must be registered for this link.
+    fn nic(&self) -> &Arc<dyn Nic>;
+
+    /// Appends `bytes` to the outgoing stream from where they lie, given the credit to reserve as
+    /// many. Without it, the error is `WouldBlock` and nothing is sent.
+    fn append(&mut self, bytes: Local) -> io::Result<Mark>;
+
+    /// Fills `to` from the peer's memory.
+    fn read(&mut self, from: Remote, to: Local) -> Mark;
+
+    /// Whether a transfer had ended at the last flush. If not, a sleep on the link ends when it has.
+    fn has_passed(&self, mark: Mark) -> bool;
+
+    /// The link's counters.
+    fn meter(&self) -> &Arc<Meter>;
+}
+
+/// What a link through a NIC has done so far.
+#[derive(Debug, Default)]
+pub struct Meter {
+    /// Requests given to the NIC.
+    pub work_requests: Counter,
+    /// Calls that gave it a chain of them.
+    pub doorbells: Counter,
+    /// Bytes of payloads that passed through our rings, either way. The link's user counts these,
+    /// since only it can tell a payload from a header.
+    pub copied: Counter,
+    /// Bytes that the NIC took from, or put in, [`Local`] memory.
+    pub in_place: Counter,
+}
+
+/// A count that one thread at a time adds to, and any may read.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Adds, without the cost of a locked instruction.
+    pub fn add(&self, amount: usize) {
+        self.0.store(self.get().wrapping_add(amount as u64), Relaxed);
+    }
+
+    /// The count.
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
