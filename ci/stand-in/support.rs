@@ -222,6 +222,13 @@ impl StandIn {
     }
 }
 
+/// Runs `body` in a process of its own, and fails if it fails. That process runs the test from its
+/// start, so call this first, and once.
+pub fn alone(body: impl FnOnce()) {
+    let output = in_child(&[], body);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
 /// Runs the current test again in a new process, where this call runs `body` and exits.
 fn in_child(variables: &[(&str, &std::ffi::OsStr)], body: impl FnOnce()) -> Output {
     const CHILD: &str = "ROWIRE_GPU_TEST_CHILD";

@@ -1,6 +1,7 @@
 // Devices, their primary contexts, and each thread's stack of those.
 
 #include <bitset>
+#include <cstdio>
 
 #include "api.h"
 
@@ -69,11 +70,34 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
     });
 }
 
+CUresult cuDeviceGetName(char* name, int len, CUdevice device) {
+    return entry([&] {
+        require_device(device);
+        std::snprintf(name, len, "Stand-in GPU");
+    });
+}
+
+// In capitals, as the real driver spells it, and in a domain where no machine has a device.
+CUresult cuDeviceGetPCIBusId(char* id, int len, CUdevice device) {
+    return entry([&] {
+        require_device(device);
+        std::snprintf(id, len, "FFFE:%02X:00.0", 0xa0 + device);
+    });
+}
+
 CUresult cuDeviceCanAccessPeer(int* possible, CUdevice device, CUdevice peer) {
     return entry([&] {
         require_device(device);
         require_device(peer);
         *possible = are_linked(device, peer);
+    });
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+    return entry([&] {
+        require_device(device);
+        *flags = 0;
+        *active = contexts[device].retains > 0;
     });
 }
 

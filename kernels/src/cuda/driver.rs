@@ -1,15 +1,14 @@
-//! The functions of the CUDA driver, and the questions that need no context.
+//! The functions of the CUDA driver.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmemorytype, CUmodule,
-    CUpointer_attribute, CUresult, CUstream,
+    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUresult, CUstream,
 };
 
-use super::{Error, Result};
+use super::{Error, Library, Result};
 
 /// A `CUresult`, perhaps one that is newer than our bindings.
 type Status = u32;
@@ -19,7 +18,10 @@ crate::function_table! {
         cuInit(u32) -> Status;
         cuDeviceGet(*mut CUdevice, c_int) -> Status;
         cuDeviceGetCount(*mut c_int) -> Status;
+        cuDeviceGetName(*mut c_char, c_int, CUdevice) -> Status;
+        cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice) -> Status;
         cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice) -> Status;
+        cuDevicePrimaryCtxGetState(CUdevice, *mut u32, *mut c_int) -> Status;
         cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice) -> Status;
         cuDevicePrimaryCtxRelease_v2(CUdevice) -> Status;
         cuCtxPushCurrent_v2(CUcontext) -> Status;
@@ -40,9 +42,6 @@ crate::function_table! {
         cuMemFree_v2(CUdeviceptr) -> Status;
         cuMemHostAlloc(*mut *mut c_void, usize, u32) -> Status;
         cuMemFreeHost(*mut c_void) -> Status;
-        cuPointerGetAttributes(
-            u32, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr
-        ) -> Status;
         cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> Status;
         cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream) -> Status;
         cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream) -> Status;
@@ -92,6 +91,11 @@ macro_rules! call {
 pub(super) use call;
 
 impl Driver {
+    /// The driver as it is, initialised or not, if the process has loaded it.
+    pub(super) fn if_loaded() -> Option<Driver> {
+        Library::is_loaded("libcuda.so.1").then(Driver::load)?.ok()
+    }
+
     pub(super) fn check(&self, function: &str, status: Status) -> Result<()> {
         if status == CUresult::CUDA_SUCCESS as Status {
             return Ok(());
@@ -112,27 +116,4 @@ impl Driver {
             text.to_string_lossy().into_owned()
         }
     }
-}
-
-/// The number of CUDA devices that this process can see. Fails if there is no driver.
-pub fn device_count() -> Result<u32> {
-    let mut count = 0;
-    // SAFETY: the pointer is to a local.
-    match unsafe { call!(cuDeviceGetCount(&mut count)) } {
-        Err(error) if error.is(CUresult::CUDA_ERROR_NO_DEVICE) => Ok(0),
-        result => result.map(|()| count.unsigned_abs()),
-    }
-}
-
-/// The ordinal of the device whose memory is at `address`; `None` for the host's, or nobody's.
-pub fn owner_of(address: u64) -> Result<Option<u32>> {
-    let mut names = [
-        CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-        CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-    ];
-    let (mut kind, mut ordinal) = (0u32, 0u32);
-    let mut values = [&mut kind, &mut ordinal].map(|value| ptr::from_mut(value).cast());
-    // SAFETY: both attributes are 32-bit integers, and the address is only looked up.
-    unsafe { call!(cuPointerGetAttributes(2, names.as_mut_ptr(), values.as_mut_ptr(), address)) }?;
-    Ok((kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then_some(ordinal))
 }

@@ -6,10 +6,10 @@ use std::{fmt, ptr};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUresult, CUstream, CUstream_flags};
 
+use super::Result;
+use super::devices::device;
 use super::driver::call;
-use super::error::ensure;
 use super::launch::Kernels;
-use super::{Result, device_count};
 use crate::Context;
 
 /// A stream of our own on a device's primary context, which is the one that frameworks use.
@@ -107,14 +107,10 @@ impl fmt::Debug for Gpu {
 
 impl Opened {
     fn new(ordinal: u32) -> Result<Opened> {
-        let count = device_count()?;
-        ensure!(ordinal < count, "this process sees {count} CUDA devices");
-        let (mut device, mut context, mut stream) = (0, ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the pointers are to locals.
-        unsafe {
-            call!(cuDeviceGet(&mut device, ordinal.cast_signed()))?;
-            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
-        }
+        let (device, mut context, mut stream) =
+            (device(ordinal)?, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
         // From here on, `Drop` undoes as much as was done.
         let mut opened = Opened { ordinal, device, context, stream, kernels: Kernels::default() };
         // SAFETY: `opened` retains the context, and is dropped after the guard.

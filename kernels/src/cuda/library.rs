@@ -24,6 +24,13 @@ impl Library {
         Ok(Library(ManuallyDrop::new(library)))
     }
 
+    /// Whether the process has loaded the library called `name`.
+    pub(super) fn is_loaded(name: &str) -> bool {
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+        // SAFETY: nothing is loaded, so no initialiser runs.
+        unsafe { libloading::os::unix::Library::open(Some(name), flags) }.is_ok()
+    }
+
     /// Finds the function called `name`.
     ///
     /// # Safety

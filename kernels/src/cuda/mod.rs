@@ -15,6 +15,7 @@
 //!   ordered with it by a stream or an [`Event`];
 //! - every id names a row of its array, and rows that are written are named once.
 
+mod devices;
 mod driver;
 mod error;
 mod event;
@@ -29,7 +30,7 @@ mod sum;
 mod transfer;
 mod update;
 
-pub use driver::{device_count, owner_of};
+pub use devices::{active_ordinals, device_count, name, pci_id};
 pub use error::{Error, Result};
 pub use event::Event;
 pub use gpu::{Entered, Gpu};

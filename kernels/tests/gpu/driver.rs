@@ -1,10 +1,11 @@
+use std::collections::BTreeSet;
 use std::ffi::c_void;
-use std::{ptr, thread};
+use std::{fs, ptr, thread};
 
 use rowire_kernels::cuda::{self, Gpu, Rows, Span};
 use rowire_kernels::{DType, Method, Optimizer, Tensor};
 
-use crate::support::{Machine, driver_function};
+use crate::support::{Machine, alone, driver_function};
 use crate::twin::read;
 
 /// Large enough that a real device is still busy with it when the next call is made.
@@ -165,14 +166,36 @@ fn following_a_stream_waits_for_what_is_on_it() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn an_address_tells_its_device() {
+fn each_device_has_a_name_and_a_pci_address_of_its_own() {
     let machine = Machine::take();
-    for gpu in machine.gpus() {
-        let (memory, host) = (gpu.alloc(64).unwrap(), gpu.alloc_host(64).unwrap());
-        assert_eq!(cuda::owner_of(memory.span().address + 63).unwrap(), Some(gpu.ordinal()));
-        assert_eq!(cuda::owner_of(host.as_ptr().addr() as u64).unwrap(), None);
-        assert_eq!(cuda::owner_of((&raw const gpu).addr() as u64).unwrap(), None);
+    let ids: BTreeSet<_> = (0..machine.devices()).map(|at| cuda::pci_id(at).unwrap()).collect();
+    assert_eq!(ids.len(), machine.devices() as usize);
+    for id in ids {
+        let shape = id.replace(|digit| matches!(digit, '0'..='9' | 'a'..='f'), "x");
+        assert_eq!(shape, "xxxx:xx:xx.x");
     }
+    assert!(!cuda::name(0).unwrap().is_empty());
+    assert!(cuda::pci_id(4096).unwrap_err().to_string().contains("this process sees"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn asking_which_devices_are_active_neither_loads_nor_starts_the_driver() {
+    alone(|| {
+        assert_eq!(cuda::active_ordinals(), []);
+        assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda.so"));
+
+        // SAFETY: this is the function's type.
+        let count =
+            unsafe { driver_function::<extern "C" fn(&mut i32) -> u32>(c"cuDeviceGetCount") };
+        assert_eq!(cuda::active_ordinals(), []);
+        const NOT_INITIALIZED: u32 = 3;
+        assert_eq!(count.unwrap()(&mut 0), NOT_INITIALIZED);
+
+        let machine = Machine::take();
+        let gpu = machine.gpu(machine.devices() - 1);
+        assert_eq!(cuda::active_ordinals(), [gpu.ordinal()]);
+    });
 }
 
 #[test]
