@@ -18,6 +18,7 @@ pub mod shm;
 mod staging;
 mod sync;
 pub mod tcp;
+pub mod topology;
 pub mod verbs;
 mod wait;
 

@@ -15,7 +15,7 @@ fn ringing(bells: &[Doorbell], timeout: Duration) -> Vec<usize> {
 #[test]
 fn a_doorbell_rings_until_it_is_silenced() {
     let bells = [(); 3].map(|()| Doorbell::new().unwrap());
-    assert_eq!(ringing(&bells, Duration::from_millis(1)), []);
+    assert!(ringing(&bells, Duration::from_millis(1)).is_empty());
     [1, 2, 2].into_iter().for_each(|bell| bells[bell].ring());
     assert_eq!(ringing(&bells, Duration::ZERO), [1, 2]);
     [0, 2].into_iter().for_each(|bell| bells[bell].silence());

@@ -53,7 +53,7 @@ impl TcpLink {
             Err(Errno::AGAIN | Errno::INTR) => 0,
             other => other?,
         };
-        self.congested = sent < slices.iter().map(|slice| slice.len()).sum();
+        self.congested = sent < slices.iter().map(|slice| slice.len()).sum::<usize>();
         drop(slices);
         let of_staged = sent.min(staged.len());
         self.outgoing.pop(of_staged);
