@@ -38,7 +38,7 @@ pub struct Wanted {
 /// The best GID of each port that is up, among those `wanted`; of all, if none is. The error says
 /// why there is none, and what to do.
 pub fn rails(ports: &[Port], wanted: &[Wanted]) -> Result<Vec<Rail>, String> {
-    let mut all = best_of_each(ports, wanted, |_| true)?;
+    let mut all = best_of_each(ports, wanted, None)?;
     // A management port with only a link-local address must not take a lane from the real fabric.
     let best = all.iter().map(Rail::reach).min();
     all.retain(|rail| !wanted.is_empty() || Some(rail.reach()) == best);
@@ -55,7 +55,7 @@ pub fn rails_to(
     turn: usize,
 ) -> Result<Vec<Rail>, String> {
     rails(ports, wanted)?;
-    let all = best_of_each(ports, wanted, |rail| rail.speaks_like(peer)).map_err(|_| {
+    let all = best_of_each(ports, wanted, Some(peer)).map_err(|_| {
         format!("no port here has a GID like that of {peer}; choose matching ports with nic")
     })?;
     let beside = |rail: &&Rail| rail.shares_subnet(peer);
@@ -71,10 +71,11 @@ pub fn rails_to(
     Ok(first.into_iter().chain(second).collect())
 }
 
+/// With a `peer`, only GIDs that can reach it count, and those in its subnet come first.
 fn best_of_each(
     ports: &[Port],
     wanted: &[Wanted],
-    fits: impl Fn(&Rail) -> bool,
+    peer: Option<&Rail>,
 ) -> Result<Vec<Rail>, String> {
     if ports.is_empty() {
         return Err("this host has no RDMA device".into());
@@ -88,15 +89,21 @@ fn best_of_each(
     }
     let (mut rails, mut troubles) = (Vec::new(), Vec::new());
     for port in ports {
-        let named = wanted.iter().find(|one| one.names(port));
+        let named = wanted.iter().filter(|one| one.names(port));
+        let named = named.min_by_key(|one| one.gid_index.is_none());
         if named.is_none() && !wanted.is_empty() {
             continue;
         }
         let index = named.and_then(|one| one.gid_index);
         let gids = port.gids.iter().filter(|gid| index.is_none_or(|index| index == gid.index));
-        let best = gids.map(|gid| Rail::new(port, gid)).filter(&fits);
+        let best = gids.map(|gid| Rail::new(port, gid));
+        let best = best.filter(|rail| peer.is_none_or(|peer| rail.speaks_like(peer)));
+        let routed = |rail: &Rail| peer.is_some_and(|peer| !rail.shares_subnet(peer));
         let name = format!("{} port {}", port.device, port.number);
-        match (best.min_by_key(|rail| (rail.reach(), !rail.is_ipv4())), index) {
+        match (best.min_by_key(|rail| (rail.reach(), !rail.is_ipv4(), routed(rail))), index) {
+            _ if port.foreign => {
+                troubles.push(format!("{name} speaks neither InfiniBand nor RoCE; use tcp"))
+            }
             _ if !port.is_active() => {
                 troubles.push(format!("{name} is {}; {}", port.state, revive(port)))
             }
