@@ -6,6 +6,7 @@
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ops::Range;
 use std::process::{Command, Output};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{env, thread};
@@ -87,6 +88,7 @@ impl Drop for Machine {
         if let Some(stand_in) = self.stand_in {
             stand_in.fail_allocation(0);
             stand_in.fail_nccl(NcclFault::None);
+            stand_in.set_quirks(&[]);
         }
     }
 }
@@ -120,6 +122,8 @@ pub enum Counter {
     PageableCopies,
     /// Calls that wait for the whole of a real device: `cuCtxSynchronize`, and every free.
     DeviceSyncs,
+    /// Flushes of what NICs wrote.
+    Flushes,
     /// Successes of an NCCL function, such as `"ncclReduce"`. A collective or an `ncclCommInitAll`
     /// counts once, for its first rank's device; `ncclCommAbort` counts for each rank's.
     Nccl(&'static str),
@@ -138,6 +142,7 @@ impl Counter {
             Counter::BytesFromHost => "bytes_from_host",
             Counter::PageableCopies => "pageable_copies",
             Counter::DeviceSyncs => "device_syncs",
+            Counter::Flushes => "flushes",
             Counter::Nccl(function) => function,
         }
     }
@@ -155,6 +160,24 @@ pub enum NcclFault {
     Async,
 }
 
+/// A way in which the machine differs from the plain one, whose devices export dma-bufs and need a
+/// flush after a NIC's writes.
+#[derive(Clone, Copy, Debug)]
+pub enum Quirk {
+    /// Devices export no dma-buf.
+    NoDmaBuf = 1,
+    /// Memory with `SYNC_MEMOPS` stays open, so that a real verbs device can register its address.
+    Peermem = 2,
+    /// A NIC's writes need no flush.
+    OrderedWrites = 4,
+    /// There is no flush.
+    NoFlush = 8,
+    /// New device memory passes for an expandable segment of PyTorch's.
+    Expandable = 16,
+    /// New device memory takes the address of the last that was freed, if it is as long.
+    ReusedAddresses = 32,
+}
+
 /// The controls of the stand-in.
 #[derive(Clone, Copy)]
 pub struct StandIn {
@@ -162,6 +185,9 @@ pub struct StandIn {
     count: unsafe extern "C" fn(*const c_char, u32) -> u64,
     fail_allocation: extern "C" fn(u64),
     fail_nccl: extern "C" fn(NcclFault),
+    set_quirks: extern "C" fn(u32),
+    nic_read: unsafe extern "C" fn(*mut u8, u64, usize),
+    nic_write: unsafe extern "C" fn(u64, *const u8, usize),
 }
 
 impl StandIn {
@@ -169,13 +195,16 @@ impl StandIn {
     pub const POISON: u8 = 0xa5;
 
     fn find(devices: u32) -> Option<StandIn> {
-        // SAFETY: these are the functions of `cuda/machine.cpp`.
+        // SAFETY: these are the functions of `cuda/machine.cpp` and `cuda/api_direct.cpp`.
         unsafe {
             Some(StandIn {
                 devices,
                 count: driver_function(c"stand_in_count")?,
                 fail_allocation: driver_function(c"stand_in_fail_allocation")?,
                 fail_nccl: driver_function(c"stand_in_fail_nccl")?,
+                set_quirks: driver_function(c"stand_in_set_quirks")?,
+                nic_read: driver_function(c"stand_in_nic_read")?,
+                nic_write: driver_function(c"stand_in_nic_write")?,
             })
         }
     }
@@ -188,6 +217,25 @@ impl StandIn {
     /// Plans NCCL's next failure.
     pub fn fail_nccl(self, fault: NcclFault) {
         (self.fail_nccl)(fault);
+    }
+
+    /// Gives the machine these quirks, and no others.
+    pub fn set_quirks(self, quirks: &[Quirk]) {
+        (self.set_quirks)(quirks.iter().fold(0, |all, &quirk| all | quirk as u32));
+    }
+
+    /// Reads device memory as a NIC does: now, whatever is queued.
+    pub fn nic_read(self, from: Range<u64>) -> Vec<u8> {
+        let mut bytes = vec![0; (from.end - from.start) as usize];
+        // SAFETY: the stand-in checks its side, and ours has room.
+        unsafe { (self.nic_read)(bytes.as_mut_ptr(), from.start, bytes.len()) };
+        bytes
+    }
+
+    /// Writes device memory as a NIC does.
+    pub fn nic_write(self, to: u64, bytes: &[u8]) {
+        // SAFETY: the stand-in checks its side, and ours is a slice.
+        unsafe { (self.nic_write)(to, bytes.as_ptr(), bytes.len()) };
     }
 
     /// A counter's total over all devices.

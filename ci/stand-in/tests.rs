@@ -67,6 +67,25 @@ fn a_missing_wait_for_another_stream_reads_poison() {
 
 #[test]
 #[ignore = "needs the stand-in"]
+fn a_missing_flush_after_a_nics_write_is_caught() {
+    assert_caught("with no flush", |machine, gpu, span| {
+        gpu.sync_copies(&gpu.allocation_at(span.address).unwrap().unwrap()).unwrap();
+        machine.stand_in().unwrap().nic_write(span.address, &[1; LEN]);
+        // SAFETY: the stand-in ends the process first.
+        unsafe { gpu.download(&mut [0; LEN], span) }.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_nic_on_memory_without_sync_memops_is_caught() {
+    assert_caught("without SYNC_MEMOPS", |machine, _, span| {
+        machine.stand_in().unwrap().nic_write(span.address, &[1; LEN]);
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
 fn early_reuse_of_a_pinned_slot_is_caught() {
     assert_caught("reused before its upload had run", |_, gpu, span| {
         let mut slot = gpu.alloc_host(LEN).unwrap();

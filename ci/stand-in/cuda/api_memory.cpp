@@ -75,23 +75,6 @@ CUresult cuMemFreeHost(void* bytes) {
     return entry([&] { free_memory(Address(bytes), true); });
 }
 
-CUresult cuPointerGetAttributes(unsigned len, CUpointer_attribute* names, void** values,
-                                CUdeviceptr address) {
-    return entry([&] {
-        const Allocation* const allocation = find(address);
-        const bool on_device = allocation && allocation->owner != HOST;
-        for (unsigned i = 0; i < len; i++) {
-            int& value = *static_cast<int*>(values[i]);
-            if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
-                value = on_device ? CU_MEMORYTYPE_DEVICE : allocation ? CU_MEMORYTYPE_HOST : 0;
-            } else {
-                require(names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CUDA_ERROR_NOT_SUPPORTED);
-                value = on_device ? allocation->owner : 0;
-            }
-        }
-    });
-}
-
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t len, CUstream handle) {
     return entry([&] {
         const auto stream = current_stream(handle);

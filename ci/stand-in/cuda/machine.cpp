@@ -10,6 +10,9 @@ namespace stand_in {
 
 static auto& counters = immortal<std::map<std::string, std::array<int64_t, DEVICES>>>();
 Faults faults;
+static unsigned quirks;
+
+bool has(Quirk quirk) { return quirks & quirk; }
 
 std::mutex& lock() {
     static auto& mutex = immortal<std::mutex>();
@@ -40,6 +43,11 @@ extern "C" int64_t stand_in_count(const char* name, int device) {
 extern "C" void stand_in_fail_allocation(uint64_t nth) {
     const std::lock_guard guard(lock());
     faults.allocation = nth;
+}
+
+extern "C" void stand_in_set_quirks(unsigned all) {
+    const std::lock_guard guard(lock());
+    quirks = all;
 }
 
 extern "C" void stand_in_fail_nccl(NcclFault fault) {

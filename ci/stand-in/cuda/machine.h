@@ -28,6 +28,17 @@ struct Faults {
 };
 extern Faults faults;
 
+// Ways in which a machine can differ from the plain one. `support.rs` says what each means.
+enum Quirk : unsigned {
+    NO_DMA_BUF = 1,
+    PEERMEM = 2,
+    ORDERED_WRITES = 4,
+    NO_FLUSH = 8,
+    EXPANDABLE = 16,
+    REUSED_ADDRESSES = 32,
+};
+bool has(Quirk quirk);
+
 // State is never destroyed, because other threads may still call while the process exits.
 template <class T> T& immortal() { return *new T{}; }
 

@@ -21,8 +21,13 @@ constexpr size_t CAPACITY = size_t{4} << 30;
 // All that `cuMemAlloc` promises.
 constexpr size_t ALIGNMENT = 256;
 const size_t PAGE = sysconf(_SC_PAGESIZE);
+// No two allocations share one of these.
+constexpr size_t GPU_PAGE = 64 << 10;
 
 Address arena, unused;
+uint64_t last_id;
+// Where the last device allocation that was freed began, and its length. Zeros once it is reused.
+std::pair<Address, size_t> last_freed;
 auto& live = immortal<std::map<Address, Allocation>>();
 auto& held = immortal<std::map<int, size_t>>();
 struct sigaction previous_handler;
@@ -51,6 +56,23 @@ Address reserve(Address address, size_t len) {
     return Address(pages);
 }
 
+// The GPU pages that hold an allocation, as their start and length.
+std::pair<Address, size_t> pages_of(const Allocation& allocation) {
+    const Address first = allocation.start / GPU_PAGE * GPU_PAGE;
+    return {first, round_up(allocation.start + allocation.len, GPU_PAGE) - first};
+}
+
+// Pages on either side stay shut, and the bytes lie as late as they can, so overruns fault.
+Address place(int owner, size_t len) {
+    if (has(REUSED_ADDRESSES) && owner != HOST && last_freed.second == len) {
+        return std::exchange(last_freed, {}).first;
+    }
+    const Address end = round_up(unused, GPU_PAGE) + PAGE + round_up(len, PAGE);
+    if (!is_ours(end + GPU_PAGE)) violation("all addresses have been used once");
+    unused = end + PAGE;
+    return end - round_up(len, ALIGNMENT);
+}
+
 void on_fault(int, siginfo_t* info, void*) {
     if (is_ours(Address(info->si_addr))) {
         // Not `violation`, whose formatting needs more than a signal's stack holds.
@@ -77,14 +99,11 @@ void open_arena() {
 Address allocate(int owner, size_t len) {
     if (!arena) open_arena();
     if (len > CAPACITY - held[owner]) return 0;
-    // Pages on either side stay shut, and the bytes lie as late as they can, so overruns fault.
-    const Address end = unused + PAGE + round_up(len, PAGE), start = end - round_up(len, ALIGNMENT);
-    if (!is_ours(end)) violation("all addresses have been used once");
-    unused = end;
+    const Address start = place(owner, len);
     held[owner] += len;
-    live[start] = {start, len, owner};
+    live[start] = {start, len, owner, ++last_id, owner != HOST && !has(EXPANDABLE)};
     protect(start, len, PROT_READ | PROT_WRITE);
-    std::memset(reinterpret_cast<void*>(start), POISON, end - start);
+    std::memset(reinterpret_cast<void*>(start), POISON, round_up(len, ALIGNMENT));
     if (owner != HOST) protect(start, len, PROT_NONE);
     return start;
 }
@@ -94,10 +113,23 @@ bool release(Address start, bool host) {
     if (!allocation || allocation->start != start || (allocation->owner == HOST) != host) {
         return false;
     }
-    reserve(start / PAGE * PAGE, round_up(allocation->len, PAGE));
+    std::apply(reserve, pages_of(*allocation));
+    if (!host) last_freed = {start, allocation->len};
     held[allocation->owner] -= allocation->len;
     live.erase(start);
     return true;
+}
+
+void leave_open(Allocation& allocation) {
+    const auto [first, len] = pages_of(allocation);
+    protect(first, len, PROT_READ | PROT_WRITE);
+    allocation.open = true;
+}
+
+void flush(int device) {
+    for (auto& [start, allocation] : live) {
+        if (allocation.owner == device) allocation.unflushed.clear();
+    }
 }
 
 bool is_ours(Address address) { return arena && address - arena < ARENA; }
@@ -125,15 +157,21 @@ Allocation& expect(const char* user, int owner, Address address, size_t len) {
 }
 
 Access::Access(const char* user, int owner, Address address, size_t len)
-    : owner(owner), address(address), len(len) {
-    expect(user, owner, address, len);
-    if (owner != HOST) protect(address, len, PROT_READ | PROT_WRITE);
+    : address(address), len(len) {
+    const Allocation& allocation = expect(user, owner, address, len);
+    for (const auto& [start, end] : allocation.unflushed) {
+        if (address < end && start < address + len) {
+            violation("%s uses memory that a NIC wrote, with no flush in between", user);
+        }
+    }
+    shuts = owner != HOST && !allocation.open;
+    if (shuts) protect(address, len, PROT_READ | PROT_WRITE);
     accesses++;
 }
 
 Access::~Access() {
     accesses--;
-    if (owner != HOST) protect(address, len, PROT_NONE);
+    if (shuts) protect(address, len, PROT_NONE);
 }
 
 }  // namespace stand_in

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 namespace stand_in {
 
@@ -18,15 +20,31 @@ struct Allocation {
     Address start;
     size_t len;
     int owner;
+    uint64_t id;
+    // Whether it passes for memory from `cuMemAlloc`.
+    int fixed;
     // How often queued work may have written to it.
     uint64_t writes = 0;
+    // Whether it has `SYNC_MEMOPS`.
+    bool syncs = false;
+    // Whether its pages are never shut.
+    bool open = false;
+    // The ranges that a NIC has written since the last flush.
+    std::vector<std::pair<Address, Address>> unflushed = {};
 };
 
-// Gives 0 if the owner is full. No address is given twice, so a stale one stays invalid.
+// Gives 0 if the owner is full. No address is given twice, so a stale one stays invalid, except
+// with `REUSED_ADDRESSES`.
 Address allocate(int owner, size_t len);
 
 // Fails unless `start` is that of an allocation of the host, or of a device, as `host` says.
 bool release(Address start, bool host);
+
+// Lets the kernel pin the GPU pages that hold `allocation`, as nvidia-peermem would.
+void leave_open(Allocation& allocation);
+
+// Lets work see what NICs have written to `device`.
+void flush(int device);
 
 // Whether `address` is in the range that allocations come from.
 bool is_ours(Address address);
@@ -47,7 +65,7 @@ class Access {
     char* data() const { return reinterpret_cast<char*>(address); }
 
   private:
-    int owner;
+    bool shuts;
     Address address;
     size_t len;
 };

@@ -5,7 +5,9 @@ use std::ptr;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
-    self, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUmodule, CUresult, CUstream,
+    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent,
+    CUflushGPUDirectRDMAWritesScope, CUflushGPUDirectRDMAWritesTarget, CUfunction,
+    CUmemRangeHandleType, CUmodule, CUpointer_attribute, CUresult, CUstream,
 };
 
 use super::{Error, Library, Result};
@@ -18,6 +20,7 @@ crate::function_table! {
         cuInit(u32) -> Status;
         cuDeviceGet(*mut CUdevice, c_int) -> Status;
         cuDeviceGetCount(*mut c_int) -> Status;
+        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice) -> Status;
         cuDeviceGetName(*mut c_char, c_int, CUdevice) -> Status;
         cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice) -> Status;
         cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice) -> Status;
@@ -49,6 +52,17 @@ crate::function_table! {
             CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream
         ) -> Status;
         cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream) -> Status;
+
+        cuPointerGetAttributes(
+            u32, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr
+        ) -> Status;
+        cuPointerSetAttribute(*const c_void, CUpointer_attribute, CUdeviceptr) -> Status;
+        cuMemGetHandleForAddressRange(
+            *mut c_void, CUdeviceptr, usize, CUmemRangeHandleType, u64
+        ) -> Status;
+        cuFlushGPUDirectRDMAWrites(
+            CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope
+        ) -> Status;
 
         cuModuleLoadData(*mut CUmodule, *const c_void) -> Status;
         cuModuleUnload(CUmodule) -> Status;

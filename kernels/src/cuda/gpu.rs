@@ -21,7 +21,7 @@ pub struct Gpu(pub(super) Arc<Opened>);
 
 pub(super) struct Opened {
     ordinal: u32,
-    device: CUdevice,
+    pub(super) device: CUdevice,
     pub(super) context: CUcontext,
     /// Null only while opening.
     pub(super) stream: CUstream,

@@ -16,6 +16,7 @@
 //! - every id names a row of its array, and rows that are written are named once.
 
 mod devices;
+mod direct;
 mod driver;
 mod error;
 mod event;
@@ -31,6 +32,7 @@ mod transfer;
 mod update;
 
 pub use devices::{active_ordinals, device_count, name, pci_id};
+pub use direct::{Allocation, Visibility};
 pub use error::{Error, Result};
 pub use event::Event;
 pub use gpu::{Entered, Gpu};

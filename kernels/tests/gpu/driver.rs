@@ -200,6 +200,24 @@ fn asking_which_devices_are_active_neither_loads_nor_starts_the_driver() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn an_address_tells_its_allocation() {
+    let machine = Machine::take();
+    for gpu in machine.gpus() {
+        let (memory, other) = (gpu.alloc(LARGE).unwrap(), gpu.alloc(LARGE).unwrap());
+        let at = |address| gpu.allocation_at(address).unwrap();
+        let (span, host) = (memory.span(), gpu.alloc_host(64).unwrap());
+        let allocation = at(span.address + 63).unwrap();
+        assert_eq!((allocation.span, allocation.is_fixed), (span, true));
+        assert_ne!(at(other.span().address).unwrap().id, allocation.id);
+        assert_eq!(at(host.as_ptr().addr() as u64), None);
+        assert_eq!(at((&raw const gpu).addr() as u64), None);
+        drop(memory);
+        assert_eq!(at(span.address), None);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn many_threads_can_share_gpus() {
     let machine = Machine::take();
     let gpus = machine.gpus();

@@ -2,15 +2,19 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Poll;
 
-use rowire_kernels::cuda::{Error, Result, Rows, Span};
+use rowire_kernels::cuda::{Error, Result, Rows, Span, Visibility};
 use rowire_kernels::{DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::aggregate::Pieces;
+use super::direct::{Lender, holder};
+use super::pool::Mark;
 use super::team::Team;
 use super::work::{Placed, Work, devices_of, ordinal_of, overlap, share, span_of};
 use super::{Gpus, SPLIT};
+use crate::one_sided::{Local, Nic};
 
 /// Values on their way in. All memory is taken when it is made.
 pub struct Inflow {
@@ -31,6 +35,15 @@ pub struct Inflow {
     /// The team of the copies' GPUs. It is found early, since joining would hold up other calls.
     team: Option<Arc<Team>>,
     spread: bool,
+    lender: Lender,
+    /// The pieces of `landing` that have been offered to NICs.
+    offered: SmallVec<[Offered; 1]>,
+}
+
+struct Offered {
+    piece: usize,
+    /// Where the work that used its memory before ends, until that has passed.
+    busy_until: Option<Mark>,
 }
 
 impl Inflow {
@@ -93,11 +106,57 @@ impl Inflow {
             others,
             team,
             spread: false,
+            lender: Lender::default(),
+            offered: SmallVec::new(),
         })
     }
 
     pub(super) fn on_home(&self) -> Placed {
         self.copies[self.root].clone()
+    }
+
+    /// Where `nic` may write the chunk that is these `bytes` of the arriving values. `None` means
+    /// that it is to be [`put`](Inflow::put). The answer is pending while earlier work may use that
+    /// memory, and afterwards never changes.
+    ///
+    /// # Safety
+    ///
+    /// The transfer that takes the result must end before these bytes are put, and before `self` is
+    /// finished or dropped.
+    pub unsafe fn target(
+        &mut self,
+        bytes: Range<usize>,
+        nic: &Arc<dyn Nic>,
+    ) -> Result<Poll<Option<Local>>> {
+        let Some((piece, _)) = holder(&self.landing, &bytes) else { return Ok(Poll::Ready(None)) };
+        let device = &self.landing[piece].device;
+        if device.visibility == Visibility::Unknown {
+            return Ok(Poll::Ready(None));
+        }
+        // SAFETY: the landing is ours alone once its mark has passed, and our caller keeps us.
+        let lent = unsafe { self.lender.lend(&self.work.gpus, &self.landing, bytes, nic) };
+        let Some(local) = lent else { return Ok(Poll::Ready(None)) };
+        let known = self.offered.iter().position(|offered| offered.piece == piece);
+        let index = known.unwrap_or(self.offered.len());
+        if known.is_none() {
+            // Our stream has followed the outputs' since we were made.
+            self.offered.push(Offered { piece, busy_until: Some(device.mark()?) });
+        }
+        let busy_until = &mut self.offered[index].busy_until;
+        if !busy_until.as_ref().map_or(Ok(true), Mark::is_passed)? {
+            self.work.gpus.teams.watch();
+            return Ok(Poll::Pending);
+        }
+        *busy_until = None;
+        Ok(Poll::Ready(Some(local)))
+    }
+
+    /// Orders what NICs have written before all the work that is queued from now on.
+    fn flush(&self) -> Result<()> {
+        let devices = self.offered.iter().map(|offered| &self.landing[offered.piece].device);
+        devices
+            .filter(|device| device.visibility == Visibility::AfterFlush)
+            .try_for_each(|device| device.gpu.flush_remote_writes())
     }
 
     /// Lets `fill` write the chunk that is these `bytes` of the arriving values, and sends it up if
@@ -107,6 +166,8 @@ impl Inflow {
         bytes: Range<usize>,
         fill: impl FnOnce(&mut [u8]) -> bool,
     ) -> Result<Option<bool>> {
+        // The chunk may replace one that a NIC wrote.
+        self.flush()?;
         let Some(mut slot) = self.work.gpus.up.take()? else {
             self.work.gpus.teams.watch();
             return Ok(None);
@@ -127,6 +188,8 @@ impl Inflow {
     /// Once all values have arrived, spreads them. Says whether every output is ready.
     pub fn finish(&mut self) -> Result<bool> {
         if !std::mem::replace(&mut self.spread, true) {
+            self.flush()?;
+            self.offered.clear();
             self.spread()?;
         }
         self.work.is_done()
@@ -192,5 +255,12 @@ impl Inflow {
             unsafe { work.on(&here.device).unpack(output, here.span)? };
         }
         Ok(())
+    }
+}
+
+impl Drop for Inflow {
+    fn drop(&mut self) {
+        // A late write must not land on the memory's next use. A GPU that has failed has none.
+        let _ = self.flush();
     }
 }

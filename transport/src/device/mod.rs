@@ -5,10 +5,13 @@
 //! pull:  link -> pinned ring -> Inflow -> spread (broadcast, unpack) -> tensors
 //! ```
 //!
+//! A link through a NIC skips the rings where it can reach the GPU itself.
+//!
 //! All work is queued on one stream for each GPU, ordered against the caller's streams and other
 //! GPUs by events. A table that lives on a GPU is a [`Resident`].
 
 mod aggregate;
+mod direct;
 mod inflow;
 mod outflow;
 mod pool;
@@ -19,7 +22,7 @@ mod team;
 mod work;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use inflow::Inflow;
 pub use outflow::{Outflow, Selection};
@@ -35,6 +38,9 @@ use self::work::Work;
 /// From this size on, a sum or a broadcast is split, so that every GPU's PCIe link carries a part.
 const SPLIT: usize = 1 << 20;
 
+/// Names the NICs that are nearest to the GPU with an ordinal.
+type Nearest = dyn Fn(u32) -> Vec<String> + Send + Sync;
+
 /// A process's GPUs, each opened on first use. Making one touches no driver.
 pub struct Gpus {
     devices: Mutex<BTreeMap<u32, Arc<Device>>>,
@@ -45,13 +51,31 @@ pub struct Gpus {
     up: Ring,
     /// Lists are summed in their own order, which NCCL does not promise.
     ordered: bool,
+    nearest: OnceLock<Box<Nearest>>,
 }
 
 impl Gpus {
     /// With `ordered`, the order of a sum depends only on positions in the list.
     pub fn new(ordered: bool) -> Arc<Gpus> {
-        let (devices, teams, down, up) = Default::default();
-        Arc::new(Gpus { devices, teams, down, up, ordered })
+        let (devices, teams, down, up, nearest) = Default::default();
+        Arc::new(Gpus { devices, teams, down, up, ordered, nearest })
+    }
+
+    /// Lets only the NICs that `nearest` names for a GPU's ordinal reach its memory, or all if it
+    /// names none. It is asked once for each GPU, when that is in use. Only the first call counts.
+    pub fn set_nearest(&self, nearest: impl Fn(u32) -> Vec<String> + Send + Sync + 'static) {
+        self.nearest.get_or_init(|| Box::new(nearest));
+    }
+
+    fn is_near(&self, device: &Device, nic: &str) -> bool {
+        let Some(nearest) = self.nearest.get() else { return true };
+        let nics = device.nearest.get_or_init(|| nearest(device.ordinal()));
+        nics.is_empty() || nics.iter().any(|name| name == nic)
+    }
+
+    /// Whether a GPU's memory has been registered with the NIC of this name.
+    pub fn is_direct(&self, nic: &str) -> bool {
+        lock(&self.devices).values().any(|device| device.registry.has_reached(nic))
     }
 
     fn device(&self, ordinal: u32) -> Result<Arc<Device>> {

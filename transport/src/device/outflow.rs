@@ -1,4 +1,4 @@
-//! The values of a push or a write, made ready on the GPUs and brought down chunk by chunk.
+//! The values of a push or a write, made ready on the GPUs and sent chunk by chunk.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,9 +11,11 @@ use smallvec::smallvec;
 
 use super::Gpus;
 use super::aggregate::Pieces;
+use super::direct::Lender;
 use super::pool::all_passed;
 use super::ring::Slot;
 use super::work::{Placed, Work, ordinal_of, overlap};
+use crate::one_sided::{Local, Nic};
 
 /// The chunks of one leg that cross PCIe while an earlier one crosses the link.
 const AHEAD: usize = 4;
@@ -41,8 +43,16 @@ pub struct Outflow {
     work: Work,
     dtype: DType,
     pieces: Pieces,
-    /// Each leg's chunks that are on their way down, with their lengths.
-    legs: Vec<VecDeque<(Slot, usize)>>,
+    legs: Vec<Leg>,
+    lender: Lender,
+}
+
+#[derive(Default)]
+struct Leg {
+    /// Its next chunks, without a gap, that are on their way down; with their lengths.
+    coming: VecDeque<(Slot, usize)>,
+    /// The NIC that has asked for its chunks.
+    nic: Option<Arc<dyn Nic>>,
 }
 
 impl Outflow {
@@ -91,7 +101,7 @@ impl Outflow {
             pieces[0] = work.bring(pieces[0].clone(), &device)?;
         }
         work.seal()?;
-        Ok(Outflow { work, dtype, pieces, legs: Vec::new() })
+        Ok(Outflow { work, dtype, pieces, legs: Vec::new(), lender: Lender::default() })
     }
 
     /// The dtype of the values: the tensors', or that of their sums.
@@ -108,16 +118,44 @@ impl Outflow {
         &self.pieces[0]
     }
 
+    /// A leg's next chunk, which is these `bytes` of the values, for `nic` to read where it lies.
+    /// `None` means that it is to be taken by [`Outflow::peek`].
+    ///
+    /// # Safety
+    ///
+    /// `self` must outlive the transfer that takes the result.
+    pub unsafe fn source(
+        &mut self,
+        leg: usize,
+        bytes: Range<usize>,
+        nic: &Arc<dyn Nic>,
+    ) -> Option<Local> {
+        let Leg { coming, nic: asker } = grown_to(&mut self.legs, leg);
+        asker.get_or_insert_with(|| nic.clone());
+        // A NIC waits for no stream.
+        if !coming.is_empty() || !self.work.is_done().is_ok_and(|done| done) {
+            return None;
+        }
+        // SAFETY: the pieces live as long as we do, and nothing writes them any more.
+        unsafe { self.lender.lend(&self.work.gpus, &self.pieces, bytes, nic) }
+    }
+
     /// The first of a leg's `remaining` chunks, if it has come down. Each is a range of the
-    /// values' bytes. The next few are started on their way.
+    /// values' bytes. The next few are started on their way, up to one that its NIC can read.
     pub fn peek(
         &mut self,
         leg: usize,
         remaining: impl Iterator<Item = Range<usize>>,
     ) -> Result<Option<&[u8]>> {
-        self.legs.resize_with(self.legs.len().max(leg + 1), VecDeque::new);
-        let coming = &mut self.legs[leg];
+        let Leg { coming, nic } = grown_to(&mut self.legs, leg);
         for bytes in remaining.take(AHEAD).skip(coming.len()) {
+            // SAFETY: no transfer takes the result.
+            let lend = |nic| unsafe {
+                self.lender.lend(&self.work.gpus, &self.pieces, bytes.clone(), nic)
+            };
+            if !coming.is_empty() && nic.as_ref().and_then(lend).is_some() {
+                break;
+            }
             let Some(slot) = self.work.gpus.down.take()? else { break };
             let (slot, _) = coming.push_back_mut((slot, bytes.len()));
             for (at, piece) in overlap(&self.pieces, bytes) {
@@ -141,7 +179,7 @@ impl Outflow {
 
     /// Moves on from the chunk that [`Outflow::peek`] gave.
     pub fn pop(&mut self, leg: usize) {
-        if let Some((mut slot, _)) = self.legs[leg].pop_front() {
+        if let Some((mut slot, _)) = self.legs[leg].coming.pop_front() {
             self.work.gpus.teams.wait(&slot.marks);
             slot.marks.clear();
             self.work.gpus.down.give(slot);
@@ -149,10 +187,15 @@ impl Outflow {
     }
 }
 
+fn grown_to(legs: &mut Vec<Leg>, leg: usize) -> &mut Leg {
+    legs.resize_with(legs.len().max(leg + 1), Leg::default);
+    &mut legs[leg]
+}
+
 impl Drop for Outflow {
     fn drop(&mut self) {
         for leg in 0..self.legs.len() {
-            (0..self.legs[leg].len()).for_each(|_| self.pop(leg));
+            (0..self.legs[leg].coming.len()).for_each(|_| self.pop(leg));
         }
     }
 }

@@ -1,9 +1,10 @@
 //! One GPU, with its spare memory and events: the steady state asks the driver for neither.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use rowire_kernels::cuda::{DeviceMemory, Event, Gpu, HostMemory, Result};
+use rowire_kernels::cuda::{DeviceMemory, Event, Gpu, HostMemory, Result, Visibility};
 
+use super::direct::Registry;
 use super::lock;
 use super::spare::{Spare, block_size};
 
@@ -16,6 +17,11 @@ const WORKSPACE: usize = 4 << 20;
 
 pub(super) struct Device {
     pub gpu: Gpu,
+    /// Dropped before the memory that it may have registered.
+    pub registry: Arc<Registry>,
+    pub visibility: Visibility,
+    /// The names of the NICs that may reach it.
+    pub nearest: OnceLock<Vec<String>>,
     spare: Mutex<Spare<DeviceMemory>>,
     pinned: Mutex<Spare<HostMemory>>,
     events: Mutex<Vec<Event>>,
@@ -24,8 +30,12 @@ pub(super) struct Device {
 
 impl Device {
     pub fn open(ordinal: u32) -> Result<Arc<Device>> {
+        let gpu = Gpu::open(ordinal)?;
         Ok(Arc::new(Device {
-            gpu: Gpu::open(ordinal)?,
+            registry: Registry::new(gpu.clone()),
+            visibility: gpu.visibility().unwrap_or(Visibility::Unknown),
+            gpu,
+            nearest: OnceLock::new(),
             spare: Mutex::new(Spare::new(KEPT)),
             pinned: Mutex::new(Spare::new(KEPT_PINNED)),
             events: Mutex::default(),
@@ -39,7 +49,7 @@ impl Device {
 
     /// At least `len` bytes.
     pub fn take(&self, len: usize) -> Result<DeviceMemory> {
-        take(&self.spare, len, |size| self.gpu.alloc(size))
+        take(&self.spare, len, |size| self.alloc(size))
     }
 
     /// At least `len` pinned bytes of the host.
@@ -49,7 +59,15 @@ impl Device {
 
     /// Exactly `len` bytes, that will not come back.
     pub fn allocate(&self, len: usize) -> Result<DeviceMemory> {
-        allocate(&self.spare, || self.gpu.alloc(len))
+        allocate(&self.spare, || self.alloc(len))
+    }
+
+    /// Tries again if memory runs out while NICs keep some that was freed.
+    fn alloc(&self, len: usize) -> Result<DeviceMemory> {
+        match self.gpu.alloc(len) {
+            Err(error) if error.is_out_of_memory() && self.registry.sweep() => self.gpu.alloc(len),
+            result => result,
+        }
     }
 
     /// The scratch memory that the slices on this GPU share. It is freed with the last of them.

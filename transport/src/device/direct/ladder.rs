@@ -1,0 +1,73 @@
+//! The ways to register a GPU's memory with a NIC, from the best.
+
+use std::fmt;
+use std::ops::Range;
+use std::os::fd::AsFd;
+
+use rowire_kernels::cuda::{Allocation, Gpu, Span};
+
+use crate::one_sided::{Nic, Pages, Registration};
+
+/// The unit in which nvidia-peermem pins.
+const GPU_PAGE: u64 = 64 << 10;
+
+/// How an allocation's bytes reach a NIC, with the reason why no better way works.
+#[derive(Debug)]
+pub(super) enum Rung {
+    DmaBuf,
+    Peermem(String),
+    Staged(String),
+}
+
+impl fmt::Display for Rung {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Rung::DmaBuf => write!(f, "directly, by dma-buf"),
+            Rung::Peermem(why) => write!(f, "directly, by nvidia-peermem ({why})"),
+            Rung::Staged(why) => write!(f, "through pinned host memory ({why})"),
+        }
+    }
+}
+
+/// Registers all of `allocation`, in the first way that works.
+pub(super) fn climb(
+    gpu: &Gpu,
+    allocation: &Allocation,
+    nic: &dyn Nic,
+) -> (Rung, Option<Registration>) {
+    if !allocation.is_fixed {
+        let why = "the pages of managed memory, of cudaMallocAsync and of PyTorch's \
+                   expandable_segments can change under a NIC; allocate with cudaMalloc";
+        return (Rung::Staged(why.into()), None);
+    }
+    if let Err(error) = gpu.sync_copies(allocation) {
+        return (Rung::Staged(error.to_string()), None);
+    }
+    let why = match by_dma_buf(gpu, allocation.span, nic) {
+        Ok(registration) => return (Rung::DmaBuf, Some(registration)),
+        Err(error) => format!("dma-buf: {error}"),
+    };
+    match nic.register(pages(allocation.span, GPU_PAGE), Pages::Own) {
+        Ok(registration) => (Rung::Peermem(why), Some(registration)),
+        Err(error) => {
+            let remedy = "is that module loaded, and has the GPU's BAR1 room?";
+            (Rung::Staged(format!("{why}; nvidia-peermem: {error}; {remedy}")), None)
+        }
+    }
+}
+
+fn by_dma_buf(
+    gpu: &Gpu,
+    span: Span,
+    nic: &dyn Nic,
+) -> Result<Registration, Box<dyn std::error::Error>> {
+    let pages = pages(span, rustix::param::page_size() as u64);
+    // The NIC takes a reference of its own, so a registration costs no descriptor.
+    let fd = gpu.export(Span { address: pages.start, len: (pages.end - pages.start) as usize })?;
+    Ok(nic.register(pages, Pages::DmaBuf(fd.as_fd()))?)
+}
+
+/// The pages of `size` bytes that hold `span`.
+fn pages(span: Span, size: u64) -> Range<u64> {
+    span.address / size * size..(span.address + span.len as u64).next_multiple_of(size)
+}

@@ -1,0 +1,120 @@
+//! The allocations of one GPU that NICs know, or have refused.
+
+use std::collections::VecDeque;
+use std::mem::{Discriminant, discriminant};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::Duration;
+
+use rowire_kernels::cuda::{Allocation, Gpu, Span, Visibility};
+
+use super::ladder::{Rung, climb};
+use crate::device::lock;
+use crate::one_sided::{Nic, Registration};
+
+/// The most entries. Beyond it, the least recently used goes.
+const KEPT: usize = 1024;
+/// A registration keeps freed memory from its GPU, and nothing tells of a free. So a thread looks
+/// this often, while there are entries.
+const SWEEP: Duration = Duration::from_millis(200);
+
+pub(in crate::device) struct Registry {
+    gpu: Gpu,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// From the least recently used.
+    entries: VecDeque<Entry>,
+    /// The rungs that each NIC has reached. Each is logged once.
+    reached: Vec<(String, Discriminant<Rung>)>,
+    sweeping: bool,
+}
+
+struct Entry {
+    allocation: Allocation,
+    nic: Arc<dyn Nic>,
+    /// `None` if it was refused.
+    registration: Option<Arc<Registration>>,
+}
+
+impl Registry {
+    pub fn new(gpu: Gpu) -> Arc<Registry> {
+        Arc::new(Registry { gpu, state: Mutex::default() })
+    }
+
+    /// A registration of the allocation that holds `span` now, or `None` if it must be staged.
+    pub fn find(self: &Arc<Self>, span: Span, nic: &Arc<dyn Nic>) -> Option<Arc<Registration>> {
+        // Whatever keeps the driver from answering, staging will report.
+        let allocation = self.gpu.allocation_at(span.address).ok()??;
+        let mut state = lock(&self.state);
+        let known = state.entries.iter().rposition(|entry| {
+            entry.allocation.id == allocation.id && Arc::ptr_eq(&entry.nic, nic)
+        });
+        let entry = match known.and_then(|index| state.entries.remove(index)) {
+            Some(entry) => entry,
+            None => self.admit(&mut state, allocation, nic),
+        };
+        state.entries.push_back_mut(entry).registration.clone()
+    }
+
+    fn admit(
+        self: &Arc<Self>,
+        state: &mut State,
+        allocation: Allocation,
+        nic: &Arc<dyn Nic>,
+    ) -> Entry {
+        if state.entries.len() == KEPT {
+            state.entries.pop_front();
+        }
+        if !state.sweeping {
+            let (registry, thread) = (Arc::downgrade(self), thread::Builder::new());
+            let spawned =
+                thread.name("rowire-sweeper".into()).spawn(move || keep_sweeping(&registry));
+            state.sweeping = spawned.is_ok();
+        }
+        let (rung, registration) = climb(&self.gpu, &allocation, &**nic);
+        let reached = (nic.name().to_owned(), discriminant(&rung));
+        if !state.reached.contains(&reached) {
+            let pulls = match self.gpu.visibility() {
+                Ok(Visibility::Immediate | Visibility::AfterFlush) => "",
+                _ => "; pulls are staged, since the GPU cannot flush a NIC's writes",
+            };
+            tracing::info!("memory of {} reaches {} {rung}{pulls}", self.gpu, nic.name());
+            state.reached.push(reached);
+        }
+        Entry { allocation, nic: nic.clone(), registration: registration.map(Arc::new) }
+    }
+
+    /// Whether any memory has ever been registered with the NIC of this name.
+    pub fn has_reached(&self, nic: &str) -> bool {
+        let staged = discriminant(&Rung::Staged(String::new()));
+        lock(&self.state).reached.iter().any(|(name, rung)| name == nic && *rung != staged)
+    }
+
+    /// Forgets the allocations that have been freed, and says whether there were any.
+    pub fn sweep(&self) -> bool {
+        let entries = &mut lock(&self.state).entries;
+        let before = entries.len();
+        entries.retain(|Entry { allocation, .. }| {
+            self.gpu
+                .allocation_at(allocation.span.address)
+                .is_ok_and(|now| now == Some(*allocation))
+        });
+        entries.len() < before
+    }
+}
+
+fn keep_sweeping(registry: &Weak<Registry>) {
+    loop {
+        thread::sleep(SWEEP);
+        let Some(registry) = registry.upgrade() else { return };
+        registry.sweep();
+        let mut state = lock(&registry.state);
+        state.sweeping = !state.entries.is_empty();
+        if !state.sweeping {
+            return;
+        }
+    }
+}

@@ -1,0 +1,408 @@
+//! GPUDirect, with a NIC of our own that reaches the stand-in's memory.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+use std::{io, ptr, thread};
+
+use rowire_kernels::cuda::{DeviceMemory, Gpu, Span};
+use rowire_kernels::{Context, DType, Pick, Tensor};
+use rowire_transport::device::{Gpus, Inflow, Outflow, Selection};
+use rowire_transport::one_sided::{Local, Nic, Pages, Registration};
+
+use crate::support::{Counter, Machine, Quirk, StandIn};
+
+const CHUNK: usize = 100_000;
+/// No whole number of pages, or of chunks.
+const LEN: usize = 12 * CHUNK + 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    DmaBuf,
+    Peermem,
+}
+
+#[derive(Debug)]
+struct FakeNic {
+    accepts: &'static [Way],
+    asked: Mutex<Vec<Way>>,
+    /// Each registration holds a clone.
+    token: Arc<()>,
+}
+
+impl Nic for FakeNic {
+    fn name(&self) -> &str {
+        "fake0"
+    }
+
+    fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration> {
+        let (way, page) = match pages {
+            Pages::DmaBuf(_) => (Way::DmaBuf, 4 << 10),
+            Pages::Own => (Way::Peermem, 64 << 10),
+            Pages::Readable => panic!("a GPU's memory was opened to peers"),
+        };
+        assert_eq!([addresses.start % page, addresses.end % page], [0, 0]);
+        let mut asked = self.asked.lock().unwrap();
+        asked.push(way);
+        if !self.accepts.contains(&way) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let (local_key, handle) = (asked.len() as u32, Box::new(self.token.clone()));
+        Ok(Registration { addresses, local_key, remote_key: 0, handle })
+    }
+}
+
+struct Rig {
+    gpus: Arc<Gpus>,
+    /// The callers' streams.
+    streams: Vec<Gpu>,
+    fake: Arc<FakeNic>,
+    nic: Arc<dyn Nic>,
+    stand_in: StandIn,
+    _machine: Machine,
+}
+
+/// Bytes of a GPU, as a framework holds them.
+struct Array {
+    gpu: Gpu,
+    memory: DeviceMemory,
+}
+
+impl Array {
+    fn part(&self, bytes: Range<usize>) -> Tensor<'static> {
+        let Span { address, len } = self.memory.span().slice(bytes);
+        let (data, context) =
+            (ptr::without_provenance(address as usize), Context::Cuda(self.gpu.ordinal()));
+        // SAFETY: no test uses a view after it has dropped the array.
+        unsafe {
+            Tensor::from_raw(data, DType::U8, context, &[len], None).on_stream(self.gpu.stream())
+        }
+    }
+
+    fn all(&self) -> Tensor<'static> {
+        self.part(0..LEN)
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![0; LEN];
+        // SAFETY: a copy to pageable memory has ended when the call returns.
+        unsafe { self.gpu.download(&mut bytes, self.memory.span()) }.unwrap();
+        bytes
+    }
+}
+
+impl Rig {
+    fn take(quirks: &[Quirk], accepts: &'static [Way]) -> Option<Rig> {
+        let machine = Machine::take();
+        let stand_in = machine.stand_in()?;
+        stand_in.set_quirks(quirks);
+        let fake = Arc::new(FakeNic { accepts, asked: Mutex::default(), token: Arc::default() });
+        let (gpus, streams, nic) = (Gpus::new(false), machine.gpus(), fake.clone());
+        Some(Rig { gpus, streams, fake, nic, stand_in, _machine: machine })
+    }
+
+    fn asked(&self) -> Vec<Way> {
+        self.fake.asked.lock().unwrap().clone()
+    }
+
+    fn registrations(&self) -> usize {
+        Arc::strong_count(&self.fake.token) - 1
+    }
+
+    /// An array that holds `bytes` once its stream has got there. Nothing waits for that.
+    fn array(&self, ordinal: usize, bytes: &[u8]) -> Array {
+        let gpu = self.streams[ordinal].clone();
+        let memory = gpu.alloc(bytes.len()).unwrap();
+        // SAFETY: the memory waits for this stream, and pageable bytes are read at once.
+        unsafe { gpu.upload(memory.span(), bytes) }.unwrap();
+        Array { gpu, memory }
+    }
+
+    fn outflow(&self, tensors: &[Tensor<'_>]) -> Outflow {
+        // SAFETY: every test drops its flows before its arrays.
+        unsafe { Outflow::new(&self.gpus, tensors, Selection::Whole, None) }.unwrap()
+    }
+
+    fn inflow(&self, outputs: &[Tensor<'static>]) -> Inflow {
+        // SAFETY: as above.
+        unsafe { Inflow::new(&self.gpus, DType::U8, outputs, Pick::span(0..LEN), None) }.unwrap()
+    }
+
+    fn source(&self, outflow: &mut Outflow, bytes: Range<usize>) -> Option<Local> {
+        // SAFETY: our NIC's transfers end before they return.
+        unsafe { outflow.source(0, bytes, &self.nic) }
+    }
+
+    fn target(&self, inflow: &mut Inflow, bytes: Range<usize>) -> Option<Local> {
+        // SAFETY: as above.
+        until(|| match unsafe { inflow.target(bytes.clone(), &self.nic) }.unwrap() {
+            Poll::Ready(target) => Some(target),
+            Poll::Pending => None,
+        })
+    }
+
+    /// The sum of `tensors` as a link would send it, and how many chunks of it were staged.
+    fn push(&self, tensors: &[Tensor<'_>]) -> (Vec<u8>, usize) {
+        let (mut outflow, mut sent, mut staged) = (self.outflow(tensors), Vec::new(), 0);
+        until(|| outflow.is_ready().unwrap().then_some(()));
+        let chunks = chunks(tensors[0].len());
+        for (index, chunk) in chunks.iter().enumerate() {
+            if let Some(local) = self.source(&mut outflow, chunk.clone()) {
+                sent.extend(self.stand_in.nic_read(local.addresses()));
+                continue;
+            }
+            let remaining = || chunks[index..].iter().cloned();
+            sent.extend(until(|| outflow.peek(0, remaining()).unwrap().map(<[u8]>::to_vec)));
+            outflow.pop(0);
+            staged += 1;
+        }
+        (sent, staged)
+    }
+
+    /// Fills `outputs` as a link would, and returns how many chunks were staged.
+    fn pull(&self, outputs: &[Tensor<'static>], values: &[u8]) -> usize {
+        let (mut inflow, mut staged) = (self.inflow(outputs), 0);
+        for chunk in chunks(LEN) {
+            if let Some(local) = self.target(&mut inflow, chunk.clone()) {
+                self.stand_in.nic_write(local.addresses().start, &values[chunk]);
+            } else {
+                put(&mut inflow, chunk, values);
+                staged += 1;
+            }
+        }
+        until(|| inflow.finish().unwrap().then_some(()));
+        staged
+    }
+
+    /// Pushes from an array and pulls into it, each twice, and returns the chunks staged each way.
+    fn round_trips(&self) -> (usize, usize) {
+        let (array, mut staged) = (self.array(0, &pattern(0)), (0, 0));
+        for round in 0..2 {
+            let sent;
+            (sent, staged.0) = self.push(&[array.all()]);
+            assert!(sent == pattern(round));
+            staged.1 = self.pull(&[array.all()], &pattern(round + 1));
+            assert!(array.bytes() == pattern(round + 1));
+        }
+        staged
+    }
+}
+
+fn put(inflow: &mut Inflow, chunk: Range<usize>, values: &[u8]) {
+    let fill = |slot: &mut [u8]| {
+        slot.copy_from_slice(&values[chunk.clone()]);
+        true
+    };
+    until(|| inflow.put(chunk.clone(), fill).unwrap());
+}
+
+fn chunks(len: usize) -> Vec<Range<usize>> {
+    (0..len).step_by(CHUNK).map(|start| start..len.min(start + CHUNK)).collect()
+}
+
+fn pattern(seed: u8) -> Vec<u8> {
+    (0..LEN).map(|at| (at % 101) as u8 + seed).collect()
+}
+
+#[track_caller]
+fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    loop {
+        if let Some(result) = attempt() {
+            return result;
+        }
+        assert!(Instant::now() < deadline, "it never happened");
+        thread::sleep(Duration::from_micros(100));
+    }
+}
+
+const BOTH: &[Way] = &[Way::DmaBuf, Way::Peermem];
+const CHUNKS: usize = LEN.div_ceil(CHUNK);
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn dma_buf_comes_first_and_registers_once() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    assert!(!rig.gpus.is_direct("fake0"));
+    assert_eq!(rig.round_trips(), (0, 0));
+    assert_eq!(rig.asked(), [Way::DmaBuf]);
+    assert!(rig.gpus.is_direct("fake0") && !rig.gpus.is_direct("fake1"));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_dma_buf_that_the_nic_refuses_falls_to_peermem() {
+    let Some(rig) = Rig::take(&[], &[Way::Peermem]) else { return };
+    assert_eq!(rig.round_trips(), (0, 0));
+    assert_eq!(rig.asked(), BOTH);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_gpu_without_dma_buf_falls_to_peermem() {
+    let Some(rig) = Rig::take(&[Quirk::NoDmaBuf], BOTH) else { return };
+    assert_eq!(rig.round_trips(), (0, 0));
+    assert_eq!(rig.asked(), [Way::Peermem]);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn what_is_refused_both_ways_is_staged_and_not_offered_again() {
+    let Some(rig) = Rig::take(&[], &[]) else { return };
+    assert_eq!(rig.round_trips(), (CHUNKS, CHUNKS));
+    assert_eq!(rig.asked(), BOTH);
+    assert!(!rig.gpus.is_direct("fake0"));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn an_expandable_segment_is_staged_and_other_memory_is_not() {
+    let Some(rig) = Rig::take(&[Quirk::Expandable], BOTH) else { return };
+    assert_eq!(rig.round_trips(), (CHUNKS, CHUNKS));
+    assert_eq!(rig.asked(), []);
+    rig.stand_in.set_quirks(&[]);
+    assert_eq!(rig.round_trips(), (0, 0));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn only_a_nearest_nic_reaches_a_gpu() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let nearest = [&["fake1"][..], &["fake1", "fake0"], &[]];
+    rig.gpus.set_nearest(move |gpu| nearest[gpu as usize].iter().map(|&nic| nic.into()).collect());
+    for (gpu, staged) in [CHUNKS, 0, 0].into_iter().enumerate() {
+        let array = rig.array(gpu, &pattern(0));
+        assert!(rig.push(&[array.all()]) == (pattern(0), staged), "on GPU {gpu}");
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn tensors_in_one_allocation_share_its_registration() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let array = rig.array(0, &pattern(0));
+    for part in [3..CHUNK, LEN - CHUNK..LEN] {
+        assert!(rig.push(&[array.part(part.clone())]) == (pattern(0)[part].to_vec(), 0));
+    }
+    assert_eq!(rig.asked().len(), 1);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_freed_and_reused_address_never_meets_the_old_registration() {
+    let Some(rig) = Rig::take(&[Quirk::ReusedAddresses], BOTH) else { return };
+    let lend = || {
+        let array = rig.array(0, &pattern(0));
+        let mut outflow = rig.outflow(&[array.all()]);
+        let local = until(|| rig.source(&mut outflow, 0..CHUNK));
+        (local.addresses(), local.registration().local_key)
+    };
+    let (first, second) = (lend(), lend());
+    assert_eq!(first.0, second.0);
+    assert_ne!(first.1, second.1);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn freed_memory_is_deregistered_without_another_call() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let [freed, kept] = [0, 1].map(|seed| rig.array(0, &pattern(seed)));
+    rig.push(&[freed.all()]);
+    rig.push(&[kept.all()]);
+    assert_eq!(rig.registrations(), 2);
+    drop(freed);
+    until(|| (rig.registrations() == 1).then_some(()));
+    rig.push(&[kept.all()]);
+    assert_eq!(rig.asked().len(), 2);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn the_least_recently_used_registrations_make_room() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let arrays: Vec<_> = (0..1030).map(|_| rig.array(0, &[7])).collect();
+    for array in arrays.iter().flat_map(|array| [&arrays[0], array]) {
+        let mut outflow = rig.outflow(&[array.part(0..1)]);
+        until(|| rig.source(&mut outflow, 0..1));
+    }
+    assert_eq!((rig.asked().len(), rig.registrations()), (1030, 1024));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_nic_gets_no_source_before_the_gpu_has_made_it() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let array = rig.array(0, &pattern(0));
+    let mut outflow = rig.outflow(&[array.all()]);
+    let local = until(|| rig.source(&mut outflow, 0..LEN));
+    assert!(rig.stand_in.nic_read(local.addresses()) == pattern(0));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_nic_gets_no_output_before_its_stream_is_done_with_it() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let array = rig.array(0, &pattern(0));
+    assert_eq!(rig.pull(&[array.all()], &pattern(1)), 0);
+    assert!(array.bytes() == pattern(1));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn shares_of_several_gpus_mix_direct_and_staged_chunks() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    rig.gpus.set_nearest(|gpu| vec![format!("fake{}", gpu % 2)]);
+    let arrays = [0, 1, 2].map(|ordinal| rig.array(ordinal, &pattern(0)));
+    let tensors = arrays.each_ref().map(Array::all);
+    let (sum, staged) = rig.push(&tensors);
+    assert!(sum.into_iter().eq(pattern(0).into_iter().map(|value| value.wrapping_mul(3))));
+    // Those of the middle share, and the last, which holds what the shares leave over.
+    assert_eq!(staged, 6);
+    assert_eq!(rig.pull(&tensors, &pattern(9)), 6);
+    assert!(arrays.iter().all(|array| array.bytes() == pattern(9)));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_chunk_that_is_sent_again_replaces_what_the_nic_wrote() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let array = rig.array(0, &pattern(0));
+    let mut inflow = rig.inflow(&[array.all()]);
+    let local = rig.target(&mut inflow, 0..LEN).unwrap();
+    rig.stand_in.nic_write(local.addresses().start, &pattern(1));
+    put(&mut inflow, 0..CHUNK, &pattern(2));
+    // The upload runs here, before any later flush.
+    let mut other = rig.outflow(&[array.all()]);
+    until(|| other.is_ready().unwrap().then_some(()));
+    until(|| inflow.finish().unwrap().then_some(()));
+    assert!(array.bytes() == [&pattern(2)[..CHUNK], &pattern(1)[CHUNK..]].concat());
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn an_abandoned_pull_leaves_no_write_unflushed() {
+    let Some(rig) = Rig::take(&[], BOTH) else { return };
+    let array = rig.array(0, &pattern(0));
+    let mut inflow = rig.inflow(&[array.all()]);
+    let local = rig.target(&mut inflow, 0..LEN).unwrap();
+    rig.stand_in.nic_write(local.addresses().start, &pattern(1));
+    drop(inflow);
+    assert!(array.bytes() == pattern(1));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_gpu_that_orders_writes_by_itself_is_not_flushed() {
+    let Some(rig) = Rig::take(&[Quirk::OrderedWrites], BOTH) else { return };
+    let before = rig.stand_in.count(Counter::Flushes);
+    assert_eq!(rig.round_trips(), (0, 0));
+    assert_eq!(rig.stand_in.count(Counter::Flushes), before);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_gpu_that_lacks_the_flush_that_it_needs_stages_its_pulls() {
+    let Some(rig) = Rig::take(&[Quirk::NoFlush], BOTH) else { return };
+    assert_eq!(rig.round_trips(), (0, CHUNKS));
+}
