@@ -22,7 +22,7 @@ mod timing;
 mod workload;
 
 pub use error::{Error, Result};
-pub use gpu::{Devices, run_on_gpus};
+pub use gpu::{Devices, check as gpu_check, run_on_gpus};
 pub use job::{Cluster, Launcher, child};
 pub use joined::join;
 pub use plan::{Medium, Plan, sweep};

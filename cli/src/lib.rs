@@ -6,6 +6,7 @@
 
 mod bench;
 mod bench_child;
+mod doctor;
 mod launch;
 mod serve;
 
@@ -31,6 +32,9 @@ enum Command {
     Bench(bench::Args),
     #[command(name = bench_child::NAME, hide = true)]
     BenchChild(bench_child::Args),
+    Doctor(doctor::Args),
+    #[command(name = doctor::probe::NAME, hide = true)]
+    DoctorProbe(doctor::probe::Args),
 }
 
 /// Runs the command in `args`, which do not include the program's name, and returns its exit
@@ -58,6 +62,8 @@ pub fn main(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>) ->
         Command::Serve(args) => serve::run(&args),
         Command::Bench(args) => bench::run(program, &args),
         Command::BenchChild(args) => bench_child::run(&args),
+        Command::Doctor(args) => doctor::run(program, &args),
+        Command::DoctorProbe(args) => doctor::probe::run(&args),
     }
 }
 

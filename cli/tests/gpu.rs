@@ -1,4 +1,4 @@
-//! `rowire bench --device`, at tiny sizes. Nothing here depends on how fast it is.
+//! `rowire bench --device`, at tiny sizes, and `rowire doctor`. Nothing here depends on speed.
 
 #[path = "../../ci/stand-in/support.rs"]
 mod support;
@@ -11,11 +11,15 @@ use support::Machine;
 
 const EMULATED: &str = "EMULATED on the CPU: these figures are no GPU's";
 
-fn bench(flags: &str) -> Output {
+fn rowire() -> Command {
     // `ci/gpu` packs the program beside this test, for a machine that has no target folder.
     let packed = env::current_exe().unwrap().with_file_name("rowire");
     let program = if packed.is_file() { packed } else { env!("CARGO_BIN_EXE_rowire").into() };
-    Command::new(program).args(["bench", "-n", "2"]).args(flags.split(' ')).output().unwrap()
+    Command::new(program)
+}
+
+fn bench(flags: &str) -> Output {
+    rowire().args(["bench", "-n", "2"]).args(flags.split(' ')).output().unwrap()
 }
 
 fn printed(flags: &str) -> String {
@@ -94,4 +98,35 @@ fn a_gpu_that_is_not_there_is_named() {
     let stderr = String::from_utf8_lossy(&stderr);
     assert!(stderr.contains(&format!("cannot open {missing}")), "{stderr}");
     assert!(status.code() == Some(1) && stdout.is_empty());
+}
+
+/// The exit status and the report of a doctor that requires NCCL.
+fn doctor() -> (Option<i32>, Value) {
+    let output = rowire().args(["doctor", "--json", "--require", "nccl"]).output().unwrap();
+    (output.status.code(), serde_json::from_slice(&output.stdout).unwrap())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn doctor_lists_every_gpu_and_sums_by_nccl() {
+    let machine = Machine::take();
+    let (status, report) = doctor();
+    assert_eq!(status, Some(if machine.has_nccl() { 0 } else { 1 }), "{report}");
+    assert_eq!(report["cuda"]["emulated"], machine.stand_in().is_some());
+    for ordinal in 0..machine.devices() {
+        let pci = rowire_kernels::cuda::pci_id(ordinal).unwrap();
+        assert_eq!(report["cuda"]["gpus"][ordinal as usize]["pci"], pci, "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn doctor_says_how_to_get_a_missing_nccl() {
+    let machine = Machine::take();
+    let Some(stand_in) = machine.stand_in() else { return };
+    stand_in.without_nccl(|| {
+        let (status, report) = doctor();
+        assert!(report["unmet"]["nccl"].as_str().unwrap().contains("cannot load NCCL"), "{report}");
+        assert!(status == Some(1) && report["advice"].to_string().contains("LD_LIBRARY_PATH"));
+    });
 }

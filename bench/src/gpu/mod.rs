@@ -1,6 +1,7 @@
 //! The bandwidth of one host's GPUs. Each trial is timed beside a plainer way to move its bytes.
 
 mod array;
+pub mod check;
 mod devices;
 mod gather;
 mod link;
