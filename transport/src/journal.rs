@@ -84,8 +84,18 @@ impl Journal {
 
     /// Runs `copy`, and says what changed meanwhile.
     pub(crate) fn read(&self, copy: impl FnOnce()) -> Changes {
-        let finished = self.sequence.load(Ordering::Acquire) / 2;
+        let finished = self.finished();
         copy();
+        self.changes_since(finished)
+    }
+
+    /// The number of updates that have ended.
+    pub(crate) fn finished(&self) -> u64 {
+        self.sequence.load(Ordering::Acquire) / 2
+    }
+
+    /// What changed after so many updates had `finished`.
+    pub(crate) fn changes_since(&self, finished: u64) -> Changes {
         fence(Ordering::Acquire);
         // The fence already shows the range of any update whose bytes we saw. Acquire only spares
         // us the stale ranges of others, which would be false alarms.

@@ -13,6 +13,7 @@ mod memory;
 pub mod nccl;
 pub mod one_sided;
 mod published;
+mod registry;
 pub mod ring;
 pub mod shm;
 mod staging;
@@ -28,5 +29,11 @@ pub use journal::Changes;
 pub use link::{ALIGNMENT, Interest, Link, Sleep};
 pub use memory::Memory;
 pub use published::{Published, Reader};
+pub use registry::{Registrable, Registry};
 pub use staging::Staging;
 pub use wait::{Doorbell, Spinner, sleep};
+
+/// Locks a mutex even if a thread panicked with it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -54,7 +54,15 @@ pub trait Link: Send {
 
     /// Consumes as much of the incoming stream as has arrived and fits in `target`, bypassing the
     /// ring if the transport can, and says how much that was.
-    fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize>;
+    fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        if self.peek(1)?.is_none() {
+            return Ok(0);
+        }
+        let len = self.arrived().min(self.capacity()).min(target.len());
+        target[..len].copy_from_slice(self.peek(len)?.unwrap_or_default());
+        self.release(len);
+        Ok(len)
+    }
 
     /// Makes progress: passes on what was committed and released, and wakes the peer for it.
     fn flush(&mut self) -> io::Result<()>;

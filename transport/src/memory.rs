@@ -1,12 +1,15 @@
 //! Mappings: private or shared, on huge pages and pinned where the system allows.
 
 use std::io;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::registry::Registrations;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1's request for huge pages now, whatever the system's default for shared memory.
@@ -18,6 +21,8 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    /// They end with the mapping, so its addresses can never meet a stale one.
+    pub(crate) registrations: Registrations,
 }
 
 // SAFETY: a `Mapping` only owns addresses. Its users decide who may touch them.
@@ -59,7 +64,8 @@ impl Mapping {
             }
             raw.byte_add(head)
         };
-        Ok(Mapping { start: NonNull::new(start.cast()).ok_or_else(too_large)?, len })
+        let start = NonNull::new(start.cast()).ok_or_else(too_large)?;
+        Ok(Mapping { start, len, registrations: Registrations::default() })
     }
 
     /// Maps `len` bytes of `file`, from `offset`, at our byte `at`.
@@ -126,10 +132,15 @@ impl Mapping {
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
     }
+
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        self.as_ptr() as u64..self.as_ptr() as u64 + self.len as u64
+    }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.registrations = Registrations::default();
         // SAFETY: the range is ours, and every borrow of it has ended.
         unsafe { mm::munmap(self.at(0), self.len) }.ok();
     }
@@ -169,7 +180,8 @@ pub(crate) fn check_room(len: usize) -> io::Result<()> {
 /// Zeroed, page-aligned bytes of this process, on huge pages where they can be had.
 #[derive(Debug)]
 pub struct Memory {
-    mapping: Mapping,
+    /// Others may share it to keep the addresses taken, but never to reach the bytes.
+    pub(crate) mapping: Arc<Mapping>,
     len: usize,
     pinned: bool,
 }
@@ -180,7 +192,7 @@ impl Memory {
         check_room(len)?;
         let mapping = Mapping::private(len)?;
         mapping.populate()?;
-        Ok(Memory { mapping, len, pinned: false })
+        Ok(Memory { mapping: Arc::new(mapping), len, pinned: false })
     }
 
     /// Memory that is locked in place, unless the locked-memory limit forbids it.

@@ -9,6 +9,7 @@ use rustix::fs::SealFlags;
 
 use crate::journal::{Changes, Journal};
 use crate::memory::{Mapping, check_room, page_size, shared_file};
+use crate::one_sided::{Nic, Pages, Registration};
 
 /// `len` bytes, followed by their journal.
 #[derive(Debug)]
@@ -80,6 +81,23 @@ impl Published {
     pub fn update<R>(&mut self, changed: Range<usize>, update: impl FnOnce(&mut [u8]) -> R) -> R {
         // SAFETY: we are the only writer. Readers use nothing that they copied meanwhile.
         self.0.journal().write(changed, || update(unsafe { &mut *self.0.bytes() }))
+    }
+
+    /// Lets the peers that `nic` serves read the bytes, unless they cannot be registered. They stay
+    /// readable, if stale, for as long as the result is kept.
+    pub fn expose(&self, nic: &Arc<dyn Nic>) -> Option<Arc<Registration>> {
+        let start = self.0.mapping.addresses().start;
+        self.0.mapping.registrations.with(nic, start..start + self.0.len as u64, Pages::Readable)
+    }
+
+    /// The number of updates so far.
+    pub fn version(&self) -> u64 {
+        self.0.journal().finished()
+    }
+
+    /// What has been updated since `version`, which may be any number.
+    pub fn changes_since(&self, version: u64) -> Changes {
+        self.0.journal().changes_since(version)
     }
 
     /// A reader in this process.

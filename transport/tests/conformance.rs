@@ -1,5 +1,8 @@
 //! The promises of [`Link`]. A new transport adds one `suite!` line at the end.
 
+#[cfg(feature = "verbs")]
+mod rdma;
+
 use std::io::{self, ErrorKind, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
@@ -32,14 +35,14 @@ fn random_len(rng: &mut Rng, most: usize) -> usize {
 }
 
 /// A link, and how far each of its streams has come. Everything that passes through is checked.
-struct End<L> {
-    link: L,
+struct End {
+    link: Box<dyn Link>,
     sent: usize,
     received: usize,
 }
 
-impl<L: Link> End<L> {
-    fn new(link: L) -> End<L> {
+impl End {
+    fn new(link: Box<dyn Link>) -> End {
         assert_eq!(link.capacity(), CAPACITY);
         End { link, sent: 0, received: 0 }
     }
@@ -157,7 +160,7 @@ fn together(first: impl FnOnce() + Send, second: impl FnOnce()) {
     });
 }
 
-fn any_mix_of_methods_keeps_the_order_each_way<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn any_mix_of_methods_keeps_the_order_each_way(mut a: End, mut b: End) {
     for seed in 0..40 {
         let len = Rng::with_seed(seed).usize(..4 * CAPACITY);
         let [mut ours, mut theirs] = [1000, 2000].map(|side| Rng::with_seed(side + seed));
@@ -166,12 +169,12 @@ fn any_mix_of_methods_keeps_the_order_each_way<L: Link>(mut a: End<L>, mut b: En
     }
 }
 
-fn a_stream_may_be_far_larger_than_the_ring<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn a_stream_may_be_far_larger_than_the_ring(mut a: End, mut b: End) {
     let len = 500 * CAPACITY;
     together(|| a.send(len, &mut Rng::with_seed(1)), || b.receive(len, &mut Rng::with_seed(2)));
 }
 
-fn a_whole_ring_is_one_span_wherever_it_starts<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn a_whole_ring_is_one_span_wherever_it_starts(mut a: End, mut b: End) {
     let lens = [CAPACITY, 1, CAPACITY, HALF + 62, CAPACITY];
     let send = || {
         lens.iter().for_each(|&len| a.wait(CREDIT, |a| a.commit(len, len)).unwrap());
@@ -180,11 +183,11 @@ fn a_whole_ring_is_one_span_wherever_it_starts<L: Link>(mut a: End<L>, mut b: En
     together(send, || lens.iter().for_each(|&len| b.wait(DATA, |b| b.peek(len, len)).unwrap()));
 }
 
-fn peeking_at_more_than_a_ring_is_an_error<L: Link>(_a: End<L>, mut b: End<L>) {
+fn peeking_at_more_than_a_ring_is_an_error(_a: End, mut b: End) {
     assert_eq!(b.link.peek(CAPACITY + 1).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
-fn only_committed_bytes_arrive<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn only_committed_bytes_arrive(mut a: End, mut b: End) {
     a.link.reserve(100).unwrap().unwrap().fill(0xff);
     a.wait(CREDIT, |a| a.commit(100, 10)).unwrap();
     b.wait(DATA, |b| b.peek(10, 0)).unwrap();
@@ -193,7 +196,7 @@ fn only_committed_bytes_arrive<L: Link>(mut a: End<L>, mut b: End<L>) {
     assert!(!b.receive_into(1).unwrap());
 }
 
-fn addresses_follow_the_stream_after_a_bypass<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn addresses_follow_the_stream_after_a_bypass(mut a: End, mut b: End) {
     // `commit` and `peek` check the address, which here takes every remainder.
     let large = HALF - 2;
     let send = || {
@@ -214,14 +217,14 @@ fn addresses_follow_the_stream_after_a_bypass<L: Link>(mut a: End<L>, mut b: End
     });
 }
 
-fn a_sender_without_a_reader_runs_out_of_credit_and_resumes<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn a_sender_without_a_reader_runs_out_of_credit_and_resumes(mut a: End, mut b: End) {
     a.exhaust_credit(1000);
     let len = a.sent + CAPACITY;
     let (mut ours, mut theirs) = (Rng::with_seed(1), Rng::with_seed(2));
     together(|| a.send(CAPACITY, &mut ours), || b.receive(len, &mut theirs));
 }
 
-fn send_from_without_credit_sends_nothing<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn send_from_without_credit_sends_nothing(mut a: End, mut b: End) {
     a.exhaust_credit(HALF - 1);
     // The first part would fit.
     let refusal = a.link.send_from(&[&[0xff], &[0xff; CAPACITY - 1]]).unwrap_err();
@@ -230,7 +233,7 @@ fn send_from_without_credit_sends_nothing<L: Link>(mut a: End<L>, mut b: End<L>)
     together(|| a.send(100, &mut ours), || b.receive(len, &mut theirs));
 }
 
-fn once_nothing_is_unsent_the_peer_needs_no_more_flushes<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn once_nothing_is_unsent_the_peer_needs_no_more_flushes(mut a: End, mut b: End) {
     assert_eq!(a.link.unsent(), 0);
     a.exhaust_credit(1000);
     assert!(a.link.unsent() <= CAPACITY);
@@ -239,7 +242,7 @@ fn once_nothing_is_unsent_the_peer_needs_no_more_flushes<L: Link>(mut a: End<L>,
     assert_eq!(a.link.unsent(), 0);
 }
 
-fn an_idle_link_lets_its_user_sleep<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn an_idle_link_lets_its_user_sleep(mut a: End, mut b: End) {
     for _ in 0..3 {
         assert!(!b.peek(1, 1).unwrap());
         let sleep = b.link.arm(DATA).expect("nothing has come");
@@ -251,8 +254,8 @@ fn an_idle_link_lets_its_user_sleep<L: Link>(mut a: End<L>, mut b: End<L>) {
     }
 }
 
-fn a_sleeper_always_wakes_for_data<L: Link>(mut a: End<L>, mut b: End<L>) {
-    let rally = |end: &mut End<L>| {
+fn a_sleeper_always_wakes_for_data(mut a: End, mut b: End) {
+    let rally = |end: &mut End| {
         for _ in 0..10_000 {
             end.wait(DATA, |end| end.peek(1, 1)).unwrap();
             end.wait(CREDIT, |end| end.commit(1, 1)).unwrap();
@@ -262,7 +265,7 @@ fn a_sleeper_always_wakes_for_data<L: Link>(mut a: End<L>, mut b: End<L>) {
     together(|| rally(&mut a), || rally(&mut b));
 }
 
-fn a_sleeper_always_wakes_for_credit<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn a_sleeper_always_wakes_for_credit(mut a: End, mut b: End) {
     // Each message needs the whole ring, and the writer is the faster of the two.
     const MESSAGES: usize = 1000;
     let send = || {
@@ -281,7 +284,7 @@ fn a_sleeper_always_wakes_for_credit<L: Link>(mut a: End<L>, mut b: End<L>) {
     });
 }
 
-fn what_was_sent_is_read_before_a_close_is_an_error<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn what_was_sent_is_read_before_a_close_is_an_error(mut a: End, mut b: End) {
     a.send(1000, &mut Rng::with_seed(1));
     drop(a);
     assert!(b.wait(DATA, |b| b.peek(1001, 0)).is_err());
@@ -289,7 +292,7 @@ fn what_was_sent_is_read_before_a_close_is_an_error<L: Link>(mut a: End<L>, mut 
     assert!(b.peek(1, 1).is_err() && b.receive_into(1).is_err());
 }
 
-fn a_close_wakes_a_sleeping_reader<L: Link>(a: End<L>, mut b: End<L>) {
+fn a_close_wakes_a_sleeping_reader(a: End, mut b: End) {
     let (sleep, mut woken) = (b.link.arm(DATA).expect("nothing has come"), false);
     together(
         || drop(a),
@@ -299,12 +302,12 @@ fn a_close_wakes_a_sleeping_reader<L: Link>(a: End<L>, mut b: End<L>) {
     assert!(woken && b.peek(1, 1).is_err());
 }
 
-fn a_close_wakes_a_sleeping_writer<L: Link>(mut a: End<L>, b: End<L>) {
+fn a_close_wakes_a_sleeping_writer(mut a: End, b: End) {
     a.exhaust_credit(1000);
     together(|| drop(b), || while a.wait(CREDIT, |a| a.commit(1000, 1000)).is_ok() {});
 }
 
-fn writing_to_a_closed_peer_is_an_error_and_no_signal<L: Link>(mut a: End<L>, mut b: End<L>) {
+fn writing_to_a_closed_peer_is_an_error_and_no_signal(mut a: End, mut b: End) {
     // SAFETY: this installs no handler. Rust ignores SIGPIPE, but a host program may die of it.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     // A peer that dies asleep is still sent a wake-up.
@@ -319,20 +322,25 @@ fn writing_to_a_closed_peer_is_an_error_and_no_signal<L: Link>(mut a: End<L>, mu
     }
 }
 
-fn shm() -> Option<[ShmLink; 2]> {
+type Pair = Option<[Box<dyn Link>; 2]>;
+
+fn shm() -> Pair {
     let (a, b) = UnixStream::pair().unwrap();
-    Some([ShmLink::offer(a, CAPACITY).unwrap(), ShmLink::accept(b, CAPACITY).unwrap()])
+    Some(
+        [ShmLink::offer(a, CAPACITY), ShmLink::accept(b, CAPACITY)]
+            .map(|link| Box::new(link.unwrap()) as _),
+    )
 }
 
 /// `None` if this machine lacks the loopback address `host`.
-fn tcp(host: &str) -> Option<[TcpLink; 2]> {
+fn tcp(host: &str) -> Pair {
     let listener = TcpListener::bind((host, 0)).ok()?;
     let a = TcpStream::connect_timeout(&listener.local_addr().unwrap(), DEADLINE).unwrap();
     let (b, _) = listener.accept().unwrap();
-    Some([a, b].map(|socket| TcpLink::new(socket, CAPACITY).unwrap()))
+    Some([a, b].map(|socket| Box::new(TcpLink::new(socket, CAPACITY).unwrap()) as _))
 }
 
-fn run<L: Link>(name: &str, promise: fn(End<L>, End<L>), pair: Option<[L; 2]>) {
+fn run(name: &str, promise: fn(End, End), pair: Pair) {
     if let Some([a, b]) = pair {
         return promise(End::new(a), End::new(b));
     }
@@ -342,9 +350,9 @@ fn run<L: Link>(name: &str, promise: fn(End<L>, End<L>), pair: Option<[L; 2]>) {
 }
 
 macro_rules! suite {
-    ($transport:ident: $pair:expr) => {
+    ($(#[$ignore:meta])? $transport:ident: $pair:expr) => {
         suite!(
-            $transport: $pair;
+            [$($ignore)?] $transport: $pair;
             any_mix_of_methods_keeps_the_order_each_way,
             a_stream_may_be_far_larger_than_the_ring,
             a_whole_ring_is_one_span_wherever_it_starts,
@@ -363,16 +371,18 @@ macro_rules! suite {
             writing_to_a_closed_peer_is_an_error_and_no_signal,
         );
     };
-    ($transport:ident: $pair:expr; $($promise:ident,)*) => {
+    ($ignore:tt $transport:ident: $pair:expr; $($promise:ident,)*) => {
         mod $transport {
             use super::*;
-            $(
-                #[test]
-                fn $promise() {
-                    let name = concat!(stringify!($transport), "::", stringify!($promise));
-                    run(name, super::$promise, $pair);
-                }
-            )*
+            $(suite!(@test $ignore $transport $promise $pair);)*
+        }
+    };
+    (@test [$($ignore:meta)?] $transport:ident $promise:ident $pair:expr) => {
+        #[test]
+        $(#[$ignore])?
+        fn $promise() {
+            let name = concat!(stringify!($transport), "::", stringify!($promise));
+            run(name, super::$promise, $pair);
         }
     };
 }
@@ -380,3 +390,7 @@ macro_rules! suite {
 suite!(shm: shm());
 suite!(tcp_ipv4: tcp("127.0.0.1"));
 suite!(tcp_ipv6: tcp("::1"));
+#[cfg(feature = "verbs")]
+suite!(#[ignore = "needs an RDMA device"] verbs_one_device: Some(rdma::pair([0, 0], CAPACITY)));
+#[cfg(feature = "verbs")]
+suite!(#[ignore = "needs an RDMA device"] verbs_two_devices: Some(rdma::pair([0, 1], CAPACITY)));

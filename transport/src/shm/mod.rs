@@ -146,14 +146,6 @@ impl Link for ShmLink {
         self.consumer.release(self.incoming.counters(), len);
     }
 
-    fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        let bytes = self.unread(1)?.unwrap_or_default();
-        let len = bytes.len().min(target.len());
-        target[..len].copy_from_slice(&bytes[..len]);
-        self.release(len);
-        Ok(len)
-    }
-
     fn flush(&mut self) -> io::Result<()> {
         let for_data = self.producer.flush(self.outgoing.counters());
         if self.consumer.flush(self.incoming.counters()) || for_data {

@@ -1,0 +1,26 @@
+//! What a build without the `verbs` feature has instead.
+
+use std::io;
+use std::net::TcpStream;
+
+use super::End;
+use crate::Link;
+
+const ABSENT: &str = "this build of Rowire has no verbs transport; build it with --features verbs";
+
+/// Whether this build and this host can use verbs at all. The error says what to do.
+pub fn check_library() -> Result<(), String> {
+    Err(ABSENT.into())
+}
+
+/// The RDMA devices that a worker or a server has opened: none.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Devices;
+
+impl Devices {
+    /// Fails.
+    pub fn connect(&self, _: TcpStream, _: End<'_>) -> io::Result<Box<dyn Link>> {
+        Err(io::Error::other(ABSENT))
+    }
+}

@@ -1,0 +1,168 @@
+//! An open device, and the memory that is registered with it.
+
+use std::ffi::CStr;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use rdma_sys::*;
+use rustix::process::{Resource, getrlimit};
+
+use super::library::{Owned, Verbs, check, verbs, zeroed};
+use crate::ForkDetector;
+use crate::one_sided::{Nic, Pages, Registration};
+
+/// Lets PCIe reorder a transfer's writes, which we never look at before its completion. Devices
+/// that cannot, ignore it.
+const RELAXED_ORDERING: u32 = 1 << 20;
+
+/// A device and its one protection domain. Clones share them.
+#[derive(Clone)]
+pub(super) struct Adapter(Arc<Opened>);
+
+pub(super) struct Opened {
+    pub domain: Owned<ibv_pd>,
+    pub context: Owned<ibv_context>,
+    pub verbs: &'static Verbs,
+    pub name: String,
+    pub limits: ibv_device_attr,
+    pub fork: Arc<ForkDetector>,
+}
+
+/// Registered memory.
+pub(super) struct Region {
+    pub object: Owned<ibv_mr>,
+    _adapter: Adapter,
+}
+
+impl Adapter {
+    pub fn open(name: &str) -> io::Result<Adapter> {
+        let (verbs, fork) = (verbs().map_err(io::Error::other)?, Arc::default());
+        let (mut count, mut limits) = (0, zeroed());
+        // SAFETY: the list has `count` devices, and is freed only once ours is open. Each object
+        // is new, and is given the function that destroys it.
+        unsafe {
+            let list = (verbs.ibv_get_device_list)(&mut count);
+            let mut devices = (0..count.max(0) as usize).map(|index| *list.add(index));
+            let named = |&device: &_| {
+                CStr::from_ptr((verbs.ibv_get_device_name)(device)).to_bytes() == name.as_bytes()
+            };
+            let context = devices.find(named).map(|device| {
+                let context = (verbs.ibv_open_device)(device);
+                Owned::new("ibv_open_device", context, verbs.ibv_close_device, &fork)
+            });
+            if !list.is_null() {
+                (verbs.ibv_free_device_list)(list);
+            }
+            let context = context.unwrap_or_else(|| Err(io::Error::other("libibverbs does not list it")));
+            let context = context.map_err(|error| {
+                io::Error::other(format!(
+                    "{error}; install its driver (on Debian, ibverbs-providers), and see that this \
+                     user, and this container, may open /dev/infiniband/uverbs*"
+                ))
+            })?;
+            check("ibv_query_device", (verbs.ibv_query_device)(context.as_ptr(), &mut limits))?;
+            let domain = (verbs.ibv_alloc_pd)(context.as_ptr());
+            let domain = Owned::new("ibv_alloc_pd", domain, verbs.ibv_dealloc_pd, &fork)?;
+            Ok(Adapter(Arc::new(Opened { domain, context, verbs, name: name.into(), limits, fork })))
+        }
+    }
+
+    /// The largest packet that a port now carries.
+    pub fn mtu(&self, port: u8) -> io::Result<ibv_mtu::Type> {
+        let mut attributes: ibv_port_attr = zeroed();
+        let pointer = std::ptr::from_mut(&mut attributes).cast();
+        // SAFETY: the old structure that this fills is the start of the new one.
+        check("ibv_query_port", unsafe {
+            (self.verbs.ibv_query_port)(self.context.as_ptr(), port, pointer)
+        })?;
+        Ok(attributes.active_mtu)
+    }
+
+    /// Registers pages of this process.
+    pub fn region(&self, addresses: &Range<u64>, access: ibv_access_flags) -> io::Result<Region> {
+        let (Range { start, end }, access) = (addresses.clone(), access.0 | RELAXED_ORDERING);
+        if end - start > self.limits.max_mr_size {
+            let most = self.limits.max_mr_size;
+            return Err(io::Error::other(format!("it registers at most {most} bytes at once")));
+        }
+        // SAFETY: the kernel checks the addresses, and touches nothing at them.
+        self.own("ibv_reg_mr", unsafe {
+            let (domain, len) = (self.domain.as_ptr(), (end - start) as usize);
+            (self.verbs.ibv_reg_mr_iova2)(domain, start as _, len, start, access)
+        })
+    }
+
+    fn own(&self, verb: &str, region: *mut ibv_mr) -> io::Result<Region> {
+        // SAFETY: our callers have just made it, and a `Region` keeps the domain.
+        let object = unsafe { Owned::new(verb, region, self.verbs.ibv_dereg_mr, &self.fork)? };
+        Ok(Region { object, _adapter: self.clone() })
+    }
+}
+
+impl Region {
+    /// The keys that name it here, and at a peer.
+    pub fn keys(&self) -> (u32, u32) {
+        // SAFETY: the object is alive, and its keys never change.
+        unsafe { ((*self.object.as_ptr()).lkey, (*self.object.as_ptr()).rkey) }
+    }
+}
+
+impl Nic for Adapter {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration> {
+        let (own, len) = (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, addresses.end - addresses.start);
+        let region = match (pages, self.verbs.ibv_reg_dmabuf_mr) {
+            (Pages::Own, _) => self.region(&addresses, own),
+            (Pages::Readable, _) => self.region(&addresses, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
+            (Pages::DmaBuf(_), None) => Err(io::Error::other("libibverbs is too old for dma-buf")),
+            // SAFETY: the kernel checks the file and the length.
+            (Pages::DmaBuf(file), Some(register)) => self.own("ibv_reg_dmabuf_mr", unsafe {
+                let (file, access) = (file.as_raw_fd(), (own.0 | RELAXED_ORDERING) as i32);
+                register(self.domain.as_ptr(), 0, len as usize, addresses.start, file, access)
+            }),
+        };
+        let region = region.map_err(|error| blame_lock_limit(error, len))?;
+        let (local_key, remote_key) = region.keys();
+        Ok(Registration { addresses, local_key, remote_key, handle: Box::new(region) })
+    }
+}
+
+/// Explains a failure to pin `len` more bytes, if the locked-memory limit is its cause.
+pub(super) fn blame_lock_limit(error: io::Error, len: u64) -> io::Error {
+    let pinned = || {
+        let status = std::fs::read_to_string("/proc/self/status").ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+        line.trim().strip_suffix(" kB")?.parse::<u64>().ok()
+    };
+    let needed = pinned().unwrap_or(0) + len.div_ceil(1024);
+    let refused = matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
+    match getrlimit(Resource::Memlock).current.map(|limit| limit / 1024) {
+        Some(limit) if refused && limit < needed => io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            format!(
+                "the locked-memory limit is {limit} KiB, and at least {needed} KiB are needed; raise \
+                 it with `ulimit -l unlimited` (in Docker, --ulimit memlock=-1)"
+            ),
+        ),
+        _ => error,
+    }
+}
+
+impl std::ops::Deref for Adapter {
+    type Target = Opened;
+
+    fn deref(&self) -> &Opened {
+        &self.0
+    }
+}
+
+impl std::fmt::Debug for Adapter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}

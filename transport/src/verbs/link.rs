@@ -1,0 +1,378 @@
+//! A link over a queue pair. Each side writes into the other's ring, and says so in a note.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::TcpStream;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::End;
+use super::adapter::blame_lock_limit;
+use super::flow::Flow;
+use super::pair::{Action, DEPTH, Pair, Work};
+use super::queues::{News, Queues, Seat};
+use super::ring::Ring;
+use crate::link::{check_peek, closed};
+use crate::memory::page_size;
+use crate::one_sided::{Local, Mark, Meter, Nic, OneSided, Remote};
+use crate::{Interest, Link, Sleep};
+
+/// How long a link that is dropped waits for its last bytes to be acknowledged.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// Work that waits for a flush.
+struct Waiting {
+    work: Work,
+    /// How far the stream will have been posted after it.
+    reaches: u64,
+    /// The loan that it ends.
+    loan: Option<Local>,
+}
+
+/// Fields drop in order: the seat and the window before the queue pair, and that before any memory
+/// that it may be using.
+pub(super) struct VerbsLink {
+    pub seat: Seat,
+    pub incoming: Ring,
+    pub pair: Pair,
+    outgoing: Ring,
+    waiting: VecDeque<Waiting>,
+    /// Posted loans, with the numbers of their last requests.
+    loans: VecDeque<(u64, Local)>,
+    /// The peer's incoming ring.
+    pub remote: Remote,
+    capacity: usize,
+    flow: Flow,
+    /// How far the outgoing stream has been made into work, and how far that has been posted.
+    cut: u64,
+    posted: u64,
+    /// The numbers of the last request that asked for a completion, and of the last that had one.
+    signalled: u64,
+    completed: u64,
+    /// The last loan that was taken, and the last that has ended.
+    lent: Mark,
+    passed: Mark,
+    /// The flow's `arrived` and `freed`, as our user last saw them.
+    seen: (u64, u64),
+    /// Why nothing more will come.
+    broken: Option<io::Error>,
+    nic: Arc<dyn Nic>,
+    meter: Arc<Meter>,
+}
+
+impl VerbsLink {
+    /// A link that is yet to be connected.
+    pub fn new(
+        queues: &Arc<Queues>,
+        nic: Arc<dyn Nic>,
+        socket: Arc<TcpStream>,
+        end: End<'_>,
+    ) -> io::Result<VerbsLink> {
+        let (adapter, flow) = (&queues.adapter, Flow::new(end.capacity, page_size()));
+        let (size, blame) = (flow.size(), |error| blame_lock_limit(error, 2 * flow.size() as u64));
+        let pair = Pair::new(queues, end.rail).map_err(blame)?;
+        let outgoing = Ring::outgoing(adapter, size).map_err(blame)?;
+        let incoming = Ring::incoming(adapter, size).map_err(blame)?;
+        let (waiting, loans, remote, seen, broken, meter) = Default::default();
+        let [cut, posted, signalled, completed] = [0; _];
+        Ok(VerbsLink {
+            seat: queues.seat(pair.number(), socket),
+            incoming,
+            pair,
+            outgoing,
+            waiting,
+            loans,
+            remote,
+            capacity: end.capacity,
+            flow,
+            cut,
+            posted,
+            signalled,
+            completed,
+            lent: Mark(0),
+            passed: Mark(0),
+            seen,
+            broken,
+            nic,
+            meter,
+        })
+    }
+
+    /// Writes `len` bytes over the start of the peer's ring, outside the stream, and waits until
+    /// they are acknowledged, and with them all that was posted before.
+    pub fn probe(&mut self, len: usize, timeout: Duration) -> io::Result<()> {
+        self.settle(DEPTH - 1, timeout)?;
+        let work = self.ring_work(0, len.min(self.flow.size()));
+        // SAFETY: the ring outlives the queue pair.
+        unsafe { self.pair.post([work].into_iter(), None, true)? };
+        self.settle(0, timeout)
+    }
+
+    /// Waits until at most so many requests are unfinished. It takes no events, which are for the
+    /// lane's own thread.
+    pub fn settle(&mut self, unfinished: u64, timeout: Duration) -> io::Result<()> {
+        let (started, mut pause) = (Instant::now(), Duration::from_micros(20));
+        loop {
+            self.poll();
+            if self.pair.posted - self.completed <= unfinished {
+                return Ok(());
+            } else if let Some(error) = &self.broken {
+                return Err(copy(error));
+            } else if self.seat.is_deserted() {
+                return Err(closed());
+            } else if started.elapsed() > timeout {
+                return Err(io::Error::new(io::ErrorKind::TimedOut, "the peer's NIC does not answer"));
+            }
+            std::thread::sleep(pause);
+            pause = (2 * pause).min(Duration::from_millis(5));
+        }
+    }
+
+    fn poll(&mut self) {
+        let news = self.seat.news();
+        self.absorb(news);
+    }
+
+    fn absorb(&mut self, news: io::Result<News>) {
+        let heard = news.and_then(|news| {
+            self.completed = self.completed.max(news.completed);
+            self.flow.hear(news.notes)?;
+            match news.failure {
+                _ if news.closed => Err(closed()),
+                Some(failure) => Err(io::Error::other(failure)),
+                None => Ok(()),
+            }
+        });
+        if let (Err(error), None) = (heard, &self.broken) {
+            self.broken = Some(error);
+        }
+    }
+
+    /// Fails if the link is broken, and names the device.
+    fn check(&self) -> io::Result<()> {
+        let Some(error) = &self.broken else { return Ok(()) };
+        let rail = &self.pair.card.rail;
+        Err(io::Error::new(error.kind(), format!("{} port {}: {error}", rail.device, rail.port)))
+    }
+
+    /// The unread bytes, if there are at least `len`.
+    fn unread(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
+        if self.flow.unread() < len {
+            self.poll();
+        }
+        self.seen.0 = self.flow.arrived;
+        if self.flow.unread() < len {
+            return self.check().map(|()| None);
+        }
+        // SAFETY: the span is mapped, and the peer leaves it alone until we release it. A peer that
+        // does not can change these bytes, but nothing else.
+        Ok(Some(unsafe { &*self.incoming.span(self.flow.offset(self.flow.read), self.flow.unread()) }))
+    }
+
+    fn has_credit(&mut self, len: usize) -> io::Result<bool> {
+        if self.flow.free() < len {
+            self.poll();
+        }
+        self.seen.1 = self.flow.freed;
+        self.check().map(|()| len <= self.flow.free().min(self.capacity))
+    }
+
+    /// A write from our ring to the same place in the peer's.
+    fn ring_work(&self, offset: usize, len: usize) -> Work {
+        Work {
+            action: Action::Write,
+            address: self.outgoing.address() + offset as u64,
+            len: len as u32,
+            key: self.outgoing.key,
+            remote: Remote { address: self.remote.address.wrapping_add(offset as u64), ..self.remote },
+        }
+    }
+
+    /// Makes work of the stream up to where it is written, which lies in our ring or else in
+    /// `source`. That is one write, or two where the peer's ring wraps.
+    fn cut(&mut self, mut source: Option<Local>) {
+        let first = self.cut;
+        while self.cut < self.flow.written {
+            let (offset, left) = (self.flow.offset(self.cut), self.flow.written - self.cut);
+            let mut work = self.ring_work(offset, (left as usize).min(self.flow.size() - offset));
+            if let Some(source) = &source {
+                (work.action, work.key) = (Action::WriteInPlace, source.registration().local_key);
+                work.address = source.addresses().start + (self.cut - first);
+            }
+            self.cut += u64::from(work.len);
+            let loan = source.take_if(|_| self.cut == self.flow.written);
+            self.waiting.push_back(Waiting { work, reaches: self.cut, loan });
+        }
+    }
+
+    fn lend(&mut self, bytes: &Local) -> Mark {
+        self.meter.in_place.add(bytes.bytes());
+        self.lent.0 += 1;
+        self.lent
+    }
+
+    fn room(&self) -> usize {
+        (DEPTH - (self.pair.posted - self.completed)) as usize
+    }
+
+    fn has_work(&self) -> bool {
+        !self.waiting.is_empty() || self.cut < self.flow.written || self.flow.has_note(self.posted)
+    }
+
+    /// Posts all that the send queue has room for as one chain, with at most one note.
+    fn post(&mut self) -> io::Result<()> {
+        self.cut(None);
+        // One place is kept for a note that has no write to ride on.
+        let count = self.waiting.len().min(self.room().saturating_sub(1));
+        let chain = self.waiting.range(..count);
+        self.posted = chain.clone().next_back().map_or(self.posted, |last| last.reaches);
+        let note = (self.room() > 0).then(|| self.flow.take_note(self.posted)).flatten();
+        let carrier = chain.clone().rposition(|waiting| waiting.work.action != Action::Read);
+        let bare = (note.is_some() && carrier.is_none()).then(|| self.ring_work(0, 0));
+        let (first, len) = (self.pair.posted + 1, count + usize::from(bare.is_some()));
+        if len == 0 {
+            return Ok(());
+        }
+        let last = self.pair.posted + len as u64;
+        // A completion frees the places of all requests before it, so few need one.
+        if last - self.signalled >= DEPTH / 4 || chain.clone().any(|waiting| waiting.loan.is_some()) {
+            self.signalled = last;
+        }
+        let (work, note) = (chain.map(|waiting| waiting.work), note.map(|note| (carrier.unwrap_or(count), note)));
+        // SAFETY: our ring is not written again until the peer has freed the place, and a loan is
+        // kept until its request has completed or the queue pair is gone.
+        unsafe { self.pair.post(work.chain(bare), note, self.signalled == last)? };
+        let posted = (first..).zip(self.waiting.drain(..count));
+        self.loans.extend(posted.filter_map(|(number, waiting)| Some((number, waiting.loan?))));
+        self.meter.work_requests.add(len);
+        self.meter.doorbells.add(1);
+        Ok(())
+    }
+}
+
+fn copy(error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), error.to_string())
+}
+
+impl Link for VerbsLink {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>> {
+        let span = |link: &Self| link.outgoing.span(link.flow.offset(link.flow.written), len);
+        // SAFETY: the span is mapped, and the peer has received whatever was there before.
+        Ok(self.has_credit(len)?.then(|| unsafe { &mut *span(self) }))
+    }
+
+    fn commit(&mut self, len: usize) {
+        assert!(len <= self.flow.free(), "committed more than was reserved");
+        self.flow.written += len as u64;
+    }
+
+    fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
+        check_peek(len, self.capacity)?;
+        Ok(self.unread(len)?.map(|bytes| &bytes[..len]))
+    }
+
+    fn arrived(&self) -> usize {
+        self.flow.unread()
+    }
+
+    fn release(&mut self, len: usize) {
+        assert!(len <= self.flow.unread(), "released more than had arrived");
+        self.flow.read += len as u64;
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let is_stuck = self.unsent() > 0 && !self.flow.has_note(self.flow.written);
+        if is_stuck || self.passed < self.lent || self.room() < DEPTH as usize / 2 {
+            self.poll();
+        }
+        while self.loans.pop_front_if(|(number, _)| *number <= self.completed).is_some() {
+            self.passed.0 += 1;
+        }
+        if self.broken.is_none() && self.has_work() {
+            self.broken = self.post().err();
+        }
+        if self.unsent() > 0 || self.passed < self.lent { self.check() } else { Ok(()) }
+    }
+
+    fn unsent(&self) -> usize {
+        (self.flow.written - self.flow.announced) as usize
+    }
+
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        Some(self)
+    }
+
+    fn arm(&mut self, interest: Interest) -> Option<Sleep<'_>> {
+        let news = self.seat.arm();
+        self.absorb(news);
+        let now = (self.flow.arrived, self.flow.freed);
+        let seen = std::mem::replace(&mut self.seen, now);
+        let awake = self.broken.is_some()
+            || (interest.data && seen.0 != now.0)
+            || (interest.credit && seen.1 != now.1)
+            || self.loans.front().is_some_and(|(number, _)| *number <= self.completed)
+            || (self.room() > 1 && self.has_work());
+        (!awake).then(|| self.seat.sleep())
+    }
+
+    fn disarm(&mut self) {
+        self.seat.disarm();
+        self.poll();
+    }
+}
+
+impl OneSided for VerbsLink {
+    fn nic(&self) -> &Arc<dyn Nic> {
+        &self.nic
+    }
+
+    fn append(&mut self, bytes: Local) -> io::Result<Mark> {
+        if !self.has_credit(bytes.bytes())? {
+            return Err(io::ErrorKind::WouldBlock.into());
+        } else if bytes.bytes() == 0 {
+            return Ok(self.lent);
+        }
+        self.cut(None);
+        self.commit(bytes.bytes());
+        let mark = self.lend(&bytes);
+        self.cut(Some(bytes));
+        Ok(mark)
+    }
+
+    fn read(&mut self, remote: Remote, to: Local) -> Mark {
+        let (Range { start, end }, key) = (to.addresses(), to.registration().local_key);
+        let len = u32::try_from(end - start).expect("a read is a chunk, far below 4 GiB");
+        let (work, mark) = (Work { action: Action::Read, address: start, len, key, remote }, self.lend(&to));
+        self.waiting.push_back(Waiting { work, reaches: self.cut, loan: Some(to) });
+        mark
+    }
+
+    fn has_passed(&self, mark: Mark) -> bool {
+        mark <= self.passed
+    }
+
+    fn meter(&self) -> &Arc<Meter> {
+        &self.meter
+    }
+}
+
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        let queues = self.seat.queues.clone();
+        if queues.adapter.fork.is_forked() {
+            return;
+        }
+        // Destroying the queue pair would cut short what it is still sending.
+        if self.broken.is_none() && self.pair.posted > self.completed && !queues.impatient.load(Relaxed) {
+            let timed_out = self.probe(0, LINGER).is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
+            queues.impatient.fetch_or(timed_out, Relaxed);
+        }
+        self.pair.stop();
+    }
+}

@@ -1,0 +1,273 @@
+//! What the links of one lane share: a completion queue, a receive queue, and a place to sleep.
+//!
+//! Whoever polls sorts every completion into its link's mailbox. A sleeper is woken all the same,
+//! since the event that the completion raised stays until the lane's own thread takes it.
+
+use std::ffi::CStr;
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rdma_sys::*;
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+
+use super::adapter::Adapter;
+use super::flow::{NOTES, Notes};
+use super::library::{Owned, check, zeroed};
+use super::pair::DEPTH;
+use crate::{Sleep, lock};
+
+/// The number of every receive, and the label of the channel. No send or queue pair has it.
+const RECEIVE: u64 = u64::MAX;
+const BATCH: usize = 16;
+
+/// What has happened to one link since it last looked.
+#[derive(Debug, Default)]
+pub(super) struct News {
+    pub notes: Notes,
+    /// The number of its latest finished request.
+    pub completed: u64,
+    /// The first error, in words.
+    pub failure: Option<String>,
+    /// Its socket has closed.
+    pub closed: bool,
+}
+
+pub(super) struct Queues {
+    pub receives: Owned<ibv_srq>,
+    pub completions: Owned<ibv_cq>,
+    channel: Owned<ibv_comp_channel>,
+    /// The channel, and every link's socket: a NIC says nothing when a peer dies.
+    events: OwnedFd,
+    seats: usize,
+    state: Mutex<State>,
+    /// A link has waited in vain for its last bytes to leave, so no other should.
+    pub impatient: AtomicBool,
+    pub adapter: Adapter,
+}
+
+#[derive(Default)]
+struct State {
+    /// By the number of the queue pair.
+    mailboxes: FxHashMap<u32, News>,
+    /// The links that are armed.
+    sleepers: usize,
+    /// The next completion raises an event, or one has and it is still in the channel.
+    notifying: bool,
+    /// A link was armed since the events were last taken.
+    listening: bool,
+}
+
+impl Queues {
+    /// Queues with room for twice as many `links`, if the device allows it.
+    pub fn new(adapter: &Adapter, links: usize) -> io::Result<Queues> {
+        let (verbs, context, fork) = (adapter.verbs, adapter.context.as_ptr(), &adapter.fork);
+        // A link that breaks completes everything that it has posted, signalled or not.
+        let per_link = (NOTES + DEPTH) as usize;
+        let most = (adapter.limits.max_srq_wr as usize / NOTES as usize)
+            .min(adapter.limits.max_cqe as usize / per_link);
+        if most == 0 {
+            return Err(io::Error::other("it has no shared receive queues; use transport=tcp"));
+        }
+        let (seats, mut receive) = ((2 * links).max(8).min(most), zeroed::<ibv_srq_init_attr>());
+        (receive.attr.max_wr, receive.attr.max_sge) = ((seats as u64 * NOTES) as u32, 1);
+        // SAFETY: each object is new, and the order of the fields drops it before its parents.
+        let (channel, completions, receives) = unsafe {
+            let made = (verbs.ibv_create_comp_channel)(context);
+            let channel =
+                Owned::new("ibv_create_comp_channel", made, verbs.ibv_destroy_comp_channel, fork)?;
+            let entries = (seats * per_link) as i32;
+            let made = (verbs.ibv_create_cq)(context, entries, null_mut(), channel.as_ptr(), 0);
+            let completions = Owned::new("ibv_create_cq", made, verbs.ibv_destroy_cq, fork)?;
+            let made = (verbs.ibv_create_srq)(adapter.domain.as_ptr(), &mut receive);
+            let receives = Owned::new("ibv_create_srq", made, verbs.ibv_destroy_srq, fork)?;
+            (channel, completions, receives)
+        };
+        let (events, state) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Mutex::default());
+        let queues =
+            Queues { receives, completions, channel, events, seats, state, impatient: false.into(), adapter: adapter.clone() };
+        rustix::io::ioctl_fionbio(queues.channel_file(), true)?;
+        epoll::add(&queues.events, queues.channel_file(), EventData::new_u64(RECEIVE), EventFlags::IN)?;
+        Ok(queues)
+    }
+
+    fn channel_file(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps its file open.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+    }
+
+    pub fn has_room(&self) -> bool {
+        lock(&self.state).mailboxes.len() < self.seats
+    }
+
+    /// Gives the queue pair `number` a mailbox. `socket` leads to its peer.
+    pub fn seat(self: &Arc<Queues>, number: u32, socket: Arc<TcpStream>) -> Seat {
+        let mut state = lock(&self.state);
+        state.mailboxes.insert(number, News::default());
+        // To the brim, since a queue pair that is destroyed takes its unseen receives with it.
+        (0..self.seats as u64 * NOTES).try_for_each(|_| self.post_receives(1)).ok();
+        Seat { queues: self.clone(), number, socket, armed: false }
+    }
+
+    /// A note has no payload, so a receive needs no memory.
+    fn post_receives(&self, count: usize) -> io::Result<()> {
+        let mut chain = [(); BATCH].map(|()| ibv_recv_wr { wr_id: RECEIVE, ..zeroed() });
+        let first = chain.as_mut_ptr();
+        // SAFETY: the chain links `count` requests of the array, and is copied by the call.
+        check("ibv_post_srq_recv", unsafe {
+            (1..count.min(BATCH)).for_each(|index| (*first.add(index - 1)).next = first.add(index));
+            ibv_post_srq_recv(self.receives.as_ptr(), first, &mut null_mut())
+        })
+    }
+
+    /// Empties the completion queue into the mailboxes, and replaces the receives that were used.
+    fn poll(&self, state: &mut State) -> io::Result<()> {
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        loop {
+            // SAFETY: there is room for so many.
+            let count = unsafe {
+                ibv_poll_cq(self.completions.as_ptr(), BATCH as i32, batch.as_mut_ptr().cast())
+            };
+            check("ibv_poll_cq", count.min(0))?;
+            let mut used = 0;
+            for completion in batch[..count as usize].iter().map(MaybeUninit::as_ptr) {
+                // SAFETY: every completion has these fields, and a good receive has an immediate,
+                // unless it was a send, which no peer of ours makes: its bits are then any note.
+                unsafe {
+                    let (number, status) = ((*completion).wr_id, (*completion).status);
+                    used += usize::from(number == RECEIVE);
+                    let Some(news) = state.mailboxes.get_mut(&(*completion).qp_num) else { continue };
+                    match (status, number) {
+                        (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE) => {
+                            let note = (*completion).imm_data_invalidated_rkey_union.imm_data;
+                            news.notes.add(u32::from_be(note));
+                        }
+                        (ibv_wc_status::IBV_WC_SUCCESS, _) => news.completed = number,
+                        _ => drop(news.failure.get_or_insert_with(|| self.describe(status))),
+                    }
+                }
+            }
+            if used > 0 {
+                // It fails only if a new seat has just filled the queue.
+                self.post_receives(used).ok();
+            }
+            if (count as usize) < BATCH {
+                return Ok(());
+            }
+        }
+    }
+
+    #[cold]
+    fn describe(&self, status: ibv_wc_status::Type) -> String {
+        // SAFETY: it gives a static string for any number.
+        let text = unsafe { CStr::from_ptr((self.adapter.verbs.ibv_wc_status_str)(status)) };
+        format!("{} (completion status {status})", text.to_string_lossy())
+    }
+
+    /// Takes the channel's event, and notes which sockets have closed.
+    fn take_events(&self, state: &mut State) {
+        state.listening = false;
+        let mut space = [const { MaybeUninit::uninit() }; BATCH];
+        let Ok((events, _)) = epoll::wait(&self.events, &mut space, Some(&Default::default())) else {
+            return;
+        };
+        for label in events.iter().map(|event| event.data.u64()) {
+            if label != RECEIVE {
+                state.mailboxes.entry(label as u32).and_modify(|news| news.closed = true);
+                continue;
+            }
+            let (verbs, mut queue) = (self.adapter.verbs, null_mut());
+            // SAFETY: the pointers are to locals, and the event is of our one completion queue.
+            unsafe {
+                if (verbs.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut null_mut()) == 0 {
+                    (verbs.ibv_ack_cq_events)(queue, 1);
+                    state.notifying = false;
+                }
+            }
+        }
+    }
+}
+
+/// One link's share of the [`Queues`].
+pub(super) struct Seat {
+    pub queues: Arc<Queues>,
+    number: u32,
+    /// Once the link is up it carries nothing, and closes when the peer dies.
+    socket: Arc<TcpStream>,
+    armed: bool,
+}
+
+impl Seat {
+    /// From now on, anything that happens to the socket means that the peer has gone.
+    pub fn watch(&self) -> io::Result<()> {
+        let (label, flags) = (EventData::new_u64(self.number.into()), EventFlags::IN | EventFlags::ONESHOT);
+        Ok(epoll::add(&self.queues.events, &self.socket, label, flags)?)
+    }
+
+    /// Whether the peer has hung up, for a thread that may not take the lane's events.
+    pub fn is_deserted(&self) -> bool {
+        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
+        !matches!(rustix::net::recv(&self.socket, &mut [0], flags), Ok((1.., _)) | Err(Errno::AGAIN))
+    }
+
+    /// Any thread may call this.
+    pub fn news(&self) -> io::Result<News> {
+        self.collect(lock(&self.queues.state))
+    }
+
+    fn collect(&self, mut state: MutexGuard<'_, State>) -> io::Result<News> {
+        self.queues.poll(&mut state)?;
+        Ok(state.mailboxes.get_mut(&self.number).map(std::mem::take).unwrap_or_default())
+    }
+
+    /// Has any later news end [`Seat::sleep`], and returns the earlier.
+    pub fn arm(&mut self) -> io::Result<News> {
+        let mut state = lock(&self.queues.state);
+        if state.sleepers == 0 {
+            // An event may be left from completions that were polled long ago.
+            self.queues.take_events(&mut state);
+        }
+        state.sleepers += usize::from(!std::mem::replace(&mut self.armed, true));
+        state.listening = true;
+        if !state.notifying {
+            // SAFETY: the queue is alive.
+            check("ibv_req_notify_cq", unsafe { ibv_req_notify_cq(self.queues.completions.as_ptr(), 0) })?;
+            state.notifying = true;
+        }
+        self.collect(state)
+    }
+
+    pub fn sleep(&self) -> Sleep<'_> {
+        Sleep::until_readable(self.queues.events.as_fd())
+    }
+
+    pub fn disarm(&mut self) {
+        let mut state = lock(&self.queues.state);
+        state.sleepers -= usize::from(std::mem::take(&mut self.armed));
+        // All sleepers wake together, and only the first need look.
+        if state.listening {
+            self.queues.take_events(&mut state);
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        if !self.queues.adapter.fork.is_forked() {
+            let mut state = lock(&self.queues.state);
+            epoll::delete(&self.queues.events, &self.socket).ok();
+            self.socket.shutdown(Shutdown::Both).ok();
+            state.sleepers -= usize::from(self.armed);
+            // Its number may be used again, and must find none of these completions.
+            self.queues.poll(&mut state).ok();
+            state.mailboxes.remove(&self.number);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The memory of a link's ring.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use rdma_sys::{ibv_access_flags as Access, *};
+
+use super::adapter::{Adapter, Region};
+use super::library::Owned;
+use crate::memory::{Mapping, shared_file};
+
+/// Bytes that are mapped twice in a row, so that no span wraps for the CPU. Only the first mapping
+/// is registered, since the lock limit would count both.
+pub(super) struct Ring {
+    /// Without one, any peer that guessed the region's key could write to it.
+    pub window: Option<Owned<ibv_mw>>,
+    pub region: Region,
+    mapping: Mapping,
+    size: usize,
+    /// What the NIC calls it: ours if it is outgoing, and the peer's if it is incoming.
+    pub key: u32,
+}
+
+impl Ring {
+    pub fn outgoing(adapter: &Adapter, size: usize) -> io::Result<Ring> {
+        Ring::new(adapter, size, Access::IBV_ACCESS_LOCAL_WRITE)
+    }
+
+    /// If it has a window, the peer can write to it only once that is bound.
+    pub fn incoming(adapter: &Adapter, size: usize) -> io::Result<Ring> {
+        let own = Access::IBV_ACCESS_LOCAL_WRITE;
+        if adapter.limits.device_cap_flags & ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0 != 0 {
+            let ring = Ring::new(adapter, size, own | Access::IBV_ACCESS_MW_BIND)?;
+            // SAFETY: the window is new, and is dropped before the region, which keeps the domain.
+            unsafe {
+                let made = ibv_alloc_mw(adapter.domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
+                if let Some(Ok(window)) = made.map(|made| Owned::new("", made, close, &adapter.fork)) {
+                    let key = ibv_inc_rkey((*window.as_ptr()).rkey);
+                    return Ok(Ring { window: Some(window), key, ..ring });
+                }
+            }
+        }
+        let ring = Ring::new(adapter, size, own | Access::IBV_ACCESS_REMOTE_WRITE)?;
+        Ok(Ring { key: ring.region.keys().1, ..ring })
+    }
+
+    fn new(adapter: &Adapter, size: usize, access: Access) -> io::Result<Ring> {
+        let (file, mut mapping) = (shared_file("rowire-ring", size)?, Mapping::reserve(2 * size)?);
+        [0, size].into_iter().try_for_each(|at| mapping.map(at, file.as_fd(), 0, size, true))?;
+        mapping.populate()?;
+        let start = mapping.as_ptr() as u64;
+        let region = adapter.region(&(start..start + size as u64), access)?;
+        Ok(Ring { window: None, key: region.keys().0, region, mapping, size })
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn address(&self) -> u64 {
+        self.mapping.as_ptr() as u64
+    }
+
+    pub fn span(&self, offset: usize, len: usize) -> *mut [u8] {
+        assert!(offset < self.size && len <= self.size);
+        std::ptr::slice_from_raw_parts_mut(self.mapping.as_ptr().wrapping_add(offset), len)
+    }
+}
+
+unsafe extern "C" fn close(window: *mut ibv_mw) -> i32 {
+    // SAFETY: `Owned` calls this once, with its window.
+    unsafe { ibv_dealloc_mw(window) }
+}

@@ -1,0 +1,127 @@
+//! Making a link: both ends take the same steps, and tell each other how each went.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::sync::{Arc, Mutex, Weak};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::End;
+use super::adapter::{Adapter, blame_lock_limit};
+use super::flow::LARGEST;
+use super::link::VerbsLink;
+use super::pair::Card;
+use super::queues::Queues;
+use crate::memory::page_size;
+use crate::one_sided::Remote;
+use crate::{Link, lock};
+
+/// Two of the largest packets, so that a switch with a smaller MTU shows now and not mid-job.
+const PROBE: usize = 8 << 10;
+
+/// The RDMA devices that a worker or a server has opened, each on first use.
+#[derive(Debug, Default)]
+pub struct Devices(Mutex<HashMap<String, Device>>);
+
+#[derive(Debug)]
+struct Device {
+    adapter: Arc<Adapter>,
+    /// The queues that each lane's next link joins.
+    lanes: HashMap<u32, Weak<Queues>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    card: Card,
+    ring: u64,
+    key: u32,
+    /// Ring sizes depend on the page size too.
+    size: usize,
+}
+
+impl Devices {
+    /// Connects to a peer that does the same at the other end of `socket`, which must be blocking
+    /// and have timeouts. If either end fails, both get its reason.
+    pub fn connect(&self, socket: TcpStream, end: End<'_>) -> io::Result<Box<dyn Link>> {
+        let socket = Arc::new(socket);
+        let made = self.make(&socket, end).map_err(|error| within(end.rail, error));
+        let offer = made.as_ref().map(|link| Offer {
+            card: link.pair.card.clone(),
+            ring: link.incoming.address(),
+            key: link.incoming.key,
+            size: link.incoming.size(),
+        });
+        let theirs = exchange(&socket, offer);
+        let (mut link, theirs) = (made?, theirs?);
+        if theirs.size != link.incoming.size() {
+            return Err(io::Error::other("the two ends disagree on the size of the rings"));
+        }
+        link.remote = Remote { address: theirs.ring, key: theirs.key };
+        let no_route = |error| {
+            let (from, to) = (end.rail, &theirs.card.rail);
+            io::Error::other(format!(
+                "there is no route from {from} to {to}: {error}; check the network and its MTU with \
+                 ib_write_bw, or choose other ports with nic"
+            ))
+        };
+        let connected = link.pair.connect(&theirs.card, end.timeout).map_err(no_route).and_then(|()| {
+            let VerbsLink { pair, incoming: ring, .. } = &mut *link;
+            ring.window.iter().try_for_each(|window| pair.bind(window, ring.key, &ring.region))?;
+            link.settle(0, end.timeout).map_err(|error| within("binding a memory window", error))
+        });
+        exchange(&socket, connected.as_ref().copied())?;
+        // Half of the time, so that the peer is still listening when we give up.
+        let probed = link.probe(PROBE, end.timeout / 2).map_err(no_route);
+        exchange(&socket, probed.as_ref().copied())?;
+        link.seat.watch()?;
+        Ok(link)
+    }
+
+    fn make(&self, socket: &Arc<TcpStream>, end: End<'_>) -> io::Result<Box<VerbsLink>> {
+        if !end.capacity.is_power_of_two() || !(page_size()..=LARGEST).contains(&end.capacity) {
+            return Err(io::Error::other(format!("a ring cannot have {} bytes", end.capacity)));
+        }
+        // Held until the link has taken its seat.
+        let mut devices = lock(&self.0);
+        if !devices.contains_key(&end.rail.device) {
+            let adapter = Arc::new(Adapter::open(&end.rail.device)?);
+            devices.insert(end.rail.device.clone(), Device { adapter, lanes: HashMap::new() });
+        }
+        let Some(Device { adapter, lanes }) = devices.get_mut(&end.rail.device) else { unreachable!() };
+        let queues = match lanes.get(&end.lane).and_then(Weak::upgrade) {
+            Some(queues) if queues.has_room() => queues,
+            _ => Queues::new(adapter, end.links)
+                .map_err(|error| blame_lock_limit(error, 2 * end.capacity as u64))?
+                .into(),
+        };
+        lanes.insert(end.lane, Arc::downgrade(&queues));
+        VerbsLink::new(&queues, adapter.clone(), socket.clone(), end).map(Box::new)
+    }
+}
+
+fn within(place: impl std::fmt::Display, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{place}: {error}"))
+}
+
+/// Tells the peer how our step went, and returns the result of its own, unless ours failed.
+fn exchange<T: Serialize + DeserializeOwned>(
+    mut socket: &TcpStream,
+    ours: Result<T, &io::Error>,
+) -> io::Result<T> {
+    let said = postcard::to_stdvec(&ours.as_ref().map_err(ToString::to_string)).map_err(io::Error::other)?;
+    let mut talk = || {
+        socket.write_all(&[&(said.len() as u16).to_le_bytes(), &said[..]].concat())?;
+        let mut len = [0; 2];
+        socket.read_exact(&mut len)?;
+        let mut heard = vec![0; u16::from_le_bytes(len).into()];
+        socket.read_exact(&mut heard)?;
+        postcard::from_bytes::<Result<T, String>>(&heard).map_err(io::Error::other)
+    };
+    match (ours, talk()) {
+        (Err(error), _) => Err(io::Error::new(error.kind(), error.to_string())),
+        (Ok(_), Ok(theirs)) => theirs.map_err(|why| io::Error::other(format!("at the other end, {why}"))),
+        (Ok(_), Err(error)) => Err(within("the other end did not answer", error)),
+    }
+}
