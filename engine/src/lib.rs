@@ -36,7 +36,7 @@ mod worker;
 
 pub use api::{
     Adagrad, Adam, Call, Init, LinkInfo, Optimizer, Partition, Pending, Pinned, Reduce, Server,
-    Sgd, Shard, Store, Table, Update, connect, create, serve,
+    Sgd, Shard, Store, Table, Traffic, Update, connect, create, serve,
 };
 pub use config::{Config, Kind, Rendezvous, Transport};
 pub use error::{Error, ErrorKind, Peer, Result, Role};

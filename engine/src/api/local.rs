@@ -32,11 +32,8 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
         InlineLink::new(lane.clone()).map_err(|error| Error::io("allocate a ring", error))?;
     let driver = Driver::new(config.patience.clone(), |driver| {
         let mut coordinator = Coordinator::new(0, 1, 1);
-        let server = Part::Server {
-            id: Some(0),
-            endpoint: Endpoint { lanes: 1, ..Endpoint::default() },
-            shards: Vec::new(),
-        };
+        let server =
+            Part::Server { id: Some(0), endpoint: Endpoint::nowhere(1), shards: Vec::new() };
         let worker =
             Part::Worker { rank: Some(0), mode: Mode { sync: false, deterministic: false } };
         for (member, part) in [(SERVER, server), (WORKER, worker)] {

@@ -17,7 +17,8 @@ pub struct Pinned {
 }
 
 impl Store {
-    /// A zeroed buffer that links can use in place.
+    /// A zeroed buffer that links can use in place. On RDMA, each NIC registers it once, and this
+    /// store's dense pushes and pulls of 64 KiB or more move it without a copy.
     ///
     /// ```
     /// # use rowire::*;
@@ -35,6 +36,9 @@ impl Store {
         };
         let memory = Memory::pinned(len)
             .map_err(|error| Error::io(format!("allocate {len} bytes"), error))?;
+        if self.session.check_process().is_ok() {
+            self.session.registry.add(&memory);
+        }
         Ok(Pinned { memory, shape: shape.to_vec(), dtype })
     }
 }

@@ -5,16 +5,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use rowire_kernels::{Context, DType};
-use rowire_transport::ForkDetector;
 use rowire_transport::device::Gpus;
-use rustc_hash::FxHashMap;
+use rowire_transport::{ForkDetector, Registry};
 
 use super::start::Embedded;
 use super::submit::Ops;
 use super::turn::Turn;
 use super::{LinkInfo, Table};
 use crate::cluster::dialer::Dialer;
-use crate::config::{Kind, Transport};
+use crate::config::Kind;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
 use crate::protocol::control::{Outcome, Purpose};
@@ -44,8 +43,7 @@ pub(super) struct Identity {
 pub(super) enum Reach {
     /// Route 0 leads to it.
     Local(Arc<Mutex<Lane>>),
-    /// With the number of the route to each lane that has been called.
-    Remote(Dialer, FxHashMap<Home, (usize, LinkInfo)>),
+    Remote(Box<Dialer>),
     Closed,
 }
 
@@ -55,6 +53,8 @@ pub(super) struct Session {
     /// A local store's.
     pub updaters: Option<Updaters>,
     pub gpus: Arc<Gpus>,
+    /// The memory from `empty`.
+    pub registry: Registry,
     catalog: Arc<Catalog>,
     reach: Mutex<Reach>,
     embedded: Mutex<Option<Embedded>>,
@@ -85,6 +85,7 @@ impl Session {
             driver,
             updaters,
             gpus,
+            registry: Registry::default(),
             catalog,
             reach: reach.into(),
             embedded: embedded.into(),
@@ -177,14 +178,8 @@ impl Session {
             let slices =
                 info.placement.homes().iter().enumerate().map(|(slice, &home)| match &mut *reach {
                     Reach::Local(lane) => Ok(Remote::new(0, lock(lane).reader(info.id))),
-                    Reach::Remote(dialer, routes) => {
-                        let (route, link) = self.route(dialer, routes, home)?;
-                        Ok(Remote::new(
-                            route,
-                            (link.transport == Transport::Shm)
-                                .then(|| dialer.map(info, slice))
-                                .flatten(),
-                        ))
+                    Reach::Remote(dialer) => {
+                        Ok(Remote::new(self.route(dialer, home)?, dialer.map(info, slice)))
                     }
                     Reach::Closed => bail!(Closed, "the store is closed"),
                 });
@@ -200,18 +195,8 @@ impl Session {
         Ok(table)
     }
 
-    fn route(
-        &self,
-        dialer: &Dialer,
-        routes: &mut FxHashMap<Home, (usize, LinkInfo)>,
-        home: Home,
-    ) -> Result<(usize, LinkInfo)> {
-        if !routes.contains_key(&home) {
-            let (route, link) = dialer.link(home)?;
-            self.driver.post(Mail::Route(route));
-            routes.insert(home, (routes.len(), link));
-        }
-        Ok(routes[&home].clone())
+    fn route(&self, dialer: &mut Dialer, home: Home) -> Result<usize> {
+        dialer.route(home, |route| self.driver.post(Mail::Route(route)))
     }
 
     pub fn links(&self) -> Result<Vec<LinkInfo>> {
@@ -219,10 +204,11 @@ impl Session {
         match &mut *lock(&self.reach) {
             Reach::Local(_) => Ok(Vec::new()),
             Reach::Closed => bail!(Closed, "the store is closed"),
-            Reach::Remote(dialer, routes) => {
-                let first_lanes = (0..self.identity.servers).map(|server| Home { server, lane: 0 });
-                first_lanes.map(|home| Ok(self.route(dialer, routes, home)?.1)).collect()
-            }
+            Reach::Remote(dialer) => (0..self.identity.servers)
+                .map(|server| {
+                    self.route(dialer, Home { server, lane: 0 }).map(|_| dialer.describe(server))
+                })
+                .collect(),
         }
     }
 

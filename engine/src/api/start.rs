@@ -9,6 +9,7 @@ use rowire_transport::device::Gpus;
 use super::Store;
 use super::session::{Identity, Reach, Session};
 use crate::cluster::dialer::Dialer;
+use crate::cluster::fabric::Fabric;
 use crate::cluster::host::Host;
 use crate::cluster::line::Line;
 use crate::cluster::{interfaces, search, spawn};
@@ -62,6 +63,7 @@ fn join(
 ) -> Result<Store> {
     // Only servers listen, but a wrong name is better heard from the first process that has it.
     interfaces::chosen(&plan.advertise)?;
+    let fabric = Fabric::survey(config)?;
     let mut line = search::find(&plan.root, config)?;
     let part = match worker {
         Some((_, mode)) => Part::Worker { rank: plan.rank, mode },
@@ -88,8 +90,8 @@ fn join(
         shared: seat.is_some(),
         invitation: Some(line.invitation.to_string()),
     };
-    let reach =
-        Reach::Remote(Dialer::new(welcome.servers, &line, seat, config), Default::default());
+    let dialer = Dialer::new(welcome.servers, &line, (welcome.rank, seat), fabric, config);
+    let reach = Reach::Remote(dialer.into());
     let store = Store {
         session: Session::new(
             identity,

@@ -59,6 +59,7 @@ impl Session {
             call.compile(loan, &mut ops)?;
         }
         for op in &mut ops {
+            op.find_registrable(&self.registry);
             let home = self.resident_on(&op.table.info.spec);
             op.stage(&self.gpus, home, loan).map_err(|error| error.within(op.describe()))?;
         }

@@ -1,43 +1,75 @@
 //! A worker's calls to servers: for links, and for the memory of slices on the same host.
 
-use std::io;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
+use rowire_transport::one_sided::Meter;
 use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::{Budget, Link, Reader};
 
+use super::fabric::Fabric;
 use super::handshake::{self, Hello};
 use super::line::Line;
 use super::socket;
-use crate::api::LinkInfo;
+use crate::api::{LinkInfo, Traffic};
 use crate::config::{Config, Transport};
 use crate::error::{Error, Peer, Result, Role, bail};
 use crate::protocol::channel::Channel;
-use crate::protocol::control::{Endpoint, Seat};
+use crate::protocol::control::{Endpoint, Obstacle, Seat};
 use crate::protocol::placement::Home;
 use crate::protocol::table::TableInfo;
 use crate::worker::route::Route;
 
 /// A smaller slice is not worth a file and a mapping: its values fit in one answer.
 pub(super) const SMALLEST_MAPPED: usize = 128 << 10;
+/// After so many links in a row that RDMA failed, each perhaps after a timeout, the rest do not try.
+const SETBACKS: u32 = 3;
 
 pub(crate) struct Dialer {
     servers: Vec<Endpoint>,
+    rank: Option<u32>,
     seat: Option<Seat>,
     transport: Transport,
     timeout: Duration,
     budget: Budget,
+    pub fabric: Fabric,
+    opened: BTreeMap<Home, Opened>,
+    /// How many attempts at RDMA have failed since one succeeded, and why the last did.
+    setbacks: Option<(u32, Obstacle)>,
+    warned: bool,
+}
+
+/// What is known of a link that the scheduler has.
+struct Opened {
+    route: usize,
+    transport: Transport,
+    why: String,
+    nic: Option<(String, Arc<Meter>)>,
+}
+
+/// The outer error is the connection's, and the inner one a refusal.
+type Dialed = io::Result<Result<Box<dyn Link>>>;
+
+/// One call to a lane.
+struct Call<'a> {
+    home: Home,
+    server: &'a Endpoint,
+    address: SocketAddr,
+    ring: usize,
 }
 
 impl Dialer {
     pub fn new(
         mut servers: Vec<Endpoint>,
         line: &Line,
-        seat: Option<Seat>,
+        (rank, seat): (Option<u32>, Option<Seat>),
+        fabric: Fabric,
         config: &Config,
     ) -> Dialer {
         for address in servers.iter_mut().flat_map(|server| &mut server.addresses) {
@@ -45,65 +77,157 @@ impl Dialer {
                 address.set_ip(line.remote.ip());
             }
         }
-        let budget = Budget::new(super::RING_BUDGET);
-        Dialer { servers, seat, transport: config.transport, timeout: config.peer_timeout, budget }
+        Dialer {
+            servers,
+            rank,
+            seat,
+            transport: config.transport,
+            timeout: config.peer_timeout,
+            budget: Budget::new(super::RING_BUDGET),
+            fabric,
+            opened: BTreeMap::new(),
+            setbacks: None,
+            warned: false,
+        }
     }
 
-    /// Opens a link to a lane, on the fastest transport that is allowed and works.
-    pub fn link(&self, home: Home) -> Result<(Route, LinkInfo)> {
-        let server = &self.servers[home.server as usize];
+    /// The number of the route to a lane. A new one is opened, and handed to `keep`.
+    pub fn route(&mut self, home: Home, keep: impl FnOnce(Route)) -> Result<usize> {
+        if let Some(opened) = self.opened.get(&home) {
+            return Ok(opened.route);
+        }
+        let server = self.servers[home.server as usize].clone();
         let Some(&address) = server.addresses.iter().cycle().nth(home.lane as usize) else {
             bail!(Io, "server {} has no address", home.server);
         };
         let peer = Peer { role: Role::Server, rank: home.server, address: address.to_string() };
-        let lanes = self.servers.iter().map(|server| server.lanes as usize).sum();
-        let grant = self
-            .budget
-            .grant(lanes, usize::MAX)
-            .map_err(|error| Error::io("open a link", error))?;
-        let hello = Hello::Link {
-            server: server.nonce,
-            lane: home.lane,
-            seat: self.seat,
-            ring: grant.ring() as u64,
-        };
-        let (link, transport, why) = match (
-            self.transport,
-            (self.transport != Transport::Tcp).then(|| self.call_unix(server)),
-        ) {
-            (_, Some(Ok(socket))) => {
-                (link_shm(socket, &hello), Transport::Shm, "the server is on this host".to_owned())
-            }
-            (Transport::Shm, Some(Err(error))) => {
-                bail!(Config, "transport is shm, but {peer} {}", no_shm(&error))
-            }
-            (_, unix) => {
-                let why = unix.and_then(Result::err).map_or("transport is tcp".into(), |error| {
-                    format!("the server {}", no_shm(&error))
-                });
-                (self.link_tcp(address, &hello), Transport::Tcp, why)
-            }
-        };
+        let grant = self.budget.grant(self.lanes(), usize::MAX);
+        let grant = grant.map_err(|error| Error::io("open a link", error))?;
+        let call = Call { home, server: &server, address, ring: grant.ring() };
+        let (link, transport, why) = self.choose(&call, &peer)?;
         let link =
             link.map_err(|error| Error::lost(&peer, format_args!("cannot be reached: {error}")))?;
-        let channel = Channel::new(link.map_err(|refusal| refusal.within(&peer))?);
-        let info = LinkInfo {
-            server: home.server,
-            address: peer.address.clone(),
-            transport,
-            nic: None,
-            gpudirect: false,
-            why,
-        };
-        Ok((Route::new(channel, peer, Some(grant)), info))
+        let channel = Channel::new(link.map_err(|refusal| {
+            refusal.within(format_args!("{peer} was called by {transport}, since {why}"))
+        })?);
+        let nic = channel.nic().map(|nic| nic.name().to_owned()).zip(channel.meter().cloned());
+        let route = self.opened.len();
+        self.opened.insert(home, Opened { route, transport, why, nic });
+        keep(Route::new(channel, peer, Some(grant)));
+        Ok(route)
     }
 
-    fn link_tcp(&self, address: SocketAddr, hello: &Hello) -> io::Result<Result<Box<dyn Link>>> {
-        let socket = socket::dial(address, self.timeout)?;
-        match handshake::call::<u64>(&socket, hello)? {
-            Ok(ring) => Ok(Ok(Box::new(TcpLink::new(socket, checked(ring)?)?))),
+    fn lanes(&self) -> usize {
+        self.servers.iter().map(|server| server.lanes as usize).sum()
+    }
+
+    /// Calls on the fastest transport that is allowed and works, and says why it was that one.
+    fn choose(&mut self, call: &Call<'_>, peer: &Peer) -> Result<(Dialed, Transport, String)> {
+        let mut why = format!("transport is {}", self.transport);
+        if self.transport.allows(Transport::Shm) {
+            match self.call_unix(call.server) {
+                Ok(socket) => {
+                    let link = self.open(socket, call, false, |socket, ring| {
+                        Ok(Box::new(ShmLink::accept(socket, ring)?))
+                    });
+                    return Ok((link, Transport::Shm, "the server is on this host".into()));
+                }
+                Err(error) if self.transport == Transport::Shm => {
+                    bail!(Config, "transport is shm, but {peer} {}", no_shm(&error))
+                }
+                Err(error) => why = format!("the server {}", no_shm(&error)),
+            }
+        }
+        if self.transport.allows(Transport::Verbs) {
+            let obstacle = match self.call_nic(call) {
+                Ok(link) => return Ok((link, Transport::Verbs, why)),
+                Err(obstacle) => obstacle,
+            };
+            if self.transport == Transport::Verbs {
+                bail!(
+                    Config,
+                    "transport is verbs, but {peer} cannot be reached so: {}",
+                    obstacle.why
+                );
+            }
+            if obstacle.expected && !std::mem::replace(&mut self.warned, true) {
+                tracing::warn!("using TCP and not RDMA for {peer}: {}", obstacle.why);
+            }
+            why = format!("{why}, and RDMA cannot be had: {}", obstacle.why);
+        }
+        let link = socket::dial(call.address, self.timeout).and_then(|socket| {
+            self.open(socket, call, false, |socket, ring| Ok(Box::new(TcpLink::new(socket, ring)?)))
+        });
+        Ok((link, Transport::Tcp, why))
+    }
+
+    /// An [`Obstacle`] is RDMA's own; a server that cannot be called at all is not one.
+    fn call_nic(&mut self, call: &Call<'_>) -> Result<Dialed, Obstacle> {
+        let (Home { server, lane }, count) =
+            (call.home, self.setbacks.as_ref().map_or(0, |known| known.0));
+        let turn =
+            [server, lane, self.rank.unwrap_or(0)].map(|number| number as usize).iter().sum();
+        let rails = self.fabric.rails_to(&call.server.rails, lane, turn)?;
+        for rail in rails.iter().filter(|_| count < SETBACKS) {
+            let mut trouble = None;
+            let link = socket::dial(call.address, self.timeout).and_then(|socket| {
+                self.open(socket, call, true, |socket, ring| {
+                    let link = self.fabric.connect(socket, rail, (0, self.lanes()), ring);
+                    link.inspect_err(|error| trouble = Some(error.to_string()))
+                })
+            });
+            self.setbacks = trouble.map(|why| (count + 1, Obstacle { why, expected: true }));
+            if self.setbacks.is_none() {
+                return Ok(link);
+            }
+        }
+        let none = || Obstacle { why: "no port leads to it".into(), expected: true };
+        Err(self.setbacks.clone().map_or_else(none, |(_, obstacle)| obstacle))
+    }
+
+    /// Asks for a link on `socket`, and has `make` make our end with the ring size that is granted.
+    fn open<S: Read + Write>(
+        &self,
+        mut socket: S,
+        call: &Call<'_>,
+        verbs: bool,
+        make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
+    ) -> Dialed {
+        let (server, lane, ring) = (call.server.nonce, call.home.lane, call.ring as u64);
+        let hello = Hello::Link { server, lane, seat: self.seat, ring, verbs };
+        match handshake::call::<u64>(&mut socket, &hello)? {
+            Ok(ring) => make(socket, checked(ring)?).map(Ok),
             Err(refusal) => Ok(Err(refusal)),
         }
+    }
+
+    /// The links to a server, of which at least one is open. The slowest speaks for them.
+    pub fn describe(&self, server: u32) -> LinkInfo {
+        let lanes = Home { server, lane: 0 }..=Home { server, lane: u32::MAX };
+        let mut info = LinkInfo {
+            server,
+            address: self.servers[server as usize].addresses[0].to_string(),
+            transport: Transport::Auto,
+            nic: None,
+            gpudirect: false,
+            why: String::new(),
+            traffic: Traffic::default(),
+        };
+        let mut nics = BTreeSet::new();
+        for (_, opened) in self.opened.range(lanes) {
+            if info.transport != Transport::Tcp {
+                (info.transport, info.why) = (opened.transport, opened.why.clone());
+            }
+            if let Some((nic, meter)) = &opened.nic {
+                nics.insert(&**nic);
+                info.traffic.work_requests += meter.work_requests.get();
+                info.traffic.doorbells += meter.doorbells.get();
+                info.traffic.copied_bytes += meter.copied.get();
+                info.traffic.in_place_bytes += meter.in_place.get();
+            }
+        }
+        info.nic = (!nics.is_empty()).then(|| Vec::from_iter(nics).join(","));
+        info
     }
 
     fn call_unix(&self, server: &Endpoint) -> io::Result<UnixStream> {
@@ -115,7 +239,9 @@ impl Dialer {
 
     /// Maps a slice of a server that is reached by shared memory. Without it, the lane is asked.
     pub fn map(&self, table: &TableInfo, slice: usize) -> Option<Reader> {
-        let server = &self.servers[table.placement.homes()[slice].server as usize];
+        let home = table.placement.homes()[slice];
+        self.opened.get(&home).filter(|opened| opened.transport == Transport::Shm)?;
+        let server = &self.servers[home.server as usize];
         let len = table.slice_len(slice) * table.spec.dtype.size();
         let hello = Hello::Map { server: server.nonce, table: table.id, slice: slice as u32 };
         let map = || -> io::Result<Option<Reader>> {
@@ -129,13 +255,6 @@ impl Dialer {
                 tracing::debug!("cannot map a slice of {}: {error}", table.spec.key)
             })
             .ok()?
-    }
-}
-
-fn link_shm(socket: UnixStream, hello: &Hello) -> io::Result<Result<Box<dyn Link>>> {
-    match handshake::call::<u64>(&socket, hello)? {
-        Ok(ring) => Ok(Ok(Box::new(ShmLink::accept(socket, checked(ring)?)?))),
-        Err(refusal) => Ok(Err(refusal)),
     }
 }
 

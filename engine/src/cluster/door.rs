@@ -13,6 +13,7 @@ use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
 
+use super::fabric::Fabric;
 use super::handshake::{self, Hello};
 use super::hub::Entrance;
 use crate::config::{Config, Transport};
@@ -31,7 +32,9 @@ pub(super) struct Rooms {
     /// The files of the slices that workers on this host may map.
     pub files: Mutex<HashMap<(TableId, u32), Arc<OwnedFd>>>,
     budget: Budget,
-    /// About how many links there will be.
+    /// A scheduler has none.
+    pub fabric: Option<Fabric>,
+    /// About how many links each lane will have.
     links: usize,
     transport: Transport,
     deterministic: bool,
@@ -46,7 +49,9 @@ pub(super) struct Door {
 
 impl Door {
     pub fn open(tcp: Vec<TcpListener>, rooms: Arc<Rooms>) -> Result<Door> {
-        let unix = (rooms.transport != Transport::Tcp)
+        let unix = rooms
+            .transport
+            .allows(Transport::Shm)
             .then(|| shm::listen(&handshake::socket_name(rooms.nonce)));
         let prepare = || {
             let unix = unix.transpose()?;
@@ -132,14 +137,16 @@ impl Rooms {
     pub fn new(
         hub: Option<Entrance>,
         lanes: Vec<LaneHandle>,
+        fabric: Option<Fabric>,
         workers: Option<u32>,
         config: &Config,
     ) -> Result<Arc<Rooms>> {
         Ok(Arc::new(Rooms {
             hub,
             nonce: super::nonce()?,
-            links: workers.unwrap_or(0).max(1) as usize * lanes.len(),
+            links: workers.unwrap_or(0).max(1) as usize,
             lanes,
+            fabric,
             files: Mutex::default(),
             budget: Budget::new(super::RING_BUDGET),
             transport: config.transport,
@@ -152,8 +159,23 @@ impl Rooms {
         super::socket::prepare(&socket, self.peer_timeout)?;
         match (handshake::take_call(&socket)?, &self.hub) {
             (Hello::Control { job }, Some(hub)) => hub.admit(socket, job),
-            (hello, _) => self.link(socket, hello, Transport::Tcp, TcpLink::new),
+            (hello @ Hello::Link { lane, verbs: true, .. }, _) => {
+                self.link(socket, hello, Transport::Verbs, |socket, ring| {
+                    self.connect_nic(socket, lane, ring)
+                })
+            }
+            (hello, _) => self.link(socket, hello, Transport::Tcp, |socket, ring| {
+                Ok(Box::new(TcpLink::new(socket, ring)?))
+            }),
         }
+    }
+
+    fn connect_nic(&self, socket: TcpStream, lane: u32, ring: usize) -> io::Result<Box<dyn Link>> {
+        let rail = self.fabric.as_ref().and_then(|fabric| Some((fabric, fabric.rail(lane)?)));
+        let (fabric, rail) = rail.ok_or(io::ErrorKind::Unsupported)?;
+        // This thread ends with the handshake, and allocates the lane's rings before that.
+        fabric.affinity(lane).inspect(|affinity| affinity.bind_thread());
+        fabric.connect(socket, rail, (lane, self.links), ring)
     }
 
     fn take_unix(&self, socket: UnixStream) -> io::Result<()> {
@@ -166,16 +188,18 @@ impl Rooms {
                 handshake::answer(&socket, &Ok(file.is_some()))?;
                 file.map_or(Ok(()), |file| shm::send_file(&socket, file.as_fd()))
             }
-            hello => self.link(socket, hello, Transport::Shm, ShmLink::offer),
+            hello => self.link(socket, hello, Transport::Shm, |socket, ring| {
+                Ok(Box::new(ShmLink::offer(socket, ring)?))
+            }),
         }
     }
 
-    fn link<S: Read + Write, L: Link + 'static>(
+    fn link<S: Read + Write>(
         &self,
         mut socket: S,
         hello: Hello,
         transport: Transport,
-        make: fn(S, usize) -> io::Result<L>,
+        make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
     ) -> io::Result<()> {
         let admitted = self.admit(hello, transport);
         handshake::answer(
@@ -183,7 +207,7 @@ impl Rooms {
             &admitted.as_ref().map(|(.., grant)| grant.ring() as u64).map_err(Error::clone),
         )?;
         let (lane, seat, grant) = admitted.map_err(io::Error::other)?;
-        let channel = Channel::new(Box::new(make(socket, grant.ring())?));
+        let channel = Channel::new(make(socket, grant.ring())?);
         lane.send(Command::Connect { channel, seat, grant });
         Ok(())
     }
@@ -193,7 +217,7 @@ impl Rooms {
         hello: Hello,
         transport: Transport,
     ) -> Result<(&LaneHandle, Option<Seat>, Grant)> {
-        let Hello::Link { server, lane, seat, ring } = hello else {
+        let Hello::Link { server, lane, seat, ring, .. } = hello else {
             bail!(
                 Config,
                 "this process does not coordinate a job; root must be the address of server 0, or of the scheduler"
@@ -202,7 +226,7 @@ impl Rooms {
         let Some(lane) = self.lanes.get(lane as usize).filter(|_| server == self.nonce) else {
             bail!(Closed, "the job has ended, and another has its address");
         };
-        if ![Transport::Auto, transport].contains(&self.transport) {
+        if !self.transport.allows(transport) {
             bail!(Config, "the server's transport is {}, not {transport}", self.transport);
         }
         if seat.is_some_and(|seat| seat.rank >= seat.workers || seat.workers > 1 << 16) {
@@ -211,7 +235,7 @@ impl Rooms {
         let seat = seat.map(|seat| Seat { ordered: seat.ordered || self.deterministic, ..seat });
         let grant = self
             .budget
-            .grant(self.links, ring as usize)
+            .grant(self.links * self.lanes.len(), ring as usize)
             .map_err(|error| Error::io("open a link", error))?;
         Ok((lane, seat, grant))
     }

@@ -11,6 +11,7 @@ use rustix::process::{Resource, getrlimit};
 use super::board::{self, Posting};
 use super::dialer::SMALLEST_MAPPED;
 use super::door::{Door, Rooms};
+use super::fabric::Fabric;
 use super::hub::Hub;
 use super::line::Line;
 use super::listeners::Listeners;
@@ -92,7 +93,7 @@ impl Drop for Lanes {
 impl Host {
     /// Listens, and reaches the coordinator or starts it.
     pub fn open(plan: &Plan, config: &Config) -> Result<Host> {
-        let mut listeners = Listeners::new(plan)?;
+        let (mut listeners, mut fabric) = (Listeners::new(plan)?, Fabric::survey(config)?);
         let (hub, line) = if plan.coordinates {
             let address = listeners.open_root(Role::Server)?;
             (Some(Hub::spawn(Role::Server, plan, address)?), None)
@@ -102,9 +103,23 @@ impl Host {
         let advertised = listeners.open_for_lanes(line.as_ref().map(|line| line.routed))?;
         let (address, sockets) = listeners.finish()?;
 
-        let lanes = Lanes::spawn(config.lanes(advertised.len()), config)?;
+        // A host's embedded servers share its NICs, so each starts where the one before has ended.
+        let nics = fabric.rails.as_ref().map_or(0, Vec::len);
+        let count = config.lanes(advertised.len().max(if plan.embeds { 0 } else { nics }));
+        let first = (plan.rank.unwrap_or(0) as usize * count as usize).checked_rem(nics);
+        fabric.rails.iter_mut().for_each(|rails| rails.rotate_left(first.unwrap_or(0)));
+        let lanes = Lanes::spawn(count, config)?;
+        for (lane, affinity) in (0..count).filter_map(|lane| Some((lane, fabric.affinity(lane)?))) {
+            lanes.run(lane, move |_| affinity.bind_thread())?;
+        }
         let handles = lanes.threads.iter().map(|(lane, _)| lane.clone()).collect();
-        let rooms = Rooms::new(hub.as_ref().map(Hub::entrance), handles, plan.workers, config)?;
+        let rooms = Rooms::new(
+            hub.as_ref().map(Hub::entrance),
+            handles,
+            Some(fabric),
+            plan.workers,
+            config,
+        )?;
         let door = Door::open(sockets, rooms.clone())?;
         let line = line.map_or_else(|| Line::call(address, None, config.peer_timeout), Ok)?;
         lanes.alarm.1.get_or_init(|| line.clone());
@@ -152,6 +167,7 @@ impl Host {
         let endpoint = Endpoint {
             nonce: self.rooms.nonce,
             addresses: self.advertised.clone(),
+            rails: self.rooms.fabric.as_ref().map_or(Ok(Vec::new()), |fabric| fabric.rails.clone()),
             lanes: self.rooms.lanes.len() as u32,
         };
         let welcome = self.line.join(
@@ -177,6 +193,8 @@ impl Host {
     /// Makes this server's slices side by side, while the lanes go on serving.
     fn create(&self, id: u32, table: &Arc<TableInfo>, brought: Option<&Brought<'_>>) -> Result<()> {
         let make = |slice: usize, lane: u32| {
+            let affinity = self.rooms.fabric.as_ref().and_then(|fabric| fabric.affinity(lane));
+            affinity.inspect(|affinity| affinity.bind_thread());
             let (weights, file) = build(
                 table,
                 slice,

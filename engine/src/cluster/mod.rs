@@ -3,6 +3,7 @@
 mod board;
 pub(crate) mod dialer;
 mod door;
+pub(crate) mod fabric;
 mod handshake;
 pub(crate) mod host;
 mod hub;

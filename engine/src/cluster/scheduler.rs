@@ -24,7 +24,7 @@ impl Scheduler {
         let hub = Hub::spawn(Role::Scheduler, plan, listeners.open_root(Role::Scheduler)?)?;
         let (address, sockets) = listeners.finish()?;
         let door =
-            Door::open(sockets, Rooms::new(Some(hub.entrance()), Vec::new(), None, config)?)?;
+            Door::open(sockets, Rooms::new(Some(hub.entrance()), Vec::new(), None, None, config)?)?;
         let posting = board::post(&plan.root, hub.invitation())?;
         tracing::info!("the scheduler listens at {address}");
         let patience = config.patience.endless();

@@ -36,6 +36,13 @@ pub enum Transport {
     Verbs,
 }
 
+impl Transport {
+    /// Whether this setting lets a link use `transport`.
+    pub(crate) fn allows(self, transport: Transport) -> bool {
+        self == Transport::Auto || self == transport
+    }
+}
+
 /// The first name of each value is the one that it prints.
 macro_rules! named {
     ($type:ident, $what:literal, $($name:literal => $value:ident),* $(,)?) => {

@@ -18,6 +18,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rowire_transport::verbs::Wanted;
+
 pub use self::choices::{Kind, Transport};
 use self::launcher::Launcher;
 pub(crate) use self::patience::{Patience, Wait};
@@ -47,6 +49,7 @@ pub struct Config {
     launcher: Option<Launcher>,
     rendezvous: Option<Arc<dyn Rendezvous>>,
     threads: Option<u32>,
+    nic: String,
     pub(crate) transport: Transport,
     pub(crate) deterministic: bool,
     pub(crate) peer_timeout: Duration,
@@ -65,6 +68,7 @@ impl Default for Config {
             launcher: None,
             rendezvous: None,
             threads: None,
+            nic: String::new(),
             transport: Transport::Auto,
             deterministic: false,
             peer_timeout: Duration::from_secs(15),
@@ -150,8 +154,14 @@ impl Config {
         self
     }
 
+    /// The RDMA ports to use, each as `device`, `device:port` or `device:port:gid_index`, with commas
+    /// between them. The default is every port that is up, with its best GID.
+    pub fn nic(self, nics: &str) -> Config {
+        Config { nic: nics.to_owned(), ..self }
+    }
+
     /// A server's lanes, each a thread. The default is one for every eight cores, from 1 to 4, and
-    /// at least one for each interface.
+    /// at least one for each interface and, unless it is embedded, for each RDMA port.
     pub fn threads(self, threads: u32) -> Config {
         Config { threads: Some(threads), ..self }
     }
@@ -232,18 +242,17 @@ impl Config {
                 "threads, start_timeout, peer_timeout and timeout must each be more than 0"
             );
         }
-        if self.transport == Transport::Verbs {
-            bail!(
-                Config,
-                "transport is verbs, but this build has no verbs transport; use auto, shm or tcp"
-            );
-        }
-        Ok(())
+        self.nics().map(drop)
     }
 
-    /// The lanes of a server that is reached at so many addresses.
-    pub(crate) fn lanes(&self, addresses: usize) -> u32 {
+    pub(crate) fn nics(&self) -> Result<Vec<Wanted>> {
+        let names = self.nic.split(',').filter(|name| !name.trim().is_empty());
+        names.map(str::parse).collect::<Result<_, _>>().or_else(|why| bail!(Config, "{why}"))
+    }
+
+    /// The lanes of a server that is reached in so many ways.
+    pub(crate) fn lanes(&self, ways: usize) -> u32 {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        self.threads.unwrap_or_else(|| (cores() / 8).clamp(1, 4).max(addresses) as u32)
+        self.threads.unwrap_or_else(|| (cores() / 8).clamp(1, 4).max(ways) as u32)
     }
 }

@@ -17,6 +17,7 @@ pub(super) const NAMES: &[&str] = &[
     "servers",
     "scheduler",
     "interface",
+    "nic",
     "token",
     "threads",
     "deterministic",
@@ -40,6 +41,10 @@ impl Config {
             "servers" => self.servers(count(value, 0..=MOST_SERVERS)?),
             "scheduler" => self.scheduler(flag(value)?),
             "interface" => self.interface(value),
+            "nic" => {
+                let config = self.nic(value);
+                config.nics().map(|_| config)?
+            }
             "token" => bail!(
                 Config,
                 "this release cannot check a token, so the job would be open to whoever reaches \

@@ -1,8 +1,10 @@
 //! Frames over a link.
 
 use std::io;
+use std::sync::Arc;
 
 use rowire_kernels::Buffer;
+use rowire_transport::one_sided::{Local, Mark, Meter, Nic, OneSided};
 use rowire_transport::{Interest, Link, Sleep};
 
 use super::frame::{HEADER, Header, padded};
@@ -18,12 +20,15 @@ pub(crate) struct Channel {
     oversized_sent: usize,
     /// A send was refused in this pass.
     wants_credit: bool,
+    /// The link's, if it has one-sided transfers.
+    nic: Option<(Arc<dyn Nic>, Arc<Meter>)>,
 }
 
 impl Channel {
-    pub fn new(link: Box<dyn Link>) -> Channel {
+    pub fn new(mut link: Box<dyn Link>) -> Channel {
         let (oversized_in, oversized_out) = Default::default();
         Channel {
+            nic: link.one_sided().map(|link| (link.nic().clone(), link.meter().clone())),
             link,
             current: None,
             oversized_in,
@@ -38,7 +43,23 @@ impl Channel {
         (self.link.capacity() / 4).min(256 << 10)
     }
 
-    fn is_oversized(&self, len: usize) -> bool {
+    pub fn nic(&self) -> Option<&Arc<dyn Nic>> {
+        self.nic.as_ref().map(|(nic, _)| nic)
+    }
+
+    pub fn meter(&self) -> Option<&Arc<Meter>> {
+        self.nic.as_ref().map(|(_, meter)| meter)
+    }
+
+    pub fn one_sided(&mut self) -> io::Result<&mut dyn OneSided> {
+        Ok(self.link.one_sided().ok_or(io::ErrorKind::Unsupported)?)
+    }
+
+    fn count_copy(&self, len: usize) {
+        self.meter().inspect(|meter| meter.copied.add(len));
+    }
+
+    pub fn is_oversized(&self, len: usize) -> bool {
         HEADER + padded(len) > self.link.capacity() / 2
     }
 
@@ -56,8 +77,17 @@ impl Channel {
             return self.send_with(header, payload.len(), |space| space.copy_from_slice(payload));
         }
         let header = header.with_len(payload.len());
-        let padding = &[0; HEADER][..padded(payload.len()) - payload.len()];
-        self.link.send_from(&[bytemuck::bytes_of(&header), payload, padding])
+        self.count_copy(payload.len());
+        self.link.send_from(&[bytemuck::bytes_of(&header), payload, padding(payload.len())])
+    }
+
+    /// Sends a frame that [`Channel::can_send`] allowed and that is not oversized, and leaves it to
+    /// the NIC to fetch the payload.
+    pub fn send_in_place(&mut self, header: Header, payload: Local) -> io::Result<Mark> {
+        let len = payload.bytes();
+        self.link.send_from(&[bytemuck::bytes_of(&header.with_len(len))])?;
+        let mark = self.one_sided()?.append(payload)?;
+        self.link.send_from(&[padding(len)]).map(|()| mark)
     }
 
     /// Sends a frame that [`Channel::can_send`] allowed, letting `fill` write its payload in place.
@@ -68,6 +98,7 @@ impl Channel {
         fill: impl FnOnce(&mut [u8]),
     ) -> io::Result<()> {
         let (total, oversized) = (HEADER + padded(len), self.is_oversized(len));
+        self.count_copy(len);
         let frame = match oversized {
             true => self.oversized_out.resize(total),
             false => self.link.reserve(total)?.ok_or(io::ErrorKind::WouldBlock)?,
@@ -127,6 +158,7 @@ impl Channel {
     pub fn finish(&mut self) {
         if let Some((header, taken)) = self.current.take() {
             self.link.release(padded(header.len as usize) - taken);
+            self.count_copy(header.len as usize);
             if taken > 0 {
                 self.oversized_in = Buffer::default();
             }
@@ -173,4 +205,8 @@ impl Channel {
     pub fn disarm(&mut self) {
         self.link.disarm();
     }
+}
+
+fn padding(len: usize) -> &'static [u8] {
+    &[0; HEADER][..padded(len) - len]
 }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rowire_kernels::DType;
+use rowire_transport::verbs::Rail;
 use serde::{Deserialize, Serialize};
 
 use super::key::Key;
@@ -111,13 +112,32 @@ pub(crate) struct Mode {
 }
 
 /// How to reach a server.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Endpoint {
     /// Random. It names the server's Unix socket, and tells it from others that had its port.
     pub nonce: u64,
     /// Lanes take these in turn. An unspecified address stands for the coordinator's host.
     pub addresses: Vec<SocketAddr>,
+    /// Lanes take these in turn too.
+    pub rails: Rails,
     pub lanes: u32,
+}
+
+impl Endpoint {
+    /// That of a server which no network reaches.
+    pub fn nowhere(lanes: u32) -> Endpoint {
+        Endpoint { nonce: 0, addresses: Vec::new(), rails: Ok(Vec::new()), lanes }
+    }
+}
+
+pub(crate) type Rails = Result<Vec<Rail>, Obstacle>;
+
+/// Why RDMA cannot be had, and what to do about it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Obstacle {
+    pub why: String,
+    /// The user had reason to expect RDMA, and so is warned.
+    pub expected: bool,
 }
 
 /// Rows that a server brings.

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use rowire_kernels::Pick;
+use rowire_transport::one_sided::Remote;
 
 use super::table::TableId;
 use super::{WHOLE_ROW_BYTES, violation};
@@ -51,6 +52,10 @@ kinds! {
     Who,
     /// The answer to a `Pull`. Answers come in the order of the requests.
     Values,
+    /// An answer to a [`LEND`]: where the values may be read, and in `round` the slice's version.
+    Lent,
+    /// An answer to an [`IF_CHANGED`]: what the worker has read is good.
+    Unchanged,
     /// The answer to a `Pull` that failed, after a `Failed` that says why.
     Refused,
     /// The answer to a [`CONFIRM`]: that frame and all before it have been handled.
@@ -73,6 +78,12 @@ pub(crate) const SUMMED: u8 = 4;
 pub(crate) const STREAMED: u8 = 8;
 /// The sender wants a `Confirmed`.
 pub(crate) const CONFIRM: u8 = 16;
+/// The sender's NIC could read the span by itself.
+pub(crate) const LEND: u8 = 32;
+/// The sender is done with the oldest memory that it was `Lent`.
+pub(crate) const RETURN: u8 = 64;
+/// The sender has read the span as it was at the version in `round`.
+pub(crate) const IF_CHANGED: u8 = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -115,6 +126,14 @@ impl Header {
     /// Names a span if there are no `rows`, and their columns otherwise.
     pub fn naming(self, rows: usize, extent: Range<usize>) -> Header {
         Header { rows: rows as u16, start: extent.start as u64, width: extent.len() as u32, ..self }
+    }
+
+    pub fn lending(self, at: Remote) -> Header {
+        Header { start: at.address, width: at.key, ..self }
+    }
+
+    pub fn lent(&self) -> Remote {
+        Remote { address: self.start, key: self.width }
     }
 
     pub fn decode(bytes: &[u8]) -> io::Result<Header> {

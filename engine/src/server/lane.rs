@@ -6,11 +6,12 @@ use std::collections::VecDeque;
 use std::io;
 
 use rowire_kernels::{DType, Pick, cpu};
-use rowire_transport::Reader;
 use rowire_transport::device::Values;
+use rowire_transport::{Published, Reader};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::loans::Loans;
 use super::round::{Part, Round, Workshop};
 use super::slice::{News, Slice};
 use super::updater::Updaters;
@@ -18,7 +19,7 @@ use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::channel::Channel;
 use crate::protocol::control::Seat;
-use crate::protocol::frame::{CONFIRM, Header, Kind, LARGEST_PAYLOAD};
+use crate::protocol::frame::{CONFIRM, Header, IF_CHANGED, Kind, LARGEST_PAYLOAD, LEND, RETURN};
 use crate::protocol::table::{Rule, TableId, deleted};
 use crate::protocol::violation;
 
@@ -36,6 +37,7 @@ struct Client {
     ids: Vec<u64>,
     /// Its pushes in progress, where each is a round of its own.
     rounds: FxHashMap<TableId, Round>,
+    loans: Loans,
 }
 
 impl Client {
@@ -102,7 +104,7 @@ impl Lane {
     }
 
     pub fn reader(&self, table: TableId) -> Option<Reader> {
-        self.weights(table)?.reader()
+        self.weights(table)?.published().map(Published::reader)
     }
 
     pub fn weights(&self, table: TableId) -> Option<&Weights> {
@@ -192,13 +194,23 @@ impl Lane {
         if len > LARGEST_PAYLOAD {
             return Err(violation("a pull too large for a frame"));
         }
+        let span = at.extent().start * dtype.size()..at.extent().end * dtype.size();
+        if pull.has(LEND | IF_CHANGED)
+            && let (Some(values), None) = (weights.published(), at.row_ids())
+        {
+            if !channel.can_send(0)? {
+                return Ok(sent);
+            }
+            if let Some(answer) = client.loans.answer(pull, values, &span, channel.nic()) {
+                client.pull = None;
+                return channel.send(answer, &[]).map(|()| sent + size_of::<Header>());
+            }
+        }
         if !channel.can_send(len)? {
             return Ok(sent);
         }
-        match (weights.bytes(), at.row_ids()) {
-            (Some(values), None) => {
-                channel.send(header, &values[at.extent().start * dtype.size()..][..len])?
-            }
+        match (weights.published().map(Published::bytes), at.row_ids()) {
+            (Some(values), None) => channel.send(header, &values[span])?,
             (Some(values), Some(_)) => {
                 channel.send_with(header, len, |packed| cpu::gather(dtype, packed, values, at))?
             }
@@ -232,6 +244,9 @@ impl Lane {
         let (client, table) = (&mut clients[from], header.table);
         if client.notes.len() > MOST_NOTES {
             return Err(violation("a client that does not read"));
+        }
+        if header.has(RETURN) {
+            client.loans.take_back();
         }
         let Some(slice) = slices.get_mut(&table) else {
             match header.kind() {

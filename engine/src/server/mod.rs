@@ -6,6 +6,7 @@ mod accumulator;
 mod arrays;
 pub(crate) mod build;
 pub(crate) mod lane;
+mod loans;
 mod round;
 mod slice;
 pub(crate) mod thread;

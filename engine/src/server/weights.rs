@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rowire_kernels::{DType, Optimizer, Pick, Tensor, TensorMut, cpu};
-use rowire_transport::Reader;
+use rowire_transport::Published;
 use rowire_transport::device::{Change, Inflow, Resident, Values};
 
 use super::arrays::{Arrays, Scratch};
@@ -57,14 +57,9 @@ impl Weights {
     }
 
     /// The values, if they are on the host.
-    pub fn bytes(&self) -> Option<&[u8]> {
+    pub fn published(&self) -> Option<&Published> {
         let Storage::Host(arrays) = &self.storage else { return None };
-        Some(arrays.values.bytes())
-    }
-
-    pub fn reader(&self) -> Option<Reader> {
-        let Storage::Host(arrays) = &self.storage else { return None };
-        Some(arrays.values.reader())
+        Some(&arrays.values)
     }
 
     pub fn has_updater(&self) -> bool {

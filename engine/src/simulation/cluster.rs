@@ -117,7 +117,7 @@ impl<'a> Cluster<'a> {
             ended: false,
         };
         for (id, &lanes) in (0..).zip(&job.lanes) {
-            let endpoint = Endpoint { lanes, ..Endpoint::default() };
+            let endpoint = Endpoint::nowhere(lanes);
             cluster.join(count + id, Part::Server { id: Some(id), endpoint, shards: Vec::new() });
         }
         for rank in 0..count {

@@ -7,10 +7,10 @@ use rowire_kernels::{DType, Pick};
 use rowire_transport::Reader;
 
 use super::op::{Chunk, Op};
-use super::route::{Question, Route};
+use super::route::{Pull, Question, Route};
 use super::send::bytes;
 use crate::protocol::channel::Channel;
-use crate::protocol::frame::{Header, Kind};
+use crate::protocol::frame::{Header, Kind, LEND};
 
 /// Reads of the same rows that may collide with updates before the lane is asked instead.
 const ATTEMPTS: usize = 3;
@@ -46,11 +46,12 @@ impl Op {
 
     /// Asks the lane for a chunk, if the window and the credit allow it.
     pub(super) fn ask(&mut self, chunk: &Chunk, route: &mut Route) -> io::Result<bool> {
-        let info = &self.table.info;
-        let header = self.plan.name(Header::new(Kind::Pull, info.id), chunk);
+        let header = self.plan.name(Header::new(Kind::Pull, self.table.info.id), chunk);
         if !route.may_pull() || !route.channel.can_send(header.ids_len())? {
             return Ok(false);
         }
+        let direct = route.channel.nic().is_some_and(|nic| self.target(chunk, nic).is_some());
+        let (info, header) = (&self.table.info, header.flagged(LEND, direct));
         let ids: &[u8] = match header.rows {
             0 => &[],
             _ => bytemuck::cast_slice(&self.plan.ids[chunk.entries.clone()]),
@@ -58,10 +59,10 @@ impl Op {
         route.channel.send_with(header, header.ids_len(), |payload| {
             payload[..ids.len()].copy_from_slice(ids)
         })?;
-        let len = chunk.elements.len() * info.spec.dtype.size();
+        let bytes = chunk.elements.len() * info.spec.dtype.size();
         route.asked(Question {
             op: Some((info.id, self.number)),
-            chunk: Some((chunk.clone(), len)),
+            pull: Some(Pull { header, chunk: chunk.clone(), bytes }),
         });
         self.unanswered += 1;
         Ok(true)

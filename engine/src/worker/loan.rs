@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use rowire_kernels::{Buffer, Context, DType, Pick, Tensor, TensorMut};
 use rowire_transport::device::{Gpus, Inflow, Outflow, Selection};
+use rowire_transport::one_sided::{Local, Registration};
 use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -118,6 +119,14 @@ impl Drop for Output {
             self.bytes().iter_mut().for_each(|byte| *byte = (*byte).min(1));
         }
     }
+}
+
+/// Lends a NIC some `bytes` of an op's input, or of its output. Only a route may keep the result,
+/// along with the op's claim.
+pub(super) fn lend(registration: Arc<Registration>, bytes: &[u8]) -> Option<Local> {
+    // SAFETY: the loan outlasts the op, which does not end while a route holds its claim. The route
+    // does so until the transfer has passed its mark, or the link is gone.
+    unsafe { Local::new(registration, bytes.as_ptr() as u64, bytes.len()) }
 }
 
 /// Queues the sum of an op's `inputs` on the GPUs. The op must drop the result before them.

@@ -3,6 +3,7 @@
 //! [`scheduler::Scheduler`] is the state machine, and [`driver::Driver`] lends it a thread.
 
 pub(crate) mod catalog;
+mod direct;
 pub(crate) mod driver;
 mod fetch;
 mod gpu;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rowire_kernels::Pick;
 use rowire_kernels::cpu::{Cache, Groups};
+use rowire_transport::Registrable;
 use smallvec::SmallVec;
 
 use super::Ticket;
@@ -58,6 +59,8 @@ pub(crate) struct Plan {
     pub(super) places: Vec<u64>,
     pub(super) groups: Groups,
     pub(super) scratch: Vec<u64>,
+    /// A route holds a share of it for each transfer that a NIC makes with the op's tensors.
+    pub(super) claim: Arc<()>,
 }
 
 impl Plan {
@@ -223,6 +226,8 @@ pub(crate) struct Op {
     pub inputs: SmallVec<[Input; 1]>,
     /// An op that sends has outputs only if both are the whole table.
     pub outputs: SmallVec<[Output; 1]>,
+    /// The memory that its one input, and its one output, lie in, if NICs may be given it.
+    pub(super) registrable: (Option<Registrable>, Option<Registrable>),
     pub priority: i32,
     pub cache: Cache,
     pub ticket: Ticket,
@@ -244,7 +249,7 @@ impl Op {
         priority: i32,
     ) -> Op {
         let sending = if action.is_some() { Sending::Waiting } else { Sending::Done };
-        let (inputs, outputs) = Default::default();
+        let (inputs, outputs, registrable) = Default::default();
         let (ticket, number, round, unanswered) = Default::default();
         Op {
             staging: None,
@@ -253,6 +258,7 @@ impl Op {
             action,
             inputs,
             outputs,
+            registrable,
             priority,
             cache: Cache::Keep,
             ticket,
@@ -292,7 +298,9 @@ impl Op {
     /// Gives it an error to end with, and lets go of its outputs.
     pub(super) fn fail(&mut self, error: Error) {
         self.error = self.error.take().or(Some(error.within(self.describe())));
-        self.staging.iter_mut().for_each(|staging| staging.inflow = None);
+        if !self.is_lent() {
+            self.staging.iter_mut().for_each(|staging| staging.inflow = None);
+        }
         self.outputs.clear();
     }
 

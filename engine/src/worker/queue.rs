@@ -300,6 +300,7 @@ impl Queue {
         let pulled =
             || !earlier.sending && !earlier.writing && fetched() && self.has_applied(op.round);
         op.sending == Sending::Done
+            && !op.is_lent()
             && (op.error.is_some() || op.unanswered == 0 && (!op.pulls() || pulled()))
     }
 

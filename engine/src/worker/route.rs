@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 
 use rowire_transport::Grant;
+use rowire_transport::one_sided::{Local, Mark};
 
 use super::op::Chunk;
 use crate::error::{Error, Peer};
 use crate::protocol::channel::Channel;
-use crate::protocol::frame::{CONFIRM, Header, Kind};
+use crate::protocol::frame::{CONFIRM, Header, IF_CHANGED, Kind, LEND, RETURN};
 use crate::protocol::table::TableId;
 
 /// Pulled chunks that may be on their way at once: enough to fill a fast, long link, and few
@@ -19,18 +21,53 @@ const WINDOW: usize = 16;
 pub(super) struct Question {
     /// The op that asked; `None` for a barrier.
     pub op: Option<(TableId, u64)>,
-    /// The values asked for, and their bytes; `None` for a confirmation.
-    pub chunk: Option<(Chunk, usize)>,
+    /// `None` for a confirmation.
+    pub pull: Option<Pull>,
+}
+
+/// A request for values.
+pub(super) struct Pull {
+    pub header: Header,
+    pub chunk: Chunk,
+    pub bytes: usize,
+}
+
+impl Question {
+    /// Whether `answer` is one that it can have.
+    pub fn allows(&self, answer: &Header) -> bool {
+        match (&self.pull, answer.kind(), answer.len as usize) {
+            (Some(pull), Kind::Values, len) => len == pull.bytes,
+            (Some(pull), Kind::Lent, 0) => pull.header.has(LEND),
+            (Some(pull), Kind::Unchanged, 0) => pull.header.has(IF_CHANGED),
+            (Some(_), Kind::Refused, 0) | (None, Kind::Confirmed, 0) => true,
+            _ => false,
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        self.pull.as_ref().map_or(0, |pull| pull.bytes)
+    }
+}
+
+/// Work that the NIC does by itself.
+struct Transfer {
+    mark: Mark,
+    /// Keeps an op from ending.
+    _claim: Option<Arc<()>>,
+    /// What to ask the lane afterwards.
+    question: Option<Question>,
 }
 
 pub(crate) struct Route {
+    /// First, so that it is dropped first: that stops the NIC.
     pub(super) channel: Channel,
     pub(super) server: Peer,
     questions: VecDeque<Question>,
     /// The bytes of values that were asked for and have not come.
     due: usize,
     /// Bare frames that wait for credit.
-    backlog: VecDeque<Header>,
+    backlog: VecDeque<(Header, Option<Question>)>,
+    transfers: VecDeque<Transfer>,
     /// The lane's slices that have unapplied pushes of ours.
     pub(super) unsettled: usize,
     _grant: Option<Grant>,
@@ -38,8 +75,17 @@ pub(crate) struct Route {
 
 impl Route {
     pub fn new(channel: Channel, server: Peer, grant: Option<Grant>) -> Route {
-        let (questions, backlog) = Default::default();
-        Route { channel, server, questions, due: 0, backlog, unsettled: 0, _grant: grant }
+        let (questions, backlog, transfers) = Default::default();
+        Route {
+            channel,
+            server,
+            questions,
+            due: 0,
+            backlog,
+            transfers,
+            unsettled: 0,
+            _grant: grant,
+        }
     }
 
     pub(super) fn lost(&self, error: io::Error) -> Error {
@@ -56,7 +102,8 @@ impl Route {
 
     /// Whether it needs driving even if no call waits.
     pub(super) fn is_busy(&self) -> bool {
-        !self.questions.is_empty() || !self.backlog.is_empty() || self.channel.unsent() > 0
+        !(self.questions.is_empty() && self.backlog.is_empty() && self.transfers.is_empty())
+            || self.channel.unsent() > 0
     }
 
     /// Whether a sleeping wait may depend on it.
@@ -69,7 +116,7 @@ impl Route {
     }
 
     pub(super) fn asked(&mut self, question: Question) {
-        self.due += question.chunk.as_ref().map_or(0, |(_, bytes)| *bytes);
+        self.due += question.bytes();
         self.questions.push_back(question);
     }
 
@@ -79,13 +126,44 @@ impl Route {
 
     pub(super) fn answered(&mut self) -> Option<Question> {
         let question = self.questions.pop_front()?;
-        self.due -= question.chunk.as_ref().map_or(0, |(_, bytes)| *bytes);
+        self.due -= question.bytes();
         Some(question)
+    }
+
+    /// See [`Channel::send_in_place`]. A share of `claim` is kept until the NIC is done.
+    pub(super) fn send_in_place(
+        &mut self,
+        header: Header,
+        payload: Local,
+        claim: &Arc<()>,
+    ) -> io::Result<()> {
+        let mark = self.channel.send_in_place(header, payload)?;
+        self.transfers.push_back(Transfer { mark, _claim: Some(claim.clone()), question: None });
+        Ok(())
+    }
+
+    /// Has the NIC read what the lane has `lent` in answer to the next question, and then asks that
+    /// again. Without a `target`, it asks for the values themselves.
+    pub(super) fn borrow(
+        &mut self,
+        lent: Header,
+        target: Option<(Local, Arc<()>)>,
+    ) -> io::Result<()> {
+        let ((to, _claim), mut question) = (target.unzip(), self.questions.pop_front());
+        if let Some(Pull { header, .. }) = question.as_mut().and_then(|asked| asked.pull.as_mut()) {
+            header.flags = RETURN;
+            *header = header.flagged(IF_CHANGED, to.is_some()).in_round(lent.round);
+        }
+        let link = self.channel.one_sided()?;
+        let mark = to.map_or(Mark(0), |to| link.read(lent.lent(), to));
+        self.transfers.push_back(Transfer { mark, _claim, question });
+        Ok(())
     }
 
     /// Sends a frame without a payload, when there is credit.
     pub(super) fn post(&mut self, header: Header) {
-        self.backlog.push_back(header);
+        let question = header.has(CONFIRM).then_some(Question { op: None, pull: None });
+        self.backlog.push_back((header, question));
     }
 
     /// Asks the lane to say when it has handled everything sent or posted so far.
@@ -100,15 +178,22 @@ impl Route {
     /// Says whether anything moved.
     pub(super) fn flush(&mut self) -> io::Result<bool> {
         let posted = self.backlog.len();
-        while let Some(&header) = self.backlog.front()
+        while !self.backlog.is_empty()
             && self.channel.can_send(0)?
+            && let Some((header, question)) = self.backlog.pop_front()
         {
             self.channel.send(header, &[])?;
-            self.backlog.pop_front();
-            if header.has(CONFIRM) {
-                self.asked(Question { op: None, chunk: None });
-            }
+            self.questions.extend(question);
         }
-        Ok(self.channel.flush()? || self.backlog.len() < posted)
+        let mut moved = self.channel.flush()? || self.backlog.len() < posted;
+        while let Some(Transfer { mark, .. }) = self.transfers.front()
+            && self.channel.one_sided()?.has_passed(*mark)
+        {
+            let question = self.transfers.pop_front().and_then(|transfer| transfer.question);
+            let header = question.as_ref().and_then(|asked| Some(asked.pull.as_ref()?.header));
+            self.backlog.extend(header.map(|header| (header, question)));
+            moved = true;
+        }
+        Ok(moved)
     }
 }

@@ -81,6 +81,8 @@ pub(crate) struct Scheduler {
     /// The queues that have ops, the most urgent first unless `unsorted`.
     pub(super) active: Vec<TableId>,
     unsorted: bool,
+    /// Failed ops of deleted tables, which end when no NIC has their tensors any more.
+    stranded: Vec<Op>,
     pub(super) meetings: VecDeque<Meeting>,
     pub(super) stalls: Stalls,
     next_number: u64,
@@ -153,7 +155,15 @@ impl Scheduler {
             self.routes[slice.route].unsettled -= 1;
         }
         self.active.retain(|&id| id != table);
-        self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, why)));
+        for mut op in queue.ops {
+            op.fail(why.clone());
+            self.stranded.push(op);
+        }
+        self.end_stranded();
+    }
+
+    fn end_stranded(&mut self) {
+        self.finished.extend(self.stranded.extract_if(.., |op| !op.is_lent()).map(Finished::of));
     }
 
     fn cancel(&mut self, ticket: Ticket, error: &Error) {
@@ -180,10 +190,12 @@ impl Scheduler {
         if error.kind() != ErrorKind::Closed {
             self.requests.push_back(Request::Quit(error.clone()));
         }
+        // The links go first, so that no NIC still has a tensor when its op ends.
+        (self.active, self.routes) = Default::default();
+        self.end_stranded();
         for queue in std::mem::take(&mut self.queues).into_values() {
             self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, &error)));
         }
-        (self.active, self.routes) = Default::default();
         (self.refusal, self.failure) = (Some(error.clone()), Some(error.clone()));
         while !self.meetings.is_empty() {
             self.end_meeting(0, Err(error.clone()));
@@ -214,6 +226,9 @@ impl Scheduler {
         busy |= self.advance_meeting();
         for route in &mut self.routes {
             busy |= route.flush().map_err(|error| route.lost(error))?;
+        }
+        if !self.stranded.is_empty() {
+            self.end_stranded();
         }
         if !busy {
             busy = self.doom_deserted();
@@ -257,7 +272,7 @@ impl Scheduler {
             }
             let Some(header) = channel.header()? else { return Ok(frames > 0) };
             let complete = match header.kind() {
-                Kind::Values | Kind::Refused | Kind::Confirmed => {
+                Kind::Values | Kind::Lent | Kind::Unchanged | Kind::Refused | Kind::Confirmed => {
                     self.take_answer(index, header)?
                 }
                 _ => self.take_news(index, header)?,
@@ -279,16 +294,18 @@ impl Scheduler {
             let queue = self.queues.get_mut(&table)?;
             Some((queue.ops.iter().position(|op| op.number == number)?, queue))
         });
-        let expected = match &question.chunk {
-            Some((_, len)) if header.kind() != Kind::Refused => (Kind::Values, *len),
-            Some(_) => (Kind::Refused, 0),
-            None => (Kind::Confirmed, 0),
-        };
-        if (header.kind(), header.len as usize) != expected {
+        if !question.allows(&header) {
             return Err(violation("an answer that does not fit its question"));
         }
-        let complete = match (asker, &question.chunk) {
-            (Some((at, queue)), chunk) => {
+        let chunk = question.pull.as_ref().map(|pull| &pull.chunk);
+        if header.kind() == Kind::Lent {
+            let op = asker.map(|(at, queue)| &mut queue.ops[at]).filter(|op| op.pulls());
+            let target =
+                op.and_then(|op| Some((op.target(chunk?, channel.nic()?)?, op.plan.claim.clone())));
+            return route.borrow(header, target).map(|()| true);
+        }
+        let complete = match asker {
+            Some((at, queue)) => {
                 if header.kind() == Kind::Refused {
                     let gone = queue.table.deleted.load(Relaxed);
                     let why = queue.table.take_failure().filter(|_| !gone).unwrap_or_else(deleted);
@@ -296,13 +313,15 @@ impl Scheduler {
                 }
                 let op = &mut queue.ops[at];
                 let complete = match chunk {
-                    Some((chunk, _)) if op.pulls() => op.receive(chunk, channel)?,
+                    Some(chunk) if op.pulls() && header.kind() == Kind::Values => {
+                        op.receive(chunk, channel)?
+                    }
                     _ => channel.payload()?.is_some(),
                 };
                 op.unanswered -= usize::from(complete);
                 complete
             }
-            (None, _) => channel.payload()?.is_some(),
+            None => channel.payload()?.is_some(),
         };
         Ok(complete && route.answered().is_some())
     }

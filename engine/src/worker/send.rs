@@ -32,7 +32,11 @@ impl Op {
             return Ok(0);
         }
         let staged = self.staging.as_ref().is_some_and(|staging| staging.outflow.is_some());
-        match plan.rows {
+        let in_place =
+            !chunk.elements.is_empty() && self.send_in_place(header, &chunk, len, route)?;
+        let channel = &mut route.channel;
+        match self.plan.rows {
+            _ if in_place => {}
             _ if chunk.elements.is_empty() => channel.send(header, &rule)?,
             _ if staged => {
                 if !self.send_staged(header, &chunk, size, channel)? {
@@ -47,7 +51,7 @@ impl Op {
         (leg.sent, leg.ended) = (chunk.elements.end, chunk.last);
         if header.has(CONFIRM) {
             self.unanswered += 1;
-            route.asked(Question { op: Some((header.table, self.number)), chunk: None });
+            route.asked(Question { op: Some((header.table, self.number)), pull: None });
         }
         Ok(HEADER + len)
     }

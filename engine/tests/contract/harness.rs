@@ -1,11 +1,13 @@
 //! Jobs whose servers and workers are threads, and the few checks that all tests share.
 
 use std::fmt::Debug;
+use std::sync::LazyLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 pub use rowire::*;
+use rowire_transport::verbs::Port;
 
 const DEADLINE: Duration = Duration::from_secs(120);
 
@@ -22,11 +24,19 @@ macro_rules! contract {
             contract!(@test $name shm Shm);
             contract!(@test $name tcp Tcp);
             contract!(@test $name mixed Mixed);
+            contract!(@rdma $name verbs_one Verbs);
+            contract!(@rdma $name verbs_two Crossed);
+            contract!(@rdma $name verbs_all All);
             $(contract!(@test $name $local Local);)?
         }
     )*};
-    (@test $name:ident $test:ident $net:ident) => {
+    (@rdma $name:ident $test:ident $net:ident) => {
+        #[cfg(feature = "verbs")]
+        contract!(@test #[ignore = "needs an RDMA device"] $name $test $net);
+    };
+    (@test $(#[$ignore:meta])? $name:ident $test:ident $net:ident) => {
         #[test]
+        $(#[$ignore])?
         fn $test() {
             $crate::harness::run_test(super::$name, $crate::harness::Net::$net);
         }
@@ -44,11 +54,18 @@ pub fn run_test(test: fn(Job), net: Net) {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
 pub enum Net {
     Shm,
     Tcp,
     /// Workers alternate between the two. A lone worker's servers do instead.
     Mixed,
+    /// Everyone on the first RDMA device.
+    Verbs,
+    /// Workers on the first RDMA device, and servers on the last.
+    Crossed,
+    /// As `Mixed`, with verbs, TCP and shm in turn.
+    All,
     /// A local store, however many workers and servers were asked for.
     Local,
 }
@@ -102,14 +119,14 @@ impl Job {
 
     pub fn worker_transport(&self, rank: u32) -> Transport {
         match self.net {
-            Net::Mixed if self.workers == 1 => Transport::Auto,
+            Net::Mixed | Net::All if self.workers == 1 => Transport::Auto,
             _ => self.in_turn(rank),
         }
     }
 
     pub fn server_transport(&self, id: u32) -> Transport {
         match self.net {
-            Net::Mixed if self.workers != 1 => Transport::Auto,
+            Net::Mixed | Net::All if self.workers != 1 => Transport::Auto,
             _ => self.in_turn(id),
         }
     }
@@ -117,8 +134,21 @@ impl Job {
     fn in_turn(&self, turn: u32) -> Transport {
         match (self.net, turn % 2) {
             (Net::Tcp, _) | (Net::Mixed, 1) => Transport::Tcp,
+            (Net::Verbs | Net::Crossed, _) => Transport::Verbs,
+            (Net::All, _) => [Transport::Verbs, Transport::Tcp, Transport::Shm][turn as usize % 3],
             _ => Transport::Shm,
         }
+    }
+
+    /// The `nic` setting of a worker, or of a server.
+    pub fn nic(&self, role: Role) -> String {
+        static PORTS: LazyLock<Vec<Port>> = LazyLock::new(rowire_transport::verbs::ports);
+        let port = match (self.net, role) {
+            (Net::Crossed, Role::Server) => PORTS.last(),
+            (Net::Verbs | Net::Crossed, _) => PORTS.first(),
+            _ => None,
+        };
+        port.map_or(String::new(), |port| port.device.clone())
     }
 
     /// The settings that all processes share.
@@ -166,7 +196,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn add_server(&mut self, id: u32, serve: fn(Server, u32) -> Result<()>) {
         let config = self.job.config(&self.root).transport(self.job.server_transport(id));
-        let server = Server::bind(&config.server_id(id)).unwrap();
+        let server = Server::bind(&config.server_id(id).nic(&self.job.nic(Role::Server))).unwrap();
         if id == 0 {
             self.root = server.address().to_string();
         }
@@ -175,7 +205,8 @@ impl Cluster {
 
     /// The settings of a worker or guest that takes `rank`'s transport, but no rank.
     pub fn config(&self, rank: u32) -> Config {
-        self.job.config(&self.root).transport(self.job.worker_transport(rank))
+        let config = self.job.config(&self.root).nic(&self.job.nic(Role::Worker));
+        config.transport(self.job.worker_transport(rank))
     }
 
     pub fn worker(&self, rank: u32) -> Store {

@@ -1,7 +1,8 @@
 //! The contract: a module for each of its twelve promises, and then the rest of the public API.
 //!
 //! Every test runs as `shm`, `tcp` and `mixed`, and some also as `local`. So
-//! `cargo test --test contract tcp` runs the whole contract on TCP alone.
+//! `cargo test --test contract tcp` runs the whole contract on TCP alone. With the `verbs`
+//! feature there are three more, which are ignored unless asked for.
 
 #[macro_use]
 mod harness;
@@ -21,6 +22,7 @@ mod rounds;
 mod same_answer;
 
 mod guests;
+mod in_place;
 mod oracle;
 mod rules;
 mod startup;

@@ -45,6 +45,10 @@ impl Devices {
     /// Connects to a peer that does the same at the other end of `socket`, which must be blocking
     /// and have timeouts. If either end fails, both get its reason.
     pub fn connect(&self, socket: TcpStream, end: End<'_>) -> io::Result<Box<dyn Link>> {
+        Ok(self.link(socket, end)?)
+    }
+
+    pub(super) fn link(&self, socket: TcpStream, end: End<'_>) -> io::Result<Box<VerbsLink>> {
         let socket = Arc::new(socket);
         let made = self.make(&socket, end).map_err(|error| within(end.rail, error));
         let offer = made.as_ref().map(|link| Offer {

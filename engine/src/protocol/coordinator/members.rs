@@ -218,7 +218,7 @@ impl Coordinator {
     }
 
     fn send_welcome(&mut self, member: MemberId, rank: Option<u32>) {
-        let endpoints = self.servers.iter().map(|server| server.clone().unwrap_or_default().1);
+        let endpoints = self.servers.iter().flatten().map(|(_, endpoint)| endpoint.clone());
         let (workers, tables) =
             (self.workers.len() as u32, self.catalog.tables().cloned().collect());
         let welcome =

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::End;
-use super::adapter::blame_lock_limit;
-use super::flow::Flow;
-use super::pair::{Action, DEPTH, Pair, Work};
-use super::queues::{News, Queues, Seat};
-use super::ring::Ring;
+use crate::verbs::End;
+use crate::verbs::adapter::blame_lock_limit;
+use crate::verbs::flow::Flow;
+use crate::verbs::pair::{Action, DEPTH, Pair, Work};
+use crate::verbs::queues::{News, Queues, Seat};
+use crate::verbs::ring::Ring;
 use crate::link::{check_peek, closed};
 use crate::memory::page_size;
 use crate::one_sided::{Local, Mark, Meter, Nic, OneSided, Remote};
@@ -376,3 +376,6 @@ impl Drop for VerbsLink {
         self.pair.stop();
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,90 @@
+//! What a NIC lets a peer reach. A peer that is confused, or hostile, skips all our own checks.
+
+use std::net::TcpListener;
+
+use super::*;
+use crate::verbs::{Devices, ports, rails};
+use crate::{Memory, Published, Registry};
+
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A worker's end, and the end at a `server` that may have others.
+fn link(server: &Devices) -> [Box<VerbsLink>; 2] {
+    let (rail, worker) = (&rails(&ports(), &[]).unwrap()[0], Devices::default());
+    let end = End { rail, lane: 0, links: 2, capacity: 64 << 10, timeout: TIMEOUT };
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let caller = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        let theirs = scope.spawn(|| server.link(listener.accept().unwrap().0, end).unwrap());
+        [worker.link(caller, end).unwrap(), theirs.join().unwrap()]
+    })
+}
+
+fn write_to(link: &mut VerbsLink, remote: Remote) -> io::Result<()> {
+    link.reserve(64)?.unwrap().fill(0xff);
+    link.remote = remote;
+    link.probe(64, TIMEOUT)
+}
+
+fn read_from(link: &mut VerbsLink, remote: Remote) -> io::Result<u8> {
+    let (memory, registry) = (Memory::new(64)?, Registry::default());
+    registry.add(&memory);
+    let registration = registry.find(&memory).unwrap().with(&link.nic).unwrap();
+    // SAFETY: the memory is not touched until the read has ended, one way or the other.
+    link.read(remote, unsafe { Local::new(registration, memory.as_raw() as u64, 64) }.unwrap());
+    link.flush()?;
+    link.settle(0, TIMEOUT).map(|()| memory[0])
+}
+
+#[track_caller]
+fn is_refused<T: std::fmt::Debug>(result: io::Result<T>) {
+    let error = result.unwrap_err().to_string();
+    assert!(error.contains("remote access error"), "{error}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_peer_can_read_a_table_and_never_write_it() {
+    let ([mut worker, lane], mut table) = (link(&Devices::default()), Published::private(64).unwrap());
+    table.update(0..64, |bytes| bytes.fill(7));
+    let exposed = table.expose(&lane.nic).unwrap();
+    let remote = Remote { address: exposed.addresses.start, key: exposed.remote_key };
+    assert_eq!(read_from(&mut worker, remote).unwrap(), 7);
+    is_refused(write_to(&mut worker, remote));
+    assert_eq!(table.bytes(), [7; 64]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_peer_can_reach_no_ring_but_its_own() {
+    let server = Devices::default();
+    let [victim, lane] = link(&server);
+    assert!(lane.incoming.window.is_some(), "this device has no memory windows");
+    let whole_region = Remote { key: lane.incoming.region.keys().1, ..victim.remote };
+    let outgoing = Remote { address: lane.outgoing.address(), key: lane.outgoing.region.keys().1 };
+    for remote in [victim.remote, whole_region, outgoing] {
+        let [[mut writer, _first], [mut reader, _second]] = [link(&server), link(&server)];
+        is_refused(write_to(&mut writer, remote));
+        is_refused(read_from(&mut reader, remote));
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_peer_cannot_reach_a_tensor() {
+    let (server, tensor, registry) = (Devices::default(), Memory::new(64).unwrap(), Registry::default());
+    let [[mut writer, lane], [mut reader, _other]] = [link(&server), link(&server)];
+    registry.add(&tensor);
+    let registration = registry.find(&tensor).unwrap().with(&lane.nic).unwrap();
+    let remote = Remote { address: registration.addresses.start, key: registration.remote_key };
+    is_refused(write_to(&mut writer, remote));
+    is_refused(read_from(&mut reader, remote));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn the_links_of_a_lane_share_its_queues() {
+    let server = Devices::default();
+    let [[_a, first], [_b, second]] = [link(&server), link(&server)];
+    assert!(Arc::ptr_eq(&first.seat.queues, &second.seat.queues));
+}
