@@ -43,7 +43,10 @@ fn child() -> Result<()> {
     tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).init();
     let store = match connect(&Config::from_env()?) {
         Ok(store) => store,
-        Err(error) => return Ok(println!("refused: {error:?}")),
+        Err(error) => {
+            println!("refused: {error:?}");
+            return Ok(());
+        }
     };
     let table = store.init("w", zeros(&[1 << 18]))?;
     table.push(&table.ramp(1))?;

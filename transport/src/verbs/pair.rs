@@ -122,9 +122,10 @@ impl Pair {
             max_rd_atomic: reads,
             min_rnr_timer: 12,
             rnr_retry: 6,
-            // Eight tries, each of 4.096 µs times two to this power: from 4 ms to 1 s.
+            // Seven tries, each of 4.096 µs times two to this power: from 4 ms to 1 s.
             timeout: (timeout.as_nanos() / 8 / 4096).max(1).ilog2().clamp(10, 18) as u8,
-            retry_cnt: 7,
+            // Soft-RoCE takes 7, the most, to mean for ever.
+            retry_cnt: 6,
             ..zeroed()
         };
         let (path, native) = (&mut set.ah_attr, ours.rail.protocol == Protocol::InfiniBand);

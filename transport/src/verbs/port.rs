@@ -100,6 +100,7 @@ fn read_port(
     let iwarp = read(&device.join("node_type")).is_some_and(|kind| kind.ends_with("RNIC"));
     let foreign = iwarp || !(native || layer == "Ethernet");
     let gid = |(index, path): (String, PathBuf)| {
+        let index: u8 = index.parse().ok()?;
         let value: Ipv6Addr = read(&path)?.parse().ok()?;
         // An unused entry is zeros, but may keep the subnet's prefix.
         (value.to_bits() as u64 != 0 && !foreign).then_some(())?;
@@ -112,7 +113,7 @@ fn read_port(
         let usual = if value.to_ipv4_mapped().is_some() { 128 } else { 64 };
         let prefix = subnets.iter().find(|(ip, _)| *ip == value).map_or(usual, |&(_, bits)| bits);
         let interface = read(&port.join(format!("gid_attrs/ndevs/{index}")));
-        Some(Gid { index: index.parse().ok()?, value, protocol, interface, prefix })
+        Some(Gid { index, value, protocol, interface, prefix })
     };
     let mut gids: Vec<Gid> = entries(&port.join("gids")).filter_map(gid).collect();
     gids.sort_by_key(|gid| gid.index);
