@@ -24,9 +24,8 @@ macro_rules! contract {
             contract!(@test $name shm Shm);
             contract!(@test $name tcp Tcp);
             contract!(@test $name mixed Mixed);
-            contract!(@rdma $name verbs_one Verbs);
-            contract!(@rdma $name verbs_two Crossed);
-            contract!(@rdma $name verbs_all All);
+            contract!(@rdma $name verbs Verbs);
+            contract!(@rdma $name all All);
             $(contract!(@test $name $local Local);)?
         }
     )*};
@@ -60,10 +59,9 @@ pub enum Net {
     Tcp,
     /// Workers alternate between the two. A lone worker's servers do instead.
     Mixed,
-    /// Everyone on the first RDMA device.
+    /// Workers are on the first RDMA device, and servers alternate between the last and that one. So
+    /// a job has links across two devices, and links within one.
     Verbs,
-    /// Workers on the first RDMA device, and servers on the last.
-    Crossed,
     /// As `Mixed`, with verbs, TCP and shm in turn.
     All,
     /// A local store, however many workers and servers were asked for.
@@ -134,21 +132,21 @@ impl Job {
     fn in_turn(&self, turn: u32) -> Transport {
         match (self.net, turn % 2) {
             (Net::Tcp, _) | (Net::Mixed, 1) => Transport::Tcp,
-            (Net::Verbs | Net::Crossed, _) => Transport::Verbs,
+            (Net::Verbs, _) => Transport::Verbs,
             (Net::All, _) => [Transport::Verbs, Transport::Tcp, Transport::Shm][turn as usize % 3],
             _ => Transport::Shm,
         }
     }
 
-    /// The `nic` setting of a worker, or of a server.
-    pub fn nic(&self, role: Role) -> String {
+    /// The `nic` setting of the server with this id, or of a worker.
+    fn nic(&self, server: Option<u32>) -> &'static str {
         static PORTS: LazyLock<Vec<Port>> = LazyLock::new(rowire_transport::verbs::ports);
-        let port = match (self.net, role) {
-            (Net::Crossed, Role::Server) => PORTS.last(),
-            (Net::Verbs | Net::Crossed, _) => PORTS.first(),
+        let port = match (self.net, server.map(|id| id % 2)) {
+            (Net::Verbs | Net::All, Some(0)) => PORTS.last(),
+            (Net::Verbs | Net::All, _) => PORTS.first(),
             _ => None,
         };
-        port.map_or(String::new(), |port| port.device.clone())
+        port.map_or("", |port| &port.device)
     }
 
     /// The settings that all processes share.
@@ -196,7 +194,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn add_server(&mut self, id: u32, serve: fn(Server, u32) -> Result<()>) {
         let config = self.job.config(&self.root).transport(self.job.server_transport(id));
-        let server = Server::bind(&config.server_id(id).nic(&self.job.nic(Role::Server))).unwrap();
+        let server = Server::bind(&config.server_id(id).nic(self.job.nic(Some(id)))).unwrap();
         if id == 0 {
             self.root = server.address().to_string();
         }
@@ -205,7 +203,7 @@ impl Cluster {
 
     /// The settings of a worker or guest that takes `rank`'s transport, but no rank.
     pub fn config(&self, rank: u32) -> Config {
-        let config = self.job.config(&self.root).nic(&self.job.nic(Role::Worker));
+        let config = self.job.config(&self.root).nic(self.job.nic(None));
         config.transport(self.job.worker_transport(rank))
     }
 

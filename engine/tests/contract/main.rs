@@ -2,7 +2,7 @@
 //!
 //! Every test runs as `shm`, `tcp` and `mixed`, and some also as `local`. So
 //! `cargo test --test contract tcp` runs the whole contract on TCP alone. With the `verbs`
-//! feature there are three more, which are ignored unless asked for.
+//! feature there are two more, which are ignored unless asked for.
 
 #[macro_use]
 mod harness;

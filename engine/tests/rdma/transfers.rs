@@ -9,7 +9,7 @@ const LEN: usize = 2 << 20;
 const BYTES: u64 = 4 * LEN as u64;
 
 fn crossed() -> Job {
-    Job::new(Net::Crossed).servers(1)
+    Job::new(Net::Verbs).servers(1)
 }
 
 fn traffic(store: &Store) -> Traffic {
