@@ -17,10 +17,13 @@ pub enum Error {
     /// There is no driver or no such GPU, or the driver refused something.
     #[error(transparent)]
     Gpu(#[from] rowire_kernels::cuda::Error),
+    /// Verbs was asked for, and cannot be had.
+    #[error("cannot measure verbs: {0}")]
+    Verbs(String),
     /// The operating system refused something.
     #[error("cannot {0}: {1}")]
     Io(String, io::Error),
-    /// A child process failed, or fell silent.
+    /// A child process or the other host failed, or fell silent.
     #[error("{0}")]
     Child(String),
     /// Every measurement finished, but this many tensors or rows had wrong values.

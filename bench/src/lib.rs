@@ -3,9 +3,9 @@
 //! **Internal to Rowire.** Nothing here is stable; use the command line.
 //!
 //! [`run`] works through a [`Plan`]. For each measurement it starts a `job` of child processes
-//! whose workers run a [`Workload`], has `floor` move the same bytes without Rowire, and hands
-//! both to `report`. [`join`] instead runs it as one worker of a launcher's job, and
-//! [`run_on_gpus`] measures this host's GPUs.
+//! whose workers run a [`Workload`], has `floor` or `perftest` move the same bytes without Rowire,
+//! and hands both to `report`. The servers may be those of another host's [`listen`]. [`join`]
+//! instead runs it as one worker of a launcher's job, and [`run_on_gpus`] measures this host's GPUs.
 
 #![deny(unsafe_code)]
 
@@ -14,6 +14,8 @@ mod floor;
 mod gpu;
 mod job;
 mod joined;
+mod nics;
+mod perftest;
 mod plan;
 mod report;
 mod run;
@@ -23,11 +25,11 @@ mod workload;
 
 pub use error::{Error, Result};
 pub use gpu::{Devices, check as gpu_check, run_on_gpus};
-pub use job::{Cluster, Launcher, child};
+pub use job::{Cluster, Launcher, Remote, child, listen};
 pub use joined::join;
 pub use plan::{Medium, Plan, sweep};
 pub use report::Format;
 pub use run::run;
 pub use size::Size;
 pub use timing::Steps;
-pub use workload::{Outcome, Workload};
+pub use workload::{Outcome, Traffic, Workload};

@@ -53,19 +53,22 @@ pub fn sweep(begin: Size, end: Size, factor: usize) -> Result<Vec<Size>> {
 pub enum Medium {
     /// Shared memory.
     Shm,
-    /// TCP, over loopback unless a launcher has spread the job.
+    /// TCP, over loopback unless the job spans hosts.
     Tcp,
+    /// RDMA verbs.
+    Verbs,
 }
 
 impl Medium {
     /// Every medium.
-    pub const ALL: [Medium; 2] = [Medium::Shm, Medium::Tcp];
+    pub const ALL: [Medium; 3] = [Medium::Shm, Medium::Tcp, Medium::Verbs];
 
     /// The setting that forces it.
     pub fn transport(self) -> Transport {
         match self {
             Medium::Shm => Transport::Shm,
             Medium::Tcp => Transport::Tcp,
+            Medium::Verbs => Transport::Verbs,
         }
     }
 }
@@ -75,7 +78,7 @@ impl FromStr for Medium {
 
     fn from_str(text: &str) -> Result<Medium> {
         let known = Medium::ALL.into_iter().find(|medium| medium.to_string() == text);
-        known.ok_or_else(|| Error::Invalid("choose from shm, tcp".into()))
+        known.ok_or_else(|| Error::Invalid("choose from shm, tcp, verbs".into()))
     }
 }
 

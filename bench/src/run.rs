@@ -1,7 +1,8 @@
 //! Working through a plan.
 
 use crate::job::Launcher;
-use crate::report::{Format, Record, Report};
+use crate::perftest::Writes;
+use crate::report::{Bare, Format, Record, Report};
 use crate::{Error, Medium, Plan, Result, Workload, floor};
 
 /// Makes every measurement of `plan`, and prints each to standard output as it is made.
@@ -14,8 +15,12 @@ pub fn run(plan: &Plan, launcher: &Launcher, format: Format) -> Result<()> {
     let sweep: Vec<_> = plan.sweep.iter().map(|&size| Workload::Sweep(size)).collect();
     let jobs = usize::from(!sweep.is_empty()) + plan.workloads.len() + usize::from(plan.idle);
     let stages = plan.media.len() * (jobs + sweep.len() + plan.workloads.len());
-    let mut run =
-        Run { plan, launcher, report: Report::new(format, plan.cluster, stages), wrong: 0 };
+    let report = match &launcher.remote {
+        Some(_) => Report::of_two_hosts(format, plan.cluster, stages),
+        None => Report::new(format, plan.cluster, stages),
+    };
+    let report = report.on_emulated_nic(launcher.emulates(&plan.media));
+    let mut run = Run { plan, launcher, report, wrong: 0 };
 
     for &medium in plan.media.iter().filter(|_| !sweep.is_empty()) {
         run.measure(medium, &sweep)?;
@@ -49,19 +54,27 @@ impl Run<'_> {
 
         for (&workload, outcome) in workloads.iter().zip(measured.outcomes) {
             self.report.begin(format!("{medium} {workload}, bare"));
-            let bare = floor::seconds(workload, medium)
-                .map_err(Error::io(format!("measure the bare link for {medium} {workload}")))?;
             self.wrong += outcome.wrong;
-            let (cluster, peak) = (self.plan.cluster, measured.server_peak);
-            self.report.record(&Record::new(
-                workload,
-                medium,
-                cluster,
-                outcome,
-                Some(bare),
-                peak,
-            ))?;
+            let record = Record::new(workload, medium, self.plan.cluster, outcome);
+            let (bare, server_peak) = (self.bare(&record)?, measured.server_peak);
+            self.report.record(&Record { bare, server_peak, ..record })?;
         }
         Ok(())
+    }
+
+    fn bare(&self, record: &Record) -> Result<Bare> {
+        let &Record { workload, medium, median, .. } = record;
+        Ok(match medium {
+            Medium::Verbs => {
+                let writes = Writes::like(workload, median);
+                let rate = self.launcher.write_rate(record.traffic.nics.len(), writes);
+                rate.map_or_else(Bare::Missing, Bare::WriteRate)
+            }
+            _ if self.launcher.remote.is_some() => Bare::None,
+            _ => Bare::Seconds(
+                floor::seconds(workload, medium == Medium::Tcp)
+                    .map_err(Error::io(format!("measure the bare link for {medium} {workload}")))?,
+            ),
+        })
     }
 }

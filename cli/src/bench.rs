@@ -1,12 +1,13 @@
 //! `rowire bench`: its flags, and the plan that they make.
 
+use std::env;
 use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::value_parser;
 use rowire::Config;
 use rowire_bench::{
-    Cluster, Devices, Error, Format, Launcher, Medium, Plan, Result, Size, Workload,
+    Cluster, Devices, Error, Format, Launcher, Medium, Plan, Remote, Result, Size, Workload,
 };
 
 use crate::{FAILURE, SUCCESS, USAGE, bench_child, fail};
@@ -18,9 +19,13 @@ const FACTOR: usize = 4;
 
 /// Time pushes and pulls between real processes, beside the bare link
 ///
-/// With no flags, it runs a size sweep, five workloads and an idle job, on shared memory and on
-/// TCP. Any of -b, -e, -f, --workload and --idle runs only what it names. Every answer is checked,
-/// and a wrong one makes the exit status 1.
+/// With no flags, it runs a size sweep, five workloads and an idle job, on shared memory, on TCP
+/// and, where an RDMA NIC works, on verbs. Any of -b, -e, -f, --workload and --idle runs only what
+/// it names. Every answer is checked, and a wrong one makes the exit status 1.
+///
+/// On verbs, the bare link is perftest's ib_write_bw, if that is installed.
+///
+/// To measure a network, run it with --listen on one host and with --connect on another.
 ///
 /// Under a launcher, or with ROWIRE_ROOT or ROWIRE_IP_CONFIG set, it starts no processes: it is one
 /// member of that job, which may span hosts, and worker 0 prints the results.
@@ -58,9 +63,24 @@ pub(crate) struct Args {
     #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=10_000_000))]
     steps: Option<u32>,
 
-    /// Either of shm and tcp
-    #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "shm,tcp")]
+    /// Any of shm, tcp and verbs [default: all that work, but no emulated NIC; verbs with --nic]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
     transport: Vec<Medium>,
+
+    /// This host's RDMA devices, each as DEVICE[:PORT[:GID_INDEX]] [default: ROWIRE_NIC, or all]
+    #[arg(long, value_name = "NICS")]
+    nic: Option<String>,
+
+    /// Run the servers of one benchmark, for the host that connects and chooses what to measure
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = [
+        "begin", "end", "factor", "workload", "idle", "device", "steps", "transport", "connect",
+        "workers", "servers", "threads", "json",
+    ])]
+    listen: Option<String>,
+
+    /// Run the workers here, and the servers on the host that listens there
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["idle", "device"])]
+    connect: Option<String>,
 
     /// Worker processes [default: 1]
     #[arg(long, value_parser = value_parser!(u32).range(1..=1024))]
@@ -101,32 +121,57 @@ impl Args {
         let format = if self.json { Format::Json } else { Format::Text };
         let timeout = Duration::from_secs(self.timeout.into());
         program.push(bench_child::NAME.into());
-        let launcher = Launcher { command: program, timeout };
-        if let Some(devices) = &self.device {
-            return rowire_bench::run_on_gpus(&plan, devices, &launcher, format);
+        let nic = self.nic.clone().or_else(|| env::var("ROWIRE_NIC").ok());
+        let launcher = Launcher { command: program, timeout, nic, remote: None };
+        if let Some(address) = &self.listen {
+            return rowire_bench::listen(address, &launcher);
         }
-        if !config.has_job() {
-            return rowire_bench::run(&plan, &launcher, format);
+        if config.has_job() && self.device.is_none() && self.connect.is_none() {
+            return self.join(&plan, config.timeout(timeout), format);
         }
+        let launcher = Launcher { remote: self.remote(&plan, timeout)?, ..launcher };
+        let plan = Plan { media: launcher.media(&plan.media, plan.cluster)?, ..plan };
+        match &self.device {
+            Some(devices) => rowire_bench::run_on_gpus(&plan, devices, &launcher, format),
+            None => rowire_bench::run(&plan, &launcher, format),
+        }
+    }
+
+    fn remote(&self, plan: &Plan, timeout: Duration) -> Result<Option<Remote>> {
+        let Some(address) = &self.connect else { return Ok(None) };
+        let flaw = if plan.media.contains(&Medium::Shm) {
+            "two hosts share no memory; with --connect, choose from tcp, verbs"
+        } else if plan.cluster.servers == 0 {
+            "with --connect the other host runs the servers, so --servers must be at least 1"
+        } else {
+            return Remote::connect(address, timeout).map(Some);
+        };
+        Err(Error::Invalid(flaw.into()))
+    }
+
+    fn join(&self, plan: &Plan, config: Config, format: Format) -> Result<()> {
         if self.idle {
             return Err(Error::Invalid("--idle needs a job of its own, without a launcher".into()));
         }
-        let config = self.settings(config.timeout(timeout))?;
+        let config = self.settings(plan, config)?;
         if config.serves() {
             return Ok(rowire::serve(&config)?);
         }
-        rowire_bench::join(&plan, &config, format)
+        rowire_bench::join(plan, &config, format)
     }
 
-    /// In a launcher's job, the flags that describe a job are settings. Naming both transports,
-    /// as the default does, leaves the choice to each link.
-    fn settings(&self, mut config: Config) -> Result<Config> {
+    /// In a launcher's job, the flags that describe a job are settings. Naming no transport, or
+    /// several, leaves the choice to each link.
+    fn settings(&self, plan: &Plan, mut config: Config) -> Result<Config> {
         let counts =
             [("workers", self.workers), ("servers", self.servers), ("threads", self.threads)];
         for (name, count) in counts.into_iter().filter_map(|(name, count)| Some((name, count?))) {
             config = config.set(name, &count.to_string())?;
         }
-        Ok(match self.transport[..] {
+        if let Some(nic) = &self.nic {
+            config = config.set("nic", nic)?;
+        }
+        Ok(match plan.media[..] {
             [medium] => config.transport(medium.transport()),
             _ => config,
         })
@@ -138,7 +183,10 @@ impl Args {
         let chosen = sweeps || self.idle || !self.workload.is_empty();
         let everything = !chosen && !self.json;
         Ok(Plan {
-            media: self.transport.clone(),
+            media: match (&self.transport[..], &self.nic) {
+                ([], Some(_)) => vec![Medium::Verbs],
+                (named, _) => named.to_vec(),
+            },
             cluster: Cluster {
                 workers: self.workers.unwrap_or(1),
                 servers: self.servers.unwrap_or(1),
@@ -146,7 +194,7 @@ impl Args {
             },
             sweep: if sweeps || everything { self.sizes()? } else { Vec::new() },
             workloads: if chosen { self.workload.clone() } else { Workload::NAMED.to_vec() },
-            idle: self.idle || everything,
+            idle: self.idle || everything && self.connect.is_none(),
             steps: self.steps.map(|steps| steps as usize),
         })
     }

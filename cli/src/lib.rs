@@ -29,7 +29,7 @@ enum Command {
     Launch(launch::Args),
     #[command(name = serve::NAME)]
     Serve(Box<serve::Args>),
-    Bench(bench::Args),
+    Bench(Box<bench::Args>),
     #[command(name = bench_child::NAME, hide = true)]
     BenchChild(bench_child::Args),
     Doctor(doctor::Args),

@@ -1,6 +1,8 @@
 //! `rowire bench` as its users run it. Nothing here depends on how fast it is.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
@@ -9,6 +11,7 @@ use serde_json::{Value, json};
 
 /// A run that lasts until it is stopped.
 const ENDLESS: &str = "-b 4M -e 4M -n 10000000 --transport tcp";
+const LISTEN: &str = "--listen 127.0.0.1:0";
 
 fn bench(flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rowire"));
@@ -60,8 +63,8 @@ fn parent_of(process: Pid) -> Option<u32> {
     fields.next().filter(|&state| state != "Z").and(fields.next()?.parse().ok())
 }
 
-/// The server and the worker of `bench`, once both have started.
-fn children(bench: &Child) -> [Pid; 2] {
+/// The servers and workers of `bench`, once all have started.
+fn children<const N: usize>(bench: &Child) -> [Pid; N] {
     let pid = |entry: fs::DirEntry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
     eventually(|| {
         let all = fs::read_dir("/proc").unwrap().flatten().filter_map(pid);
@@ -69,9 +72,43 @@ fn children(bench: &Child) -> [Pid; 2] {
     })
 }
 
+/// A `rowire bench --listen` at a free port of loopback. Dropping this kills it.
+struct Listener {
+    process: Child,
+    address: String,
+}
+
+impl Listener {
+    fn start(mut command: Command) -> Listener {
+        let (mut process, mut line) = (command.spawn().unwrap(), String::new());
+        BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let address = line.split(' ').nth(2).expect("it never listened").to_owned();
+        Listener { process, address }
+    }
+
+    fn plain() -> Listener {
+        Listener::start(bench(LISTEN))
+    }
+
+    fn connect(&self, flags: &str) -> String {
+        format!("--connect {} {flags}", self.address)
+    }
+
+    fn ends_well(&mut self) -> bool {
+        eventually(|| self.process.try_wait().unwrap()).success()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.process.kill().ok();
+        self.process.wait().ok();
+    }
+}
+
 #[test]
 fn a_sweep_runs_alone_on_both_transports() {
-    let printed = printed("-b 8 -e 64K -f 64 -n 3");
+    let printed = printed("-b 8 -e 64K -f 64 -n 3 --transport shm,tcp");
     let tables: Vec<_> = printed.split("\n\n").skip(1).collect();
     assert_eq!(tables.len(), 2, "{printed}");
     for (table, transport) in tables.iter().zip(["on shm", "on tcp"]) {
@@ -84,7 +121,7 @@ fn a_sweep_runs_alone_on_both_transports() {
 
 #[test]
 fn json_has_a_line_for_each_transport_with_every_field() {
-    let lines = lines("--workload latency -n 20 --threads 1");
+    let lines = lines("--workload latency -n 20 --threads 1 --transport shm,tcp");
     assert_eq!(lines.len(), 2);
     for (line, transport) in lines.iter().zip(["shm", "tcp"]) {
         assert_has(line, json!({"peer": "rowire", "workload": "latency", "transport": transport}));
@@ -100,7 +137,8 @@ fn json_has_a_line_for_each_transport_with_every_field() {
 #[test]
 fn two_workers_get_the_sum_from_separate_or_embedded_servers() {
     for servers in [2, 0] {
-        let lines = lines(&format!("-b 4 -e 4M -f 1024 -n 2 --workers 2 --servers {servers}"));
+        let job = format!("--workers 2 --servers {servers} --transport shm,tcp");
+        let lines = lines(&format!("-b 4 -e 4M -f 1024 -n 2 {job}"));
         assert_eq!(lines.len(), 6);
         for (line, bytes) in lines.iter().zip([4, 4 << 10, 4 << 20].repeat(2)) {
             assert_has(line, json!({"workers": 2, "servers": servers, "steps": 2, "wrong": 0}));
@@ -120,7 +158,13 @@ fn an_idle_job_is_measured() {
 fn bad_flags_say_what_is_wrong() {
     for (flags, words) in [
         ("--workload dense", "choose from dense-64m, dense-resnet, latency"),
-        ("--transport udp", "choose from shm, tcp"),
+        ("--transport udp", "choose from shm, tcp, verbs"),
+        ("--listen 127.0.0.1", "as HOST:PORT"),
+        ("--listen 127.0.0.1:0 -n 5", "cannot be used with"),
+        ("--connect 127.0.0.1", "as HOST:PORT"),
+        ("--connect 127.0.0.1:0 --idle", "cannot be used with"),
+        ("--connect 127.0.0.1:0 --transport shm", "two hosts share no memory"),
+        ("--connect 127.0.0.1:0 --servers 0", "--servers must be at least 1"),
         ("-b 4X", "\"4X\" is not a size"),
         ("-b 0", "needs whole floats"),
         ("-b 6", "needs whole floats"),
@@ -152,7 +196,7 @@ fn a_child_that_cannot_start_is_a_failure() {
 #[test]
 fn a_killed_child_ends_the_run_and_the_other_child() {
     let bench = bench(ENDLESS).spawn().unwrap();
-    let children = children(&bench);
+    let children = children::<2>(&bench);
     kill_process(children[0], Signal::KILL).unwrap();
     assert_fails(bench.wait_with_output().unwrap(), 1, " 0 failed");
     assert_eq!(children.map(parent_of), [None, None]);
@@ -167,7 +211,7 @@ fn a_job_without_results_is_given_up() {
 #[test]
 fn children_do_not_outlive_a_killed_parent() {
     let mut bench = bench(ENDLESS).spawn().unwrap();
-    let children = children(&bench);
+    let children = children::<2>(&bench);
     bench.kill().unwrap();
     bench.wait().unwrap();
     eventually(|| (children.map(parent_of) == [None, None]).then_some(()));
@@ -194,4 +238,136 @@ fn measuring_gpus_where_there_are_none_is_an_error() {
     };
     let output = bench("--device cuda").env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
     assert_fails(output, 1, words);
+}
+
+#[test]
+fn the_default_transports_begin_with_shm_and_tcp() {
+    let lines = lines("-e 4 -n 2");
+    let transports: Vec<_> = lines.iter().map(|line| &line["transport"]).take(2).collect();
+    assert_eq!(transports, ["shm", "tcp"]);
+}
+
+#[test]
+fn verbs_that_cannot_be_had_is_an_error_before_any_result() {
+    for flags in
+        ["--transport shm,verbs --nic nope0", "--nic nope0", "--listen 127.0.0.1:0 --nic nope0"]
+    {
+        assert_fails(bench(flags).output().unwrap(), 1, "cannot measure verbs: ");
+    }
+}
+
+#[test]
+fn a_listener_runs_the_servers_of_every_job_of_one_run() {
+    let mut listener = Listener::plain();
+    let flags =
+        "-b 4 -e 4M -f 1024 --workload latency -n 2 --workers 2 --servers 2 --transport tcp";
+    let lines = lines(&listener.connect(flags));
+    assert_eq!(lines.len(), 4);
+    for line in lines {
+        assert_has(&line, json!({"transport": "tcp", "workers": 2, "servers": 2, "wrong": 0}));
+        assert!(line["bare_s"].is_null() && line["server_peak_rss_mib"].is_number(), "{line}");
+    }
+    assert!(listener.ends_well());
+}
+
+#[test]
+fn a_listener_waits_on_after_a_stray_call() {
+    let listener = Listener::plain();
+    TcpStream::connect(&listener.address).unwrap().write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    let printed = printed(&listener.connect("-e 4 -n 2"));
+    assert!(printed.contains("on two hosts") && printed.contains("on tcp"), "{printed}");
+    assert!(!printed.contains("on shm"), "{printed}");
+}
+
+#[test]
+fn a_server_that_fails_on_the_other_host_is_named_with_its_reason() {
+    let mut command = bench(LISTEN);
+    command.env("ROWIRE_INTERFACE", "nope0");
+    let listener = Listener::start(command);
+    let output = bench(&listener.connect("-e 4 --transport tcp")).output().unwrap();
+    assert_fails(output, 1, "on 127.0.0.1: server 0 failed: this host has no interface");
+}
+
+#[test]
+fn a_listener_and_its_servers_end_with_a_killed_caller() {
+    let mut listener = Listener::plain();
+    let mut caller = bench(&listener.connect(ENDLESS)).spawn().unwrap();
+    let ([server], [_worker]) = (children(&listener.process), children(&caller));
+    caller.kill().unwrap();
+    caller.wait().unwrap();
+    assert!(listener.ends_well());
+    assert_eq!(parent_of(server), None);
+}
+
+#[test]
+fn connecting_to_nothing_or_to_something_else_is_an_error() {
+    let connect = |address| bench(&format!("--connect {address} --timeout 1")).output().unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    assert_fails(connect(silent.local_addr().unwrap()), 1, "does not greet as rowire bench");
+    // The calling end of a connection holds its port, and does not listen.
+    let deaf = TcpStream::connect(silent.local_addr().unwrap()).unwrap();
+    assert_fails(connect(deaf.local_addr().unwrap()), 1, "start `rowire bench --listen` there");
+}
+
+/// On the two Soft-RoCE devices of `ci/softroce`.
+mod verbs {
+    use super::*;
+
+    const MIB: f64 = (1 << 20) as f64;
+
+    #[track_caller]
+    fn assert_beside_perftest(line: &Value, nic: &str) {
+        assert_has(line, json!({"transport": "verbs", "nic": nic, "emulated": true, "wrong": 0}));
+        for name in ["work_requests", "doorbells", "ib_write_bw_gb_s", "share", "bare_s"] {
+            assert!(line[name].as_f64().is_some_and(|value| value > 0.0), "{name} in {line}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn small_tensors_are_counted_as_copied_and_large_ones_are_not() {
+        let lines = lines("--nic rxe0 -b 4K -e 1M -f 256 -n 3");
+        let [small, large] = &lines[..] else { panic!("{lines:?}") };
+        lines.iter().for_each(|line| assert_beside_perftest(line, "rxe0"));
+        let count = |line: &Value, name| line[name].as_f64().unwrap();
+        assert!(count(small, "copied_bytes") >= 4096.0, "{small}");
+        // Only the frames' headers are.
+        assert!(count(large, "copied_bytes") < 4096.0, "{large}");
+        assert!(count(large, "in_place_bytes") >= MIB, "{large}");
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn two_hosts_each_use_their_own_nic() {
+        let mut listener = Listener::start(bench(&format!("{LISTEN} --nic rxe0")));
+        let lines = lines(&listener.connect("--nic rxe1 -b 256K -e 256K -n 2"));
+        assert_eq!(lines.len(), 1);
+        assert_beside_perftest(&lines[0], "rxe1");
+        assert!(listener.ends_well());
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn a_large_table_is_measured_over_both_nics() {
+        let lines = lines("--transport verbs -b 1M -e 1M -n 2");
+        assert_beside_perftest(&lines[0], "rxe0,rxe1");
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn a_table_says_that_it_is_emulated_and_where_to_get_ib_write_bw() {
+        let output = bench("--nic rxe0 -e 4 -n 2").env("PATH", "/nowhere").output().unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout);
+        for words in ["on verbs (rxe0)", "EMULATED", "install perftest", "doorbells"] {
+            assert!(output.status.success() && printed.contains(words), "{output:?}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn the_default_run_leaves_an_emulated_device_out() {
+        let lines = lines("--workload latency -n 2");
+        let transports: Vec<_> = lines.iter().map(|line| &line["transport"]).collect();
+        assert_eq!(transports, ["shm", "tcp"]);
+    }
 }

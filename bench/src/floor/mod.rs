@@ -11,34 +11,31 @@ mod tcp;
 
 use std::io;
 
+use crate::Workload;
 use crate::workload::ids::Popularity;
 use crate::workload::sparse::{BATCH, BATCH_BYTES, ROWS, WIDTH};
-use crate::{Medium, Workload};
 
 const ID_BYTES: usize = size_of::<u64>();
 const ROW_BYTES: usize = WIDTH * size_of::<f32>();
 
-/// The median time of one bare step.
-pub(crate) fn seconds(workload: Workload, medium: Medium) -> io::Result<f64> {
+/// The median time of one bare step, on loopback TCP or else in shared memory.
+pub(crate) fn seconds(workload: Workload, on_tcp: bool) -> io::Result<f64> {
     let steps = workload.steps();
     // In shared memory a worker reaches the rows itself, and nothing else need move.
-    let transfer = |up, down| match medium {
-        Medium::Shm => Ok(0.0),
-        Medium::Tcp => tcp::exchange(up, down, steps),
-    };
-    match (workload, medium) {
-        (Workload::SparsePull, _) => {
+    let transfer = |up, down| if on_tcp { tcp::exchange(up, down, steps) } else { Ok(0.0) };
+    match workload {
+        Workload::SparsePull => {
             let gather = rows::gather(&Popularity::uniform(ROWS))?;
             Ok(gather + transfer(BATCH * ID_BYTES, BATCH_BYTES)?)
         }
-        (Workload::SparseStep, _) => {
+        Workload::SparseStep => {
             // A worker can sum repeated ids, so only the distinct rows' gradients must travel.
             let popularity = Popularity::zipf(ROWS);
             let up = BATCH * ID_BYTES + distinct_ids(&popularity) * (ID_BYTES + ROW_BYTES);
             Ok(rows::gather_and_update(&popularity)? + transfer(up, BATCH_BYTES)?)
         }
-        (_, Medium::Shm) => shm::exchange(workload.table_bytes(), steps),
-        (_, Medium::Tcp) => tcp::exchange(workload.table_bytes(), workload.table_bytes(), steps),
+        _ if on_tcp => tcp::exchange(workload.table_bytes(), workload.table_bytes(), steps),
+        _ => shm::exchange(workload.table_bytes(), steps),
     }
 }
 

@@ -29,7 +29,8 @@ pub fn run_on_gpus(
 ) -> Result<()> {
     let gpus = devices.open()?;
     let stages = plan.sweep.len() * (gpus.len() * (plan.media.len() + 1) + 1);
-    let report = Report::of_gpus(format, plan.cluster, stages, devices::are_emulated());
+    let report = Report::of_gpus(format, plan.cluster, stages, devices::are_emulated())
+        .on_emulated_nic(launcher.emulates(&plan.media));
     let mut run = Run { plan, gpus: &gpus, report, wrong: 0 };
     plan.media.iter().try_for_each(|&medium| run.links(launcher, medium))?;
     run.sums()?;

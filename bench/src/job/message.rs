@@ -18,17 +18,21 @@ pub(super) struct Assignment {
     pub root: SocketAddr,
     pub cluster: Cluster,
     pub medium: Medium,
+    pub nic: Option<String>,
     pub task: Task,
 }
 
 impl Assignment {
     /// The settings that all members of the job share.
     pub fn config(&self) -> Result<Config> {
-        let config = Config::from_env()?
+        let mut config = Config::from_env()?
             .root(self.root.to_string())
             .workers(self.cluster.workers)
             .servers(self.cluster.servers)
             .transport(self.medium.transport());
+        if let Some(nic) = &self.nic {
+            config = config.set("nic", nic)?;
+        }
         Ok(match self.cluster.threads {
             Some(threads) => config.threads(threads),
             None => config,

@@ -1,12 +1,14 @@
-//! Jobs of real processes on this host's loopback address.
+//! Jobs of real processes on this host's loopback address, or with their servers on another host.
 
 mod child;
 mod children;
 mod message;
+mod remote;
+mod verbs;
 
 use std::ffi::OsString;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use rowire::{Kind, Store};
@@ -16,6 +18,7 @@ use socket2::{Domain, Socket, Type};
 pub use self::child::child;
 use self::children::Children;
 use self::message::{Assignment, News, Order, Role, Task};
+pub use self::remote::{Remote, listen};
 use crate::{Error, Medium, Outcome, Result, Steps, Workload};
 
 /// How long an idle job is watched.
@@ -33,12 +36,16 @@ pub struct Cluster {
 }
 
 /// How to start a job's processes.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Launcher {
     /// A program and its first arguments. Given one more, it must pass that to [`child`].
     pub command: Vec<OsString>,
     /// How long a job may go without a result before it is killed.
     pub timeout: Duration,
+    /// The setting `nic` of the processes on this host.
+    pub nic: Option<String>,
+    /// The host that runs the servers, unless this one does.
+    pub remote: Option<Remote>,
 }
 
 /// What a job found.
@@ -57,20 +64,16 @@ impl Launcher {
         medium: Medium,
         workloads: Vec<(Workload, Steps)>,
     ) -> Result<Measured> {
-        let (mut outcomes, mut server_peak) = (vec![Outcome::default(); workloads.len()], None);
+        let mut outcomes = vec![Outcome::default(); workloads.len()];
         let mut missing = workloads.len() * cluster.workers as usize;
-        let mut job = self.start(cluster, medium, Task::Run(workloads))?;
-        while let Some(news) = job.children.next()? {
-            match news {
-                News::Outcome(at, outcome) if at < outcomes.len() => {
-                    outcomes[at].seconds.extend(outcome.seconds);
-                    outcomes[at].wrong += outcome.wrong;
-                    missing = missing.saturating_sub(1);
-                }
-                News::PeakMemory(bytes) => *server_peak.get_or_insert(0) += bytes,
-                _ => {}
+        let server_peak = self.start(cluster, medium, Task::Run(workloads))?.finish(|news| {
+            if let News::Outcome(at, outcome) = news
+                && let Some(all) = outcomes.get_mut(at)
+            {
+                all.add(outcome);
+                missing = missing.saturating_sub(1);
             }
-        }
+        })?;
         if missing > 0 {
             return Err(Error::Child("a worker ended without its results".into()));
         }
@@ -87,7 +90,7 @@ impl Launcher {
         std::thread::sleep(IDLE);
         let share = job.cpu_time()?.saturating_sub(before).div_duration_f64(start.elapsed());
         job.children.tell_all(Order::Resume);
-        while job.children.next()?.is_some() {}
+        job.finish(drop)?;
         Ok(share)
     }
 
@@ -99,17 +102,16 @@ impl Launcher {
         work: impl FnOnce(&Store) -> Result<()>,
     ) -> Result<()> {
         let cluster = Cluster { workers: 1, ..cluster };
-        let (mut job, assignment) = self.start_servers(cluster, medium, Task::Idle)?;
+        let (job, assignment) = self.servers(cluster, medium, Task::Idle)?;
         let config = assignment.config()?.rank(0).timeout(self.timeout);
         let store = rowire::create(Kind::DistSync, &config)?;
         work(&store).inspect_err(|error| store.abort(&error.to_string()))?;
         store.close()?;
-        while job.children.next()?.is_some() {}
-        Ok(())
+        job.finish(drop).map(drop)
     }
 
     fn start(&self, cluster: Cluster, medium: Medium, task: Task) -> Result<Job<'_>> {
-        let (mut job, mut assignment) = self.start_servers(cluster, medium, task)?;
+        let (mut job, mut assignment) = self.servers(cluster, medium, task)?;
         for rank in 0..cluster.workers {
             assignment.role = Role::Worker(rank);
             job.children.start(&assignment)?;
@@ -117,16 +119,31 @@ impl Launcher {
         Ok(job)
     }
 
-    /// Also gives the assignment that leads to them.
-    fn start_servers(
+    /// Starts them on whichever host runs them, and also gives the assignment that leads to them.
+    fn servers(
         &self,
         cluster: Cluster,
         medium: Medium,
         task: Task,
     ) -> Result<(Job<'_>, Assignment)> {
-        let (role, root) = (Role::Server(0), (Ipv4Addr::LOCALHOST, 0).into());
-        let mut assignment = Assignment { role, root, cluster, medium, task };
-        let mut job = Job { children: Children::new(self), _port: None };
+        let Some(remote) = &self.remote else {
+            return self.start_servers(Ipv4Addr::LOCALHOST.into(), cluster, medium, task);
+        };
+        let (role, root, nic) = (Role::Worker(0), remote.serve(cluster, medium)?, self.nic.clone());
+        Ok((Job::new(self), Assignment { role, root, cluster, medium, nic, task }))
+    }
+
+    /// Likewise, at this host's address `host`.
+    fn start_servers(
+        &self,
+        host: IpAddr,
+        cluster: Cluster,
+        medium: Medium,
+        task: Task,
+    ) -> Result<(Job<'_>, Assignment)> {
+        let (role, root, nic) = (Role::Server(0), (host, 0).into(), self.nic.clone());
+        let mut assignment = Assignment { role, root, cluster, medium, nic, task };
+        let mut job = Job::new(self);
         if cluster.servers == 0 {
             let (socket, root) = hold_port(root).map_err(Error::io("find a free port"))?;
             (job._port, assignment.root) = (Some(socket), root);
@@ -147,10 +164,27 @@ impl Launcher {
 
 struct Job<'a> {
     children: Children<'a>,
+    remote: Option<&'a Remote>,
     _port: Option<Socket>,
 }
 
 impl Job<'_> {
+    fn new(launcher: &Launcher) -> Job<'_> {
+        Job { children: Children::new(launcher), remote: launcher.remote.as_ref(), _port: None }
+    }
+
+    /// Passes on the workers' news until all have ended, and gives the servers' peak memory.
+    fn finish(mut self, mut hear: impl FnMut(News)) -> Result<Option<usize>> {
+        let mut peak = None;
+        while let Some(news) = self.children.next()? {
+            match news {
+                News::PeakMemory(bytes) => *peak.get_or_insert(0) += bytes,
+                news => hear(news),
+            }
+        }
+        self.remote.map_or(Ok(peak), Remote::finish)
+    }
+
     fn cpu_time(&mut self) -> Result<Duration> {
         self.children.tell_all(Order::TellCpuTime);
         let answers = (0..self.children.len()).map(|_| {
@@ -163,10 +197,10 @@ impl Job<'_> {
     }
 }
 
-/// An embedded server cannot tell its address before the other workers have joined, so the parent
-/// picks its port. A socket that is bound but does not listen keeps the system from giving the
-/// port to anyone else, and still lets the server bind it.
-fn hold_port(any: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+/// Picks a port for a child that cannot tell its own in time, such as an embedded server. A socket
+/// that is bound but does not listen keeps the system from giving the port to anyone else, and still
+/// lets the child bind it.
+pub(crate) fn hold_port(any: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     let socket = Socket::new(Domain::for_address(any), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.bind(&any.into())?;

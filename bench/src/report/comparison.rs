@@ -2,9 +2,6 @@
 
 use crate::{Medium, Size};
 
-/// What every table and every line of JSON says when the driver is the stand-in.
-pub(super) const EMULATED: &str = "EMULATED on the CPU: these figures are no GPU's";
-
 pub(crate) enum Trial {
     Push(Medium),
     Pull(Medium),

@@ -2,13 +2,12 @@
 
 use serde::Serialize;
 
-use super::comparison::EMULATED;
 use super::{Comparison, Record};
 use crate::{Cluster, Medium, Workload};
 
 /// The fields are those of the benchmarks of other stores, so that their lines can be compared.
 #[derive(Serialize)]
-struct Line {
+struct Line<'a> {
     peer: &'static str,
     workload: &'static str,
     /// The table's size, in a sweep.
@@ -28,6 +27,37 @@ struct Line {
     server_peak_rss_mib: Option<usize>,
     wrong: u64,
     load_average: Option<f64>,
+    #[serde(flatten)]
+    verbs: Option<VerbsFields<'a>>,
+}
+
+/// Counts are a worker's, in one step.
+#[derive(Serialize)]
+struct VerbsFields<'a> {
+    nic: String,
+    #[serde(flatten)]
+    label: Label,
+    work_requests: f64,
+    doorbells: f64,
+    copied_bytes: f64,
+    in_place_bytes: f64,
+    ib_write_bw_gb_s: Option<f64>,
+    share: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    without_ib_write_bw: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+struct Label {
+    emulated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<&'static str>,
+}
+
+impl Label {
+    fn new(warning: Option<&'static str>) -> Label {
+        Label { emulated: warning.is_some(), warning }
+    }
 }
 
 #[derive(Serialize)]
@@ -38,15 +68,16 @@ struct IdleLine {
     #[serde(flatten)]
     cluster: Cluster,
     cpu_share: f64,
+    #[serde(flatten)]
+    label: Option<Label>,
 }
 
 #[derive(Serialize)]
 struct GpuLine<'a> {
     peer: &'static str,
     workload: String,
-    emulated: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    warning: Option<&'static str>,
+    #[serde(flatten)]
+    label: Label,
     device: String,
     bytes: usize,
     transport: Option<Medium>,
@@ -64,7 +95,7 @@ struct GpuLine<'a> {
     load_average: Option<f64>,
 }
 
-pub(super) fn record(record: &Record) -> serde_json::Result<String> {
+pub(super) fn record(record: &Record, warning: Option<&'static str>) -> serde_json::Result<String> {
     serde_json::to_string(&Line {
         peer: "rowire",
         workload: record.workload.name(),
@@ -75,23 +106,43 @@ pub(super) fn record(record: &Record) -> serde_json::Result<String> {
         malloc: "default",
         median_s: round(record.median, 9),
         p99_s: round(record.p99, 9),
-        bare_s: record.bare.map(|bare| round(bare, 9)),
+        bare_s: record.bare_seconds().map(|bare| round(bare, 9)),
         payload_gb_s: round(record.gigabytes_per_second(), 4),
         rows_s: record.rows_per_second().map(|rows| rows.round() as u64),
         server_peak_rss_mib: record.server_peak.map(|bytes| bytes >> 20),
         wrong: record.wrong,
         load_average: load_average(),
+        verbs: (record.medium == Medium::Verbs).then(|| verbs_fields(record, warning)),
     })
 }
 
-pub(super) fn comparison(comparison: &Comparison, emulated: bool) -> serde_json::Result<String> {
+fn verbs_fields<'a>(record: &'a Record, warning: Option<&'static str>) -> VerbsFields<'a> {
+    let [work_requests, doorbells, copied_bytes, in_place_bytes] =
+        record.traffic.per_step().map(|count| round(count, 2));
+    let (rate, share) = record.beside_perftest().unzip();
+    VerbsFields {
+        nic: record.traffic.nic(),
+        label: Label::new(warning),
+        work_requests,
+        doorbells,
+        copied_bytes,
+        in_place_bytes,
+        ib_write_bw_gb_s: rate.map(|rate| round(rate, 6)),
+        share: share.map(|share| round(share, 4)),
+        without_ib_write_bw: record.without_perftest(),
+    }
+}
+
+pub(super) fn comparison(
+    comparison: &Comparison,
+    warning: Option<&'static str>,
+) -> serde_json::Result<String> {
     let &Comparison { ref trial, size, steps, median, baseline, wrong, .. } = comparison;
     let rate = |seconds| round(comparison.gigabytes_per_second(seconds), 4);
     serde_json::to_string(&GpuLine {
         peer: "rowire",
         workload: format!("gpu-{}", trial.name()),
-        emulated,
-        warning: emulated.then_some(EMULATED),
+        label: Label::new(warning),
         device: comparison.device(),
         bytes: size.0,
         transport: trial.medium(),
@@ -109,9 +160,15 @@ pub(super) fn comparison(comparison: &Comparison, emulated: bool) -> serde_json:
     })
 }
 
-pub(super) fn idle(transport: Medium, cluster: Cluster, share: f64) -> serde_json::Result<String> {
+pub(super) fn idle(
+    transport: Medium,
+    cluster: Cluster,
+    share: f64,
+    warning: Option<&'static str>,
+) -> serde_json::Result<String> {
     let (peer, workload, cpu_share) = ("rowire", "idle", round(share, 6));
-    serde_json::to_string(&IdleLine { peer, workload, transport, cluster, cpu_share })
+    let label = (transport == Medium::Verbs).then(|| Label::new(warning));
+    serde_json::to_string(&IdleLine { peer, workload, transport, cluster, cpu_share, label })
 }
 
 fn round(value: f64, decimals: i32) -> f64 {

@@ -10,9 +10,14 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub(crate) use self::comparison::{Comparison, Trial};
-pub(crate) use self::record::Record;
+pub(crate) use self::record::{Bare, Record};
 use self::text::Row;
 use crate::{Cluster, Error, Medium, Result};
+
+/// What every table and every line of JSON says when the driver is the stand-in.
+const EMULATED_GPU: &str = "EMULATED on the CPU: these figures are no GPU's";
+/// Likewise, when the RDMA device is software.
+const EMULATED_NIC: &str = "EMULATED in software: these figures are no NIC's";
 
 /// How results are printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +34,8 @@ pub(crate) struct Report {
     /// Where the figures come from, in words that follow a description of the cluster.
     place: &'static str,
     /// Whether the GPUs are those of the stand-in driver.
-    emulated: bool,
+    emulated_gpu: bool,
+    emulated_nic: bool,
     /// Of the table that was last printed to.
     heading: Option<String>,
     /// Hidden unless standard error is a terminal. It is redrawn only between measurements.
@@ -47,7 +53,8 @@ impl Report {
             format,
             cluster,
             place: text::ON_THIS_HOST,
-            emulated: false,
+            emulated_gpu: false,
+            emulated_nic: false,
             heading: None,
             progress,
         }
@@ -58,9 +65,23 @@ impl Report {
         Report { place: text::LAUNCHED, ..Report::new(format, cluster, stages) }
     }
 
+    /// Likewise, for a run whose servers are on another host.
+    pub fn of_two_hosts(format: Format, cluster: Cluster, stages: usize) -> Report {
+        Report { place: text::ON_TWO_HOSTS, ..Report::new(format, cluster, stages) }
+    }
+
     /// Likewise, for trials on GPUs.
     pub fn of_gpus(format: Format, cluster: Cluster, stages: usize, emulated: bool) -> Report {
-        Report { place: text::ON_GPUS, emulated, ..Report::new(format, cluster, stages) }
+        Report {
+            place: text::ON_GPUS,
+            emulated_gpu: emulated,
+            ..Report::new(format, cluster, stages)
+        }
+    }
+
+    /// Says whether the figures on verbs are to be labelled as emulated.
+    pub fn on_emulated_nic(self, emulated_nic: bool) -> Report {
+        Report { emulated_nic, ..self }
     }
 
     pub fn begin(&self, stage: String) {
@@ -70,27 +91,35 @@ impl Report {
     }
 
     pub fn record(&mut self, record: &Record) -> Result<()> {
+        let warning = self.warning(Some(record.medium));
         let lines = match self.format {
-            Format::Text => Ok(self.under_heading(text::record(record))),
-            Format::Json => json::record(record),
+            Format::Text => Ok(self.under_heading(text::record(record, warning))),
+            Format::Json => json::record(record, warning),
         };
         self.print(lines)
     }
 
     pub fn comparison(&mut self, comparison: &Comparison) -> Result<()> {
+        let warning = self.warning(comparison.trial.medium());
         let lines = match self.format {
-            Format::Text => Ok(self.under_heading(text::comparison(comparison, self.emulated))),
-            Format::Json => json::comparison(comparison, self.emulated),
+            Format::Text => Ok(self.under_heading(text::comparison(comparison, warning))),
+            Format::Json => json::comparison(comparison, warning),
         };
         self.print(lines)
     }
 
     pub fn idle(&mut self, medium: Medium, share: f64) -> Result<()> {
+        let warning = self.warning(Some(medium));
         let lines = match self.format {
-            Format::Text => Ok(self.under_heading(text::idle(medium, share))),
-            Format::Json => json::idle(medium, self.cluster, share),
+            Format::Text => Ok(self.under_heading(text::idle(medium, share, warning))),
+            Format::Json => json::idle(medium, self.cluster, share, warning),
         };
         self.print(lines)
+    }
+
+    fn warning(&self, medium: Option<Medium>) -> Option<&'static str> {
+        let nic = (self.emulated_nic && medium == Some(Medium::Verbs)).then_some(EMULATED_NIC);
+        self.emulated_gpu.then_some(EMULATED_GPU).or(nic)
     }
 
     /// A row's line, after whatever must introduce it.
@@ -103,7 +132,11 @@ impl Report {
     }
 
     fn print(&self, lines: serde_json::Result<String>) -> Result<()> {
-        let printed = self.progress.suspend(|| writeln!(io::stdout(), "{}", lines?));
-        printed.map_err(Error::io("print the results"))
+        let lines = lines.map_err(io::Error::from).map_err(Error::io("print the results"))?;
+        self.progress.suspend(|| print(&lines))
     }
+}
+
+pub(crate) fn print(lines: &str) -> Result<()> {
+    writeln!(io::stdout(), "{lines}").map_err(Error::io("print the results"))
 }

@@ -1,7 +1,19 @@
 //! The figures of one workload on one medium.
 
 use crate::timing::percentile;
-use crate::{Cluster, Medium, Outcome, Workload};
+use crate::{Cluster, Medium, Outcome, Traffic, Workload};
+
+/// How fast the link is without Rowire.
+pub(crate) enum Bare {
+    /// The time of one worker's step.
+    Seconds(f64),
+    /// The bytes a second of `ib_write_bw`.
+    WriteRate(f64),
+    /// Why `ib_write_bw` has no figure.
+    Missing(String),
+    /// No bare socket or copy is measured in a job that may span hosts.
+    None,
+}
 
 /// Times are seconds a step, over the steps of all workers. Rates are for all workers together.
 pub(crate) struct Record {
@@ -12,26 +24,40 @@ pub(crate) struct Record {
     pub steps: usize,
     pub median: f64,
     pub p99: f64,
-    /// `None` in a launcher's job.
-    pub bare: Option<f64>,
+    pub bare: Bare,
+    pub traffic: Traffic,
     pub wrong: u64,
     /// The sum of the separate servers' peak resident bytes, over their whole job.
     pub server_peak: Option<usize>,
 }
 
 impl Record {
-    pub fn new(
-        workload: Workload,
-        medium: Medium,
-        cluster: Cluster,
-        outcome: Outcome,
-        bare: Option<f64>,
-        server_peak: Option<usize>,
-    ) -> Record {
-        let Outcome { mut seconds, wrong } = outcome;
+    pub fn new(workload: Workload, medium: Medium, cluster: Cluster, outcome: Outcome) -> Record {
+        let Outcome { mut seconds, wrong, traffic } = outcome;
         let steps = seconds.len() / cluster.workers.max(1) as usize;
         let [median, p99] = [50.0, 99.0].map(|percent| percentile(&mut seconds, percent));
-        Record { workload, medium, cluster, steps, median, p99, bare, wrong, server_peak }
+        let (bare, server_peak) = (Bare::None, None);
+        Record { workload, medium, cluster, steps, median, p99, bare, traffic, wrong, server_peak }
+    }
+
+    /// The time that one worker's bytes take on the bare link.
+    pub fn bare_seconds(&self) -> Option<f64> {
+        match self.bare {
+            Bare::Seconds(seconds) => Some(seconds),
+            Bare::WriteRate(rate) => Some(self.workload.payload_bytes() as f64 / rate),
+            Bare::Missing(_) | Bare::None => None,
+        }
+    }
+
+    /// The GB/s of `ib_write_bw`, and Rowire's share of that.
+    pub fn beside_perftest(&self) -> Option<(f64, f64)> {
+        let Bare::WriteRate(rate) = self.bare else { return None };
+        Some((rate / 1e9, self.gigabytes_per_second() / (rate / 1e9)))
+    }
+
+    pub fn without_perftest(&self) -> Option<&str> {
+        let Bare::Missing(why) = &self.bare else { return None };
+        Some(why)
     }
 
     pub fn gigabytes_per_second(&self) -> f64 {

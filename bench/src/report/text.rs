@@ -1,14 +1,15 @@
 //! Results for people: tables.
 
-use super::comparison::EMULATED;
 use super::{Comparison, Record, Trial};
 use crate::{Cluster, Medium, Workload};
 
 pub(super) const ON_THIS_HOST: &str = "on this host.\n\
     \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol.";
+pub(super) const ON_TWO_HOSTS: &str = "on two hosts.";
 pub(super) const LAUNCHED: &str = "in a launcher's job.";
 pub(super) const ON_GPUS: &str = "on this host.\n\
     Rates are one tensor's GB/s; a share is the first over the second. Aims are for large sizes.";
+const ON_VERBS: &str = "Work requests, doorbells and copied bytes are a worker's, in one step.";
 
 /// A line of a table, and the heading that it belongs under.
 pub(super) struct Row {
@@ -41,34 +42,49 @@ pub(super) fn preamble(cluster: Cluster, place: &str) -> String {
     )
 }
 
-pub(super) fn record(record: &Record) -> Row {
+pub(super) fn record(record: &Record, warning: Option<&str>) -> Row {
     let rate = ("GB/s", 7, format!("{:.3}", record.gigabytes_per_second()));
-    let of_bare = |show: &dyn Fn(f64) -> String| record.bare.map_or("-".to_owned(), show);
+    let of_bare = |show: &dyn Fn(f64) -> String| or_dash(record.bare_seconds().map(show));
     let (bare, wrong) = (("bare", 9, of_bare(&time)), ("wrong", 5, record.wrong.to_string()));
-    if let Workload::Sweep(size) = record.workload {
-        let share =
-            ("of bare", 7, of_bare(&|bare| format!("{:.0}%", 100.0 * bare / record.median)));
-        let (size, median) = (("size", 9, size.to_string()), ("time", 9, time(record.median)));
-        let title = format!("Push and pull one table, on {}", record.medium);
-        return Row::new(&title, &[size, median, rate, bare, share, wrong]);
+    let (subject, ours, ratio, last) = if let Workload::Sweep(size) = record.workload {
+        let ours = vec![("size", 9, size.to_string()), ("time", 9, time(record.median)), rate];
+        let share = ("of bare", 7, of_bare(&|bare| percent(bare / record.median)));
+        ("Push and pull one table", ours, share, vec![wrong])
+    } else {
+        let name = ("workload", 12, record.workload.to_string());
+        let ours =
+            vec![name, ("median", 9, time(record.median)), ("p99", 9, time(record.p99)), rate];
+        let limit = record.memory_limit() >> 20;
+        let memory = or_dash(record.server_peak.map(|peak| format!("{} / {limit}", peak >> 20)));
+        let times = ("x bare", 6, of_bare(&|bare| format!("{:.2}", record.median / bare)));
+        ("Workloads", ours, times, vec![wrong, ("server MiB / limit", 18, memory)])
+    };
+    if record.medium != Medium::Verbs {
+        let title = format!("{subject}, on {}", record.medium);
+        return Row::new(&title, &[ours, vec![bare, ratio], last].concat());
     }
-    let memory = record
-        .server_peak
-        .map_or("-".to_owned(), |peak| format!("{} / {}", peak >> 20, record.memory_limit() >> 20));
-    let columns = [
-        ("workload", 12, record.workload.to_string()),
-        ("median", 9, time(record.median)),
-        ("p99", 9, time(record.p99)),
-        rate,
-        bare,
-        ("x bare", 6, of_bare(&|bare| format!("{:.2}", record.median / bare))),
-        wrong,
-        ("server MiB / limit", 18, memory),
-    ];
-    Row::new(&format!("Workloads, on {}", record.medium), &columns)
+    let title = lines([
+        Some(format!("{subject}, on verbs ({})", record.traffic.nic())),
+        Some(ON_VERBS.into()),
+        record.without_perftest().map(|why| format!("ib_write_bw is not measured: {why}")),
+        warning.map(String::from),
+    ]);
+    Row::new(&title, &[ours, verbs_columns(record), last].concat())
 }
 
-pub(super) fn comparison(comparison: &Comparison, emulated: bool) -> Row {
+fn verbs_columns(record: &Record) -> Vec<(&'static str, usize, String)> {
+    let (rate, share) = record.beside_perftest().unzip();
+    let [requests, doorbells, copied, _] = record.traffic.per_step();
+    vec![
+        ("ib_write_bw", 11, or_dash(rate.map(|rate| format!("{rate:.3}")))),
+        ("share", 5, or_dash(share.map(percent))),
+        ("requests", 8, format!("{requests:.1}")),
+        ("doorbells", 9, format!("{doorbells:.1}")),
+        ("copied", 9, format!("{copied:.0}")),
+    ]
+}
+
+pub(super) fn comparison(comparison: &Comparison, warning: Option<&str>) -> Row {
     let Comparison { trial, size, median, baseline, wrong, .. } = comparison;
     let (title, ours) = match trial {
         Trial::Push(medium) | Trial::Pull(medium) => {
@@ -77,14 +93,12 @@ pub(super) fn comparison(comparison: &Comparison, emulated: bool) -> Row {
         Trial::Sum { .. } => ("Sum a list over the GPUs, and pull it back to all".into(), "NCCL"),
         Trial::Gather => ("Gather rows of 512 bytes".into(), "kernel"),
     };
-    let title = [
+    let title = lines([
         Some(title),
         trial.without_nccl().map(|why| format!("NCCL is not measured: {why}")),
-        emulated.then(|| EMULATED.into()),
-    ];
-    let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+        warning.map(String::from),
+    ]);
     let rate = |seconds| format!("{:.3}", comparison.gigabytes_per_second(seconds));
-    let percent = |share: f64| format!("{:.0}%", 100.0 * share);
     let device = comparison.device();
     let columns = [
         ("device", device.len().max(7), device),
@@ -97,12 +111,25 @@ pub(super) fn comparison(comparison: &Comparison, emulated: bool) -> Row {
         ("aim", 4, or_dash(trial.aim().map(percent))),
         ("wrong", 5, wrong.to_string()),
     ];
-    Row::new(&title.into_iter().flatten().collect::<Vec<_>>().join("\n"), &columns)
+    Row::new(&title, &columns)
 }
 
-pub(super) fn idle(medium: Medium, share: f64) -> Row {
+pub(super) fn idle(medium: Medium, share: f64, warning: Option<&str>) -> Row {
     let share = ("of one core", 11, format!("{:.3}%", 100.0 * share));
-    Row::new("CPU use of an idle job", &[("transport", 12, medium.to_string()), share])
+    let title = lines([Some("CPU use of an idle job".into()), warning.map(String::from)]);
+    Row::new(&title, &[("transport", 12, medium.to_string()), share])
+}
+
+fn lines(lines: impl IntoIterator<Item = Option<String>>) -> String {
+    lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
+}
+
+fn or_dash(value: Option<String>) -> String {
+    value.unwrap_or_else(|| "-".into())
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
 }
 
 fn time(seconds: f64) -> String {

@@ -5,7 +5,7 @@
 
 use rowire::{DType, Init, Store, Table};
 
-use super::{Outcome, agrees, floats};
+use super::{Outcome, Traffic, agrees, floats};
 use crate::Result;
 use crate::timing::{Steps, Stopwatch};
 
@@ -46,6 +46,7 @@ fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
     values.iter_mut().zip(pattern()).for_each(|(slot, value)| *slot = value);
 
     let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
+    let before = Traffic::of(store)?;
     for step in steps.all() {
         let (pushed, mut rest) = (&values[window_start(step)..], &mut *out);
         let calls = tables.iter().zip(&spans).map(|(table, span)| {
@@ -58,7 +59,7 @@ fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
             wrong += u64::from(!is_sum(pulled, pushed, store.num_workers()));
         }
     }
-    Ok(Outcome { seconds: watch.seconds(), wrong })
+    Ok(Outcome { seconds: watch.seconds(), wrong, traffic: before.until_now(store, steps)? })
 }
 
 /// Every worker pushes the same values, and their sums are small whole numbers, so exact.

@@ -4,6 +4,7 @@ pub(crate) mod dense;
 pub(crate) mod ids;
 mod resnet;
 pub(crate) mod sparse;
+mod traffic;
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,6 +13,7 @@ use rowire::{Kind, Pinned, Store};
 use serde::{Deserialize, Serialize};
 
 use self::sparse::{BATCH, ROWS, WIDTH};
+pub use self::traffic::Traffic;
 use crate::{Error, Result, Size, Steps};
 
 /// A step to repeat. All tables hold `f32`.
@@ -38,6 +40,17 @@ pub struct Outcome {
     pub seconds: Vec<f64>,
     /// The pulled tensors, or rows, that held any wrong value, over all steps.
     pub wrong: u64,
+    /// What the steps cost on verbs.
+    pub traffic: Traffic,
+}
+
+impl Outcome {
+    /// Takes in another worker's.
+    pub(crate) fn add(&mut self, other: Outcome) {
+        self.seconds.extend(other.seconds);
+        self.wrong += other.wrong;
+        self.traffic.add(other.traffic);
+    }
 }
 
 impl Workload {

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use rowire::{DType, Init, Sgd, Store, Table};
 
 use super::ids::Popularity;
-use super::{Outcome, agrees, floats};
+use super::{Outcome, Traffic, agrees, floats};
 use crate::Result;
 use crate::timing::{Steps, Stopwatch};
 
@@ -28,12 +28,14 @@ pub(super) fn pull(store: &Store, rows: usize, steps: Steps) -> Result<Outcome> 
     let out = floats(&mut out);
     let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
     store.barrier()?;
+    let before = Traffic::of(store)?;
     for ids in Popularity::uniform(rows).batches(rank(store)).take(steps.all().len()) {
         watch.time(|| table.pull_rows(&ids, &mut *out))?;
         wrong += count_wrong(&ids, out, |_| 0..=0);
     }
+    let traffic = before.until_now(store, steps)?;
     store.delete(table.key())?;
-    Ok(Outcome { seconds: watch.seconds(), wrong })
+    Ok(Outcome { seconds: watch.seconds(), wrong, traffic })
 }
 
 /// A push does not wait for its update, but the next pull does. So a timed step is the push of
@@ -54,6 +56,7 @@ pub(super) fn step(store: &Store, rows: usize, steps: Steps) -> Result<Outcome> 
 
     let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
     store.barrier()?;
+    let before = Traffic::of(store)?;
     for (trained, next) in batches.iter().zip(&batches[1..]) {
         watch.time(|| {
             table.push_rows(trained, &*gradients)?;
@@ -62,12 +65,13 @@ pub(super) fn step(store: &Store, rows: usize, steps: Steps) -> Result<Outcome> 
         tally(&mut ours, trained);
         wrong += count_wrong(next, out, |row| ours[row]..=ours[row] + theirs[row]);
     }
+    let traffic = before.until_now(store, steps)?;
     // Now that all have pushed, a row has only one right value.
     store.barrier()?;
     table.pull_rows(&batches[0], &mut *out)?;
     wrong += count_wrong(&batches[0], out, |row| ours[row] + theirs[row]..=ours[row] + theirs[row]);
     store.delete(table.key())?;
-    Ok(Outcome { seconds: watch.seconds(), wrong })
+    Ok(Outcome { seconds: watch.seconds(), wrong, traffic })
 }
 
 fn rank(store: &Store) -> u32 {

@@ -1,0 +1,59 @@
+//! Whether a launcher's jobs can use verbs, and what their NICs carry without Rowire.
+
+use std::net::Ipv4Addr;
+
+use super::{Cluster, Launcher};
+use crate::nics::{self, Nics};
+use crate::perftest::{self, Writes};
+use crate::{Error, Medium, Result, Size, Steps, Workload};
+
+impl Launcher {
+    /// The media to measure, if all that were `asked` for can be had. If none was, they are all
+    /// that work here, but for verbs on an emulated device, which would take hours.
+    pub fn media(&self, asked: &[Medium], cluster: Cluster) -> Result<Vec<Medium>> {
+        if asked.contains(&Medium::Verbs) {
+            self.nics().map_err(Error::Verbs)?;
+        }
+        if !asked.is_empty() {
+            return Ok(asked.to_vec());
+        }
+        let works = |medium: &Medium| match medium {
+            Medium::Shm => self.remote.is_none(),
+            Medium::Tcp => true,
+            Medium::Verbs => self.nics().is_ok_and(|nics| !nics.emulated) && self.tries(cluster),
+        };
+        Ok(Medium::ALL.into_iter().filter(works).collect())
+    }
+
+    /// The servers' NICs, which count as emulated if the workers' are.
+    pub(crate) fn nics(&self) -> Result<Nics, String> {
+        let ours = Nics::find(self.nic.as_deref())?;
+        let Some(remote) = &self.remote else { return Ok(ours) };
+        remote.nics().map(|theirs| Nics { emulated: ours.emulated || theirs.emulated, ..theirs })
+    }
+
+    /// Whether any of `media` runs on an emulated NIC.
+    pub(crate) fn emulates(&self, media: &[Medium]) -> bool {
+        media.contains(&Medium::Verbs) && self.nics().is_ok_and(|nics| nics.emulated)
+    }
+
+    /// The bytes a second of `ib_write_bw`, on as many links at once as the workers used `devices`.
+    pub(crate) fn write_rate(&self, devices: usize, writes: Writes) -> Result<f64, String> {
+        let mut far = self.nics()?.rails;
+        far.truncate(devices);
+        let facing = |(lane, rail)| nics::facing(self.nic.as_deref(), rail, lane);
+        let near: Vec<_> = far.iter().enumerate().map(facing).collect::<Result<_, _>>()?;
+        let (host, (_ends, ports)) = match &self.remote {
+            Some(remote) => (remote.ip(), (Vec::new(), remote.write(far.len(), writes)?)),
+            None => (Ipv4Addr::LOCALHOST.into(), perftest::listen(&far, writes, self.timeout)?),
+        };
+        perftest::rate(near.into_iter().zip(ports), host, writes, self.timeout)
+    }
+
+    /// Only a job shows that the ports reach each other, and that enough memory can be locked.
+    fn tries(&self, cluster: Cluster) -> bool {
+        let step = (Workload::Sweep(Size(1 << 20)), Steps { warmup: 0, timed: 1 });
+        let tried = self.measure(cluster, Medium::Verbs, vec![step]);
+        tried.inspect_err(|error| tracing::warn!("verbs is left out: {error}")).is_ok()
+    }
+}

@@ -1,0 +1,177 @@
+//! The bare rate of RDMA links, as perftest's `ib_write_bw` measures it.
+//!
+//! A pushpull moves a table each way at once, and its rate counts both. So it is set beside
+//! `ib_write_bw --bidirectional`, which does the same, with messages of the table's size.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rowire_transport::verbs::{Protocol, Rail};
+use serde::{Deserialize, Serialize};
+
+use crate::Workload;
+use crate::job::hold_port;
+
+const PROGRAM: &str = "ib_write_bw";
+/// A port's limit on one message is at least this.
+const LARGEST: usize = 1 << 30;
+/// It writes as many messages as Rowire makes steps in this time.
+const SECONDS: f64 = 0.5;
+
+/// What both ends of each link write.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Writes {
+    bytes: usize,
+    count: u32,
+    both_ways: bool,
+}
+
+impl Writes {
+    /// The bytes of `workload`, whose step took Rowire this long.
+    pub fn like(workload: Workload, step_seconds: f64) -> Writes {
+        let both_ways = workload != Workload::SparsePull;
+        let bytes = (workload.payload_bytes() / if both_ways { 2 } else { 1 }).min(LARGEST);
+        // It refuses fewer than five.
+        Writes { bytes, count: ((SECONDS / step_seconds) as u32).clamp(5, 1_000_000), both_ways }
+    }
+
+    fn command(self, rail: &Rail, port: u16) -> Command {
+        let mut command = Command::new(PROGRAM);
+        command.args(["--output=bandwidth", "--report_gbits", "--noPeak", "--CPU-freq"]);
+        command.arg(format!("--ib-dev={}", rail.device)).arg(format!("--ib-port={}", rail.port));
+        if rail.protocol != Protocol::InfiniBand {
+            command.arg(format!("--gid-index={}", rail.gid_index));
+        }
+        command.arg(format!("--size={}", self.bytes)).arg(format!("--iters={}", self.count));
+        command.arg(format!("--port={port}")).args(self.both_ways.then_some("--bidirectional"));
+        command
+    }
+}
+
+/// A running `ib_write_bw`. Dropping this kills it.
+pub(crate) struct End {
+    child: Child,
+    deadline: Instant,
+}
+
+/// Starts an end on each of `rails`, and gives the TCP ports at which they wait for the other.
+pub(crate) fn listen(
+    rails: &[Rail],
+    writes: Writes,
+    timeout: Duration,
+) -> Result<(Vec<End>, Vec<u16>), String> {
+    let start = |rail| {
+        let (_held, address) = hold_port((Ipv4Addr::UNSPECIFIED, 0).into())
+            .map_err(|error| format!("cannot find a free port: {error}"))?;
+        let mut end = End::start(&mut writes.command(rail, address.port()), timeout)?;
+        match end.wait_unless(|| is_listening(address.port()))? {
+            None => Ok((end, address.port())),
+            Some(_) => Err(format!("{PROGRAM} ended before it listened")),
+        }
+    };
+    rails.iter().map(start).collect()
+}
+
+/// The bytes a second of all links at once. Each is from a rail here to a port of `host`.
+pub(crate) fn rate(
+    links: impl Iterator<Item = (Rail, u16)>,
+    host: IpAddr,
+    writes: Writes,
+    timeout: Duration,
+) -> Result<f64, String> {
+    let start =
+        |(rail, port)| End::start(writes.command(&rail, port).arg(host.to_string()), timeout);
+    let ends: Vec<End> = links.map(start).collect::<Result<_, _>>()?;
+    let rates = ends.into_iter().map(|mut end| {
+        let printed = end.wait_unless(|| false)?.unwrap_or_default();
+        bytes_per_second(&printed).ok_or_else(|| format!("{PROGRAM} printed no rate: {printed}"))
+    });
+    rates.sum()
+}
+
+impl End {
+    fn start(command: &mut Command, timeout: Duration) -> Result<End, String> {
+        match command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
+            Ok(child) => Ok(End { child, deadline: Instant::now() + timeout }),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err("install perftest, which gives that figure".into())
+            }
+            Err(error) => Err(format!("cannot start {PROGRAM}: {error}")),
+        }
+    }
+
+    /// Waits for it to end well, and gives what it printed; or gives `None` once `enough` holds.
+    fn wait_unless(&mut self, enough: impl Fn() -> bool) -> Result<Option<String>, String> {
+        while !enough() {
+            match self.child.try_wait().map_err(|error| format!("{PROGRAM} is lost: {error}"))? {
+                Some(status) => {
+                    let printed = one_line(self.child.stdout.take());
+                    if status.success() {
+                        return Ok(Some(printed));
+                    }
+                    let complaint = one_line(self.child.stderr.take());
+                    return Err(format!("{PROGRAM} failed ({status}): {complaint} {printed}"));
+                }
+                None if Instant::now() > self.deadline => {
+                    return Err(format!("{PROGRAM} took too long; --timeout allows more"));
+                }
+                None => thread::sleep(Duration::from_millis(20)),
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
+
+fn one_line(pipe: Option<impl io::Read>) -> String {
+    let text = pipe.and_then(|pipe| io::read_to_string(pipe).ok()).unwrap_or_default();
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Its last word is gigabits a second. Warnings may come before it.
+fn bytes_per_second(printed: &str) -> Option<f64> {
+    let gigabits: f64 = printed.split_whitespace().next_back()?.parse().ok()?;
+    (gigabits > 0.0 && gigabits.is_finite()).then_some(gigabits * 1e9 / 8.0)
+}
+
+/// It accepts only one connection, so calling it to find out would use it up.
+fn is_listening(port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let port = format!(":{port:04X}");
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
+    tables.iter().flatten().flat_map(|table| table.lines()).any(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&port))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Size;
+
+    #[test]
+    fn a_rate_is_read_past_warnings_and_never_made_up() {
+        assert_eq!(bytes_per_second("Conflicting CPU frequency values 196.000000"), Some(24.5e9));
+        for printed in ["", "0.000000", "inf", "Couldn't connect"] {
+            assert_eq!(bytes_per_second(printed), None);
+        }
+    }
+
+    #[test]
+    fn the_writes_are_the_bytes_of_a_step_in_its_directions() {
+        let writes = Writes::like(Workload::Sweep(Size(1 << 20)), 1.0 / 1024.0);
+        assert_eq!(writes, Writes { bytes: 1 << 20, count: 512, both_ways: true });
+        let writes = Writes::like(Workload::SparsePull, 1.0);
+        assert_eq!(writes, Writes { bytes: 8 << 20, count: 5, both_ways: false });
+    }
+}
