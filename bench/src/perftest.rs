@@ -46,7 +46,10 @@ impl Writes {
             command.arg(format!("--gid-index={}", rail.gid_index));
         }
         command.arg(format!("--size={}", self.bytes)).arg(format!("--iters={}", self.count));
-        command.arg(format!("--port={port}")).args(self.both_ways.then_some("--bidirectional"));
+        command.arg(format!("--port={port}"));
+        if self.both_ways {
+            command.args(["--bidirectional", "--report-both"]);
+        }
         command
     }
 }
@@ -76,6 +79,7 @@ pub(crate) fn listen(
 }
 
 /// The bytes a second of all links at once. Each is from a rail here to a port of `host`.
+/// It is 0 if any end could not time itself.
 pub(crate) fn rate(
     links: impl Iterator<Item = (Rail, u16)>,
     host: IpAddr,
@@ -85,11 +89,12 @@ pub(crate) fn rate(
     let start =
         |(rail, port)| End::start(writes.command(&rail, port).arg(host.to_string()), timeout);
     let ends: Vec<End> = links.map(start).collect::<Result<_, _>>()?;
-    let rates = ends.into_iter().map(|mut end| {
+    let rate = |mut end: End| {
         let printed = end.wait_unless(|| false)?.unwrap_or_default();
-        bytes_per_second(&printed).ok_or_else(|| format!("{PROGRAM} printed no rate: {printed}"))
-    });
-    rates.sum()
+        bytes_per_second(&printed).ok_or_else(|| format!("{PROGRAM} printed no rate: {printed:?}"))
+    };
+    let rates: Vec<f64> = ends.into_iter().map(rate).collect::<Result<_, _>>()?;
+    Ok(if rates.contains(&0.0) { 0.0 } else { rates.iter().sum() })
 }
 
 impl End {
@@ -108,12 +113,13 @@ impl End {
         while !enough() {
             match self.child.try_wait().map_err(|error| format!("{PROGRAM} is lost: {error}"))? {
                 Some(status) => {
-                    let printed = one_line(self.child.stdout.take());
+                    let printed = read(self.child.stdout.take());
                     if status.success() {
                         return Ok(Some(printed));
                     }
-                    let complaint = one_line(self.child.stderr.take());
-                    return Err(format!("{PROGRAM} failed ({status}): {complaint} {printed}"));
+                    let said = read(self.child.stderr.take()) + &printed;
+                    let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
+                    return Err(format!("{PROGRAM} failed ({status}): {said}"));
                 }
                 None if Instant::now() > self.deadline => {
                     return Err(format!("{PROGRAM} took too long; --timeout allows more"));
@@ -132,15 +138,16 @@ impl Drop for End {
     }
 }
 
-fn one_line(pipe: Option<impl io::Read>) -> String {
-    let text = pipe.and_then(|pipe| io::read_to_string(pipe).ok()).unwrap_or_default();
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
+fn read(pipe: Option<impl io::Read>) -> String {
+    pipe.and_then(|pipe| io::read_to_string(pipe).ok()).unwrap_or_default()
 }
 
-/// Its last word is gigabits a second. Warnings may come before it.
+/// Its lines that hold one number are gigabits a second: the total, and then each direction's. An
+/// end that fails to calibrate its clock reports 0, which would halve the total unnoticed.
 fn bytes_per_second(printed: &str) -> Option<f64> {
-    let gigabits: f64 = printed.split_whitespace().next_back()?.parse().ok()?;
-    (gigabits > 0.0 && gigabits.is_finite()).then_some(gigabits * 1e9 / 8.0)
+    let rates: Vec<f64> = printed.lines().filter_map(|line| line.trim().parse().ok()).collect();
+    let timed = rates.iter().all(|rate| rate.is_normal());
+    rates.first().map(|gigabits| if timed { gigabits * 1e9 / 8.0 } else { 0.0 })
 }
 
 /// It accepts only one connection, so calling it to find out would use it up.
@@ -160,11 +167,13 @@ mod tests {
     use crate::Size;
 
     #[test]
-    fn a_rate_is_read_past_warnings_and_never_made_up() {
-        assert_eq!(bytes_per_second("Conflicting CPU frequency values 196.000000"), Some(24.5e9));
-        for printed in ["", "0.000000", "inf", "Couldn't connect"] {
-            assert_eq!(bytes_per_second(printed), None);
-        }
+    fn a_rate_counts_only_if_both_ends_timed_themselves() {
+        let printed = |total, ours, theirs| {
+            format!("{total}\n---\n Local results:\n{ours}\n---\n Remote results:\n{theirs}\n")
+        };
+        assert_eq!(bytes_per_second(&printed(196.0, 97.5, 98.5)), Some(24.5e9));
+        assert_eq!(bytes_per_second(&printed(97.5, 97.5, 0.0)), Some(0.0));
+        assert_eq!(bytes_per_second("Conflicting CPU frequency values: 1200.0 != 3400.0"), None);
     }
 
     #[test]

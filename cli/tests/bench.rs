@@ -329,11 +329,8 @@ mod verbs {
         let lines = lines("--nic rxe0 -b 4K -e 1M -f 256 -n 3");
         let [small, large] = &lines[..] else { panic!("{lines:?}") };
         lines.iter().for_each(|line| assert_beside_perftest(line, "rxe0"));
-        let count = |line: &Value, name| line[name].as_f64().unwrap();
-        assert!(count(small, "copied_bytes") >= 4096.0, "{small}");
-        // Only the frames' headers are.
-        assert!(count(large, "copied_bytes") < 4096.0, "{large}");
-        assert!(count(large, "in_place_bytes") >= MIB, "{large}");
+        assert_has(small, json!({"copied_bytes": 2.0 * 4096.0, "in_place_bytes": 0.0}));
+        assert_has(large, json!({"copied_bytes": 0.0, "in_place_bytes": 2.0 * MIB}));
     }
 
     #[test]

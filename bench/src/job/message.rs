@@ -31,7 +31,7 @@ impl Assignment {
             .servers(self.cluster.servers)
             .transport(self.medium.transport());
         if let Some(nic) = &self.nic {
-            config = config.set("nic", nic)?;
+            config = config.nic(nic);
         }
         Ok(match self.cluster.threads {
             Some(threads) => config.threads(threads),

@@ -7,6 +7,9 @@ use crate::nics::{self, Nics};
 use crate::perftest::{self, Writes};
 use crate::{Error, Medium, Result, Size, Steps, Workload};
 
+/// On a busy host, `ib_write_bw` sometimes fails to calibrate its clock.
+const TRIES: usize = 8;
+
 impl Launcher {
     /// The media to measure, if all that were `asked` for can be had. If none was, they are all
     /// that work here, but for verbs on an emulated device, which would take hours.
@@ -39,6 +42,12 @@ impl Launcher {
 
     /// The bytes a second of `ib_write_bw`, on as many links at once as the workers used `devices`.
     pub(crate) fn write_rate(&self, devices: usize, writes: Writes) -> Result<f64, String> {
+        let mut rates = (0..TRIES).map(|_| self.write_once(devices, writes));
+        let untimed = || Err("it cannot calibrate its clock; try on a quieter host".into());
+        rates.find(|rate| *rate != Ok(0.0)).unwrap_or_else(untimed)
+    }
+
+    fn write_once(&self, devices: usize, writes: Writes) -> Result<f64, String> {
         let mut far = self.nics()?.rails;
         far.truncate(devices);
         let facing = |(lane, rail)| nics::facing(self.nic.as_deref(), rail, lane);
