@@ -206,7 +206,10 @@ impl Session {
             Reach::Closed => bail!(Closed, "the store is closed"),
             Reach::Remote(dialer) => (0..self.identity.servers)
                 .map(|server| {
-                    self.route(dialer, Home { server, lane: 0 }).map(|_| dialer.describe(server))
+                    self.route(dialer, Home { server, lane: 0 })?;
+                    let link = dialer.describe(server);
+                    let mut nics = link.nic.iter().flat_map(|nics| nics.split(','));
+                    Ok(LinkInfo { gpudirect: nics.any(|nic| self.gpus.is_direct(nic)), ..link })
                 })
                 .collect(),
         }

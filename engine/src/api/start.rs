@@ -90,19 +90,12 @@ fn join(
         shared: seat.is_some(),
         invitation: Some(line.invitation.to_string()),
     };
+    let gpus = Gpus::new(config.deterministic);
+    gpus.set_nearest(fabric.nearest());
     let dialer = Dialer::new(welcome.servers, &line, (welcome.rank, seat), fabric, config);
     let reach = Reach::Remote(dialer.into());
-    let store = Store {
-        session: Session::new(
-            identity,
-            driver,
-            catalog,
-            reach,
-            None,
-            embedded,
-            Gpus::new(config.deterministic),
-        ),
-    };
+    let store =
+        Store { session: Session::new(identity, driver, catalog, reach, None, embedded, gpus) };
     // A forced transport that cannot be had is an error now, not at some later call.
     if config.transport != Transport::Auto {
         store.links().inspect_err(|error| store.abort(&error.to_string()))?;

@@ -34,7 +34,7 @@ pub struct LinkInfo {
     pub transport: Transport,
     /// The RDMA devices in use, if any, with commas between them.
     pub nic: Option<String>,
-    /// Whether the NIC reaches GPU memory directly.
+    /// Whether the NIC reaches GPU memory directly. It is false until a call has had it do so.
     pub gpudirect: bool,
     /// Why this transport was chosen.
     pub why: String,

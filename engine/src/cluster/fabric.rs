@@ -57,11 +57,14 @@ impl Fabric {
         self.topology.seat(&self.rail(lane)?.device)
     }
 
-    /// The devices that are nearest to a GPU; none, if that is not known.
-    pub fn nearest(&self, ordinal: u32) -> Vec<String> {
-        let names: Vec<&str> = self.rails.iter().flatten().map(|rail| &*rail.device).collect();
-        let place = (self.topology.nodes() > 0).then(|| cuda::pci_id(ordinal).ok()).flatten();
-        place.map_or(Vec::new(), |place| self.topology.nearest_nics(&place, &names))
+    /// Gives the devices that are nearest to the GPU with an ordinal; none, if that is not known.
+    pub fn nearest(&self) -> impl Fn(u32) -> Vec<String> + use<> {
+        let (rails, topology) = (self.rails.clone(), self.topology.clone());
+        move |ordinal| {
+            let names: Vec<&str> = rails.iter().flatten().map(|rail| &*rail.device).collect();
+            let place = (topology.nodes() > 0).then(|| cuda::pci_id(ordinal).ok()).flatten();
+            place.map_or(Vec::new(), |place| topology.nearest_nics(&place, &names))
+        }
     }
 
     /// The rails from which a worker tries to reach a lane of a server that has `theirs`.
@@ -75,7 +78,7 @@ impl Fabric {
             return Err(Obstacle { why: "the server has no RDMA port".into(), expected: false });
         };
         let mut near: Vec<_> =
-            cuda::active_ordinals().into_iter().flat_map(|gpu| self.nearest(gpu)).collect();
+            cuda::active_ordinals().into_iter().flat_map(self.nearest()).collect();
         // Hosts with several NICs are often cabled so that each is closest to its namesakes.
         if near.is_empty() && theirs.len() > 1 {
             near.push(peer.device.clone());

@@ -9,12 +9,13 @@
 
 use std::io;
 use std::sync::Arc;
+use std::task::Poll;
 
 use rowire_kernels::DType;
 use rowire_transport::Registry;
 use rowire_transport::one_sided::{Local, Nic};
 
-use super::loan::lend;
+use super::loan::{lend, lend_outflow};
 use super::op::{Chunk, Op, Rows};
 use super::route::Route;
 use super::send::bytes;
@@ -24,9 +25,13 @@ use crate::protocol::frame::Header;
 const SMALLEST: usize = 64 << 10;
 
 impl Op {
+    fn is_large_and_dense(&self) -> bool {
+        self.plan.rows == Rows::All && self.bytes() >= SMALLEST
+    }
+
     /// Notes whether its one input, and its one output, lie in memory from `Store::empty`.
     pub fn find_registrable(&mut self, registry: &Registry) {
-        if self.plan.rows != Rows::All || self.bytes() < SMALLEST {
+        if !self.is_large_and_dense() {
             return;
         }
         if let [only] = &self.inputs[..] {
@@ -46,14 +51,36 @@ impl Op {
 
     /// Where `nic` can take a chunk from, if it can.
     fn source(&mut self, chunk: &Chunk, nic: &Arc<dyn Nic>) -> Option<Local> {
+        let worthwhile = self.is_large_and_dense();
+        if let Some(outflow) = self.staging.as_mut().and_then(|staging| staging.outflow.as_mut()) {
+            let (width, size) = (self.table.info.spec.width(), outflow.dtype().size());
+            let bytes = self.plan.among_legs(chunk, width, size);
+            return worthwhile.then(|| lend_outflow(outflow, chunk.slice, bytes, nic))?;
+        }
         let (memory, info) = (self.registrable.0.as_ref()?, &self.table.info);
         let (_, from) = self.plan.locate(info, chunk);
         let span = from.row_ids().is_none().then(|| bytes(info.spec.dtype, from.extent()))?;
         lend(memory.with(nic)?, &self.inputs.first()?.bytes()[span])
     }
 
-    /// Where `nic` can put a chunk, if it can.
+    /// Where `nic` can put a chunk now, if it can.
     pub(super) fn target(&mut self, chunk: &Chunk, nic: &Arc<dyn Nic>) -> Option<Local> {
+        let Poll::Ready(target) = self.poll_target(chunk, nic) else { return None };
+        target
+    }
+
+    /// The same, but pending while a GPU's earlier work may use the place.
+    pub(super) fn poll_target(&mut self, chunk: &Chunk, nic: &Arc<dyn Nic>) -> Poll<Option<Local>> {
+        let (worthwhile, spec) = (self.is_large_and_dense(), &self.table.info.spec);
+        match self.staging.as_mut().filter(|staging| worthwhile && staging.inflow.is_some()) {
+            Some(staging) => {
+                staging.target(self.plan.among_legs(chunk, spec.width(), spec.dtype.size()), nic)
+            }
+            None => Poll::Ready(self.host_target(chunk, nic)),
+        }
+    }
+
+    fn host_target(&mut self, chunk: &Chunk, nic: &Arc<dyn Nic>) -> Option<Local> {
         let (memory, info) = (self.registrable.1.as_ref()?, &self.table.info);
         let (_, to) = self.plan.locate(info, chunk);
         let span = to.row_ids().is_none().then(|| bytes(info.spec.dtype, to.extent()))?;

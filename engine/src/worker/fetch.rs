@@ -1,6 +1,7 @@
 //! From a slice into the caller's tensors: straight from shared memory, or by asking the lane.
 
 use std::io;
+use std::task::Poll;
 
 use rowire_kernels::cpu::{self, Cache};
 use rowire_kernels::{DType, Pick};
@@ -44,14 +45,15 @@ impl Op {
         }))
     }
 
-    /// Asks the lane for a chunk, if the window and the credit allow it.
+    /// Asks the lane for a chunk, if the window, the credit and the outputs' streams allow it.
     pub(super) fn ask(&mut self, chunk: &Chunk, route: &mut Route) -> io::Result<bool> {
         let header = self.plan.name(Header::new(Kind::Pull, self.table.info.id), chunk);
         if !route.may_pull() || !route.channel.can_send(header.ids_len())? {
             return Ok(false);
         }
-        let direct = route.channel.nic().is_some_and(|nic| self.target(chunk, nic).is_some());
-        let (info, header) = (&self.table.info, header.flagged(LEND, direct));
+        let target = route.channel.nic().map(|nic| self.poll_target(chunk, nic));
+        let Poll::Ready(target) = target.unwrap_or(Poll::Ready(None)) else { return Ok(false) };
+        let (info, header) = (&self.table.info, header.flagged(LEND, target.is_some()));
         let ids: &[u8] = match header.rows {
             0 => &[],
             _ => bytemuck::cast_slice(&self.plan.ids[chunk.entries.clone()]),

@@ -7,9 +7,11 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Poll;
 
 use rowire_kernels::Pick;
 use rowire_transport::device::{Gpus, Inflow, Outflow, Selection, Values};
+use rowire_transport::one_sided::{Local, Nic};
 
 use super::loan::{self, Input, Loan, Output};
 use super::op::{Chunk, Op, Plan, Rows};
@@ -170,6 +172,19 @@ impl Staging {
             outflow.peek(leg, remaining).map_err(|error| io::Error::other(Error::gpu(error)))?;
         self.polling |= values.is_none();
         Ok(values)
+    }
+
+    /// See [`Inflow::target`]. After a failure, chunks are left to [`Staging::put`].
+    pub fn target(&mut self, bytes: Range<usize>, nic: &Arc<dyn Nic>) -> Poll<Option<Local>> {
+        let Some(inflow) = self.inflow.as_mut().filter(|_| self.failure.is_none()) else {
+            return Poll::Ready(None);
+        };
+        let target = loan::lend_inflow(inflow, bytes, nic).unwrap_or_else(|error| {
+            self.failure = Some(error);
+            Poll::Ready(None)
+        });
+        self.polling |= target.is_pending();
+        target
     }
 
     /// See [`Inflow::put`]. After a failure, chunks are dropped, and the op fails at its end.

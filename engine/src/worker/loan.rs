@@ -5,12 +5,14 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::task::Poll;
 
 use rowire_kernels::{Buffer, Context, DType, Pick, Tensor, TensorMut};
 use rowire_transport::device::{Gpus, Inflow, Outflow, Selection};
-use rowire_transport::one_sided::{Local, Registration};
+use rowire_transport::one_sided::{Local, Nic, Registration};
 use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -127,6 +129,28 @@ pub(super) fn lend(registration: Arc<Registration>, bytes: &[u8]) -> Option<Loca
     // SAFETY: the loan outlasts the op, which does not end while a route holds its claim. The route
     // does so until the transfer has passed its mark, or the link is gone.
     unsafe { Local::new(registration, bytes.as_ptr() as u64, bytes.len()) }
+}
+
+/// As [`lend`], for the values that GPUs have made of an op's inputs.
+pub(super) fn lend_outflow(
+    outflow: &mut Outflow,
+    leg: usize,
+    bytes: Range<usize>,
+    nic: &Arc<dyn Nic>,
+) -> Option<Local> {
+    // SAFETY: an op keeps its outflow while a route holds its claim.
+    unsafe { outflow.source(leg, bytes, nic) }
+}
+
+/// As [`lend`], for the place where an op's values land on a GPU.
+pub(super) fn lend_inflow(
+    inflow: &mut Inflow,
+    bytes: Range<usize>,
+    nic: &Arc<dyn Nic>,
+) -> Result<Poll<Option<Local>>> {
+    // SAFETY: an op neither finishes nor drops its inflow while a route holds its claim, and the
+    // route asks for a chunk again only once the NIC has read it.
+    unsafe { inflow.target(bytes, nic) }.map_err(Error::gpu)
 }
 
 /// Queues the sum of an op's `inputs` on the GPUs. The op must drop the result before them.

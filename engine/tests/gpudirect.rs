@@ -1,0 +1,168 @@
+//! GPU tensors on a verbs link, from call to table. These tests need a verbs device and the
+//! stand-in, and `ci/rdma gpudirect` gives them both.
+//!
+//! Soft-RoCE takes no dma-buf. It registers the stand-in's memory by address, as a NIC would through
+//! nvidia-peermem, but only with [`Quirk::Peermem`].
+
+#[path = "contract/harness.rs"]
+#[allow(dead_code, unused_macros, reason = "the contract's tests use the rest")]
+mod harness;
+#[path = "gpu/rig.rs"]
+#[allow(dead_code, reason = "the other GPU tests use the rest")]
+mod rig;
+#[path = "../../ci/stand-in/support.rs"]
+mod support;
+
+use std::time::Duration;
+use std::{slice, thread};
+
+use harness::*;
+use rig::{Array, Form, Layout, Rig, exchange};
+use support::{Counter, Quirk, StandIn};
+
+/// Several chunks for each of two lanes, and enough to be split among GPUs.
+const SHAPE: [usize; 2] = [1201, 256];
+const LEN: usize = SHAPE[0] * SHAPE[1];
+const BYTES: u64 = 4 * LEN as u64;
+
+/// Runs `test` on a worker that reaches one server, of two lanes, by verbs.
+fn on_verbs(quirks: &[Quirk], test: impl FnOnce(&Rig, StandIn, &Store)) {
+    let (rig, stand_in) = Rig::with_stand_in().expect("this test needs the stand-in");
+    stand_in.set_quirks(quirks);
+    let config = Config::default().transport(Transport::Verbs).workers(1).servers(1).threads(2);
+    let config = config.timeout(Duration::from_secs(60));
+    let server = Server::bind(&config.clone().root("127.0.0.1:0").server_id(0)).unwrap();
+    let config = config.root(server.address().to_string()).rank(0);
+    let server = thread::spawn(move || server.run());
+    let store = create(Kind::DistSync, &config).unwrap();
+    test(&rig, stand_in, &store);
+    store.close().unwrap();
+    server.join().unwrap().unwrap();
+}
+
+fn link(store: &Store) -> LinkInfo {
+    store.links().unwrap().remove(0)
+}
+
+/// The bytes that `step` copies through the rings of links, and those that NICs move in place.
+fn traffic(store: &Store, step: impl FnOnce()) -> (u64, u64) {
+    let before = link(store).traffic;
+    step();
+    let after = link(store).traffic;
+    (after.copied_bytes - before.copied_bytes, after.in_place_bytes - before.in_place_bytes)
+}
+
+fn arrays(rig: &Rig, contexts: &str, layout: Layout, values: &[f32]) -> Vec<Array> {
+    let (form, bytes) = (Form { dtype: DType::F32, layout }, bytemuck::cast_slice(values));
+    rig.contexts(contexts).into_iter().map(|on| rig.array(on, form, &SHAPE, bytes)).collect()
+}
+
+/// Pushes from arrays on `contexts` and pulls into others there, checks the result, and returns the
+/// [`traffic`].
+fn round(rig: &Rig, store: &Store, table: &Table, contexts: &str, layout: Layout) -> (u64, u64) {
+    let inputs = arrays(rig, contexts, layout, &table.ramp(1));
+    let mut outputs = arrays(rig, contexts, layout, &vec![-1.0; LEN]);
+    let traffic = traffic(store, || exchange(table, None, &inputs, &mut outputs).unwrap());
+    let sum = table.ramp(inputs.len() as u32);
+    for output in outputs {
+        assert!(output.bytes() == bytemuck::cast_slice::<f32, u8>(&sum), "an output is wrong");
+    }
+    table.assert_holds(&sum);
+    traffic
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn a_refused_dma_buf_falls_to_peermem_which_copies_nothing() {
+    on_verbs(&[Quirk::Peermem], |rig, stand_in, store| {
+        let table = store.init("table", zeros(&SHAPE)).unwrap();
+        let (input, mut output) = (
+            arrays(rig, "0", Layout::Packed, &table.ramp(1)),
+            arrays(rig, "0", Layout::Packed, &vec![-1.0; LEN]),
+        );
+        let counts = || [Counter::BytesToHost, Counter::BytesFromHost].map(|it| stand_in.count(it));
+        let (before, flushes) = (counts(), stand_in.count(Counter::Flushes));
+        assert!(!link(store).gpudirect);
+
+        assert_eq!(traffic(store, || table.push(&input[0]).unwrap()), (0, BYTES));
+        assert_eq!(traffic(store, || table.pull(&mut output[0]).unwrap()), (0, BYTES));
+        assert_eq!(counts(), before);
+        assert!(stand_in.count(Counter::Flushes) > flushes);
+        assert!(link(store).gpudirect);
+        assert!(output[0].bytes() == input[0].bytes());
+    });
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn without_peermem_chunks_are_staged() {
+    on_verbs(&[], |rig, _, store| {
+        let table = store.init("table", zeros(&SHAPE)).unwrap();
+        assert_eq!(round(rig, store, &table, "0", Layout::Packed), (2 * BYTES, 0));
+        assert!(!link(store).gpudirect);
+    });
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn without_a_flush_only_pushes_are_direct() {
+    on_verbs(&[Quirk::Peermem, Quirk::NoFlush], |rig, _, store| {
+        let table = store.init("table", zeros(&SHAPE)).unwrap();
+        assert_eq!(round(rig, store, &table, "0", Layout::Packed), (BYTES, BYTES));
+    });
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn views_and_reordered_rows_are_direct_too() {
+    on_verbs(&[Quirk::Peermem], |rig, _, store| {
+        let range = store.init("range", zeros(&SHAPE)).unwrap();
+        let hash = store.init("hash", zeros(&SHAPE).partition(Partition::Hash)).unwrap();
+        for (table, layout) in
+            [(&range, Layout::Offset(12)), (&range, Layout::Strided), (&hash, Layout::Packed)]
+        {
+            assert_eq!(round(rig, store, table, "1", layout), (0, 2 * BYTES), "{layout:?}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn a_list_stages_only_the_chunks_that_lie_across_shares() {
+    on_verbs(&[Quirk::Peermem], |rig, _, store| {
+        let table = store.init("table", zeros(&SHAPE)).unwrap();
+        let (copied, in_place) = round(rig, store, &table, "0h2", Layout::Packed);
+        assert_eq!(copied + in_place, 2 * BYTES);
+        assert!(0 < copied && copied < in_place, "{copied} copied, {in_place} in place");
+    });
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn a_freed_and_reused_address_sends_and_takes_the_new_memory() {
+    on_verbs(&[Quirk::Peermem, Quirk::ReusedAddresses], |rig, _, store| {
+        let table = store.init("table", sums(&[LEN])).unwrap();
+        let addresses = [(1.0, 1.0), (2.0, 3.0)].map(|(value, sum)| {
+            let mut array = rig.floats(rig.context("0"), &vec![value; LEN]);
+            let step = || table.push(&array).and_then(|()| table.pull(&mut array)).unwrap();
+            assert_eq!(traffic(store, step), (0, 2 * BYTES));
+            array.assert_all(sum);
+            array.span()
+        });
+        assert_eq!(addresses[0], addresses[1]);
+    });
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn rows_are_staged() {
+    on_verbs(&[Quirk::Peermem], |rig, _, store| {
+        let table = store.init("table", zeros(&SHAPE)).unwrap();
+        let ids: Vec<i64> = (0..SHAPE[0] as i64).rev().collect();
+        let input = arrays(rig, "0", Layout::Packed, &table.ramp(1)).remove(0);
+        let mut outputs = arrays(rig, "0", Layout::Packed, &vec![-1.0; LEN]);
+        let step = || exchange(&table, Some(&ids), slice::from_ref(&input), &mut outputs).unwrap();
+        assert_eq!(traffic(store, step).1, 0);
+        assert!(outputs[0].bytes() == input.bytes());
+    });
+}
