@@ -46,6 +46,15 @@ fn checks(report: &Value) -> String {
     report["checks"].as_array().unwrap().iter().map(words).collect::<Vec<_>>().join(", ")
 }
 
+/// A folder with a shared library called `name`, compiled from C.
+fn library(name: &str, source: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("source.c"), source).unwrap();
+    let compile = ["-shared", "-fPIC", "-o", name, "source.c"];
+    printed(Command::new("cc").args(compile).current_dir(&folder), 0);
+    folder
+}
+
 const BARE: &str = "shm ok, tcp ok, verbs skipped, gpudirect skipped, nccl skipped";
 
 #[test]
@@ -117,13 +126,10 @@ fn a_driver_that_hangs_costs_only_its_own_answer() {
 
 #[test]
 fn a_driver_that_prints_and_crashes_costs_only_its_own_answer() {
-    let folder = TempDir::new().unwrap();
     let source = r#"#include <signal.h>
         #include <stdio.h>
         __attribute__((constructor)) void load(void) { puts("oh no"); fflush(0); raise(SIGKILL); }"#;
-    fs::write(folder.path().join("driver.c"), source).unwrap();
-    let compile = ["-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"];
-    printed(Command::new("cc").args(compile).current_dir(&folder), 0);
+    let folder = library("libcuda.so.1", source);
     let report = report(bare("").env("LD_LIBRARY_PATH", folder.path()), 0);
     assert_eq!(report["cuda"]["problem"], "the check died (signal: 9 (SIGKILL)): oh no");
     assert_eq!(checks(&report), BARE);
@@ -180,4 +186,19 @@ mod soft_roce {
         assert!(report["unmet"]["verbs"].as_str().unwrap().contains("ulimit -l"), "{report}");
         assert!(report["advice"].to_string().contains("only 64 KiB may be locked"), "{report}");
     }
+}
+
+#[cfg(feature = "verbs")]
+#[test]
+#[ignore = "needs an RDMA device and the stand-in"]
+fn gpudirect_is_proven_for_each_gpu() {
+    // 2 is `Quirk::Peermem`, which lets Soft-RoCE reach the stand-in's memory.
+    let source = "void stand_in_set_quirks(unsigned);
+        __attribute__((constructor)) void load(void) { stand_in_set_quirks(2); }";
+    let folder = library("peermem.so", source);
+    let preload = format!("libcuda.so.1 {}/peermem.so", folder.path().display());
+    let mut doctor = doctor("--require gpudirect --timeout 120");
+    let report = report(doctor.env("LD_PRELOAD", preload).env("ROWIRE_NIC", "rxe1"), 0);
+    assert_eq!(checks(&report).matches("gpudirect cuda:").count(), 4, "{report}");
+    assert!(report["checks"][3]["detail"].as_str().unwrap().ends_with("through rxe1"), "{report}");
 }
