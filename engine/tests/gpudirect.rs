@@ -13,8 +13,8 @@ mod rig;
 #[path = "../../ci/stand-in/support.rs"]
 mod support;
 
-use std::time::Duration;
-use std::{slice, thread};
+use std::time::{Duration, Instant};
+use std::{array, slice, thread};
 
 use harness::*;
 use rig::{Array, Form, Layout, Rig, exchange};
@@ -24,20 +24,29 @@ use support::{Counter, Quirk, StandIn};
 const SHAPE: [usize; 2] = [1201, 256];
 const LEN: usize = SHAPE[0] * SHAPE[1];
 const BYTES: u64 = 4 * LEN as u64;
+const DEADLINE: Duration = Duration::from_secs(60);
 
-/// Runs `test` on a worker that reaches one server, of two lanes, by verbs.
-fn on_verbs(quirks: &[Quirk], test: impl FnOnce(&Rig, StandIn, &Store)) {
+/// Runs `test` on the workers of a job that reach one server, of two lanes, by verbs.
+fn job<const WORKERS: usize>(
+    kind: Kind,
+    quirks: &[Quirk],
+    test: impl FnOnce(&Rig, StandIn, &[Store; WORKERS]),
+) {
     let (rig, stand_in) = Rig::with_stand_in().expect("this test needs the stand-in");
     stand_in.set_quirks(quirks);
-    let config = Config::default().transport(Transport::Verbs).workers(1).servers(1).threads(2);
-    let config = config.timeout(Duration::from_secs(60));
+    let config = Config::default().transport(Transport::Verbs).timeout(DEADLINE);
+    let config = config.workers(WORKERS as u32).servers(1).threads(2);
     let server = Server::bind(&config.clone().root("127.0.0.1:0").server_id(0)).unwrap();
-    let config = config.root(server.address().to_string()).rank(0);
+    let config = config.root(server.address().to_string());
     let server = thread::spawn(move || server.run());
-    let store = create(Kind::DistSync, &config).unwrap();
-    test(&rig, stand_in, &store);
-    store.close().unwrap();
+    let stores = array::from_fn(|rank| create(kind, &config.clone().rank(rank as u32)).unwrap());
+    test(&rig, stand_in, &stores);
+    side_by_side(stores, |store| store.close().unwrap());
     server.join().unwrap().unwrap();
+}
+
+fn on_verbs(quirks: &[Quirk], test: impl FnOnce(&Rig, StandIn, &Store)) {
+    job(Kind::DistSync, quirks, |rig, stand_in, [store]| test(rig, stand_in, store));
 }
 
 fn link(store: &Store) -> LinkInfo {
@@ -164,5 +173,30 @@ fn rows_are_staged() {
         let step = || exchange(&table, Some(&ids), slice::from_ref(&input), &mut outputs).unwrap();
         assert_eq!(traffic(store, step).1, 0);
         assert!(outputs[0].bytes() == input.bytes());
+    });
+}
+
+#[test]
+#[ignore = "needs a verbs device and the stand-in"]
+fn a_chunk_that_changes_under_the_nic_comes_again_with_whole_rows() {
+    job(Kind::DistAsync, &[Quirk::Peermem], |rig, _, stores @ [reader, _]| {
+        let tables = side_by_side(stores, |store| store.init("table", sums(&SHAPE)).unwrap());
+        let mut output = arrays(rig, "0", Layout::Packed, &vec![-1.0; LEN]).remove(0);
+        let (ones, began) = (arrays(rig, "h", Layout::Packed, &vec![1.0; LEN]), Instant::now());
+        thread::scope(|scope| {
+            let pulls = scope.spawn(|| {
+                while link(reader).traffic.copied_bytes == 0 {
+                    assert!(began.elapsed() < DEADLINE, "no chunk came again");
+                    tables[0].pull(&mut output).unwrap();
+                    for row in output.bytes().chunks(4 * SHAPE[1]) {
+                        assert!(row[4..] == row[..row.len() - 4], "a row is torn");
+                    }
+                }
+            });
+            while !pulls.is_finished() {
+                tables[1].push(&ones[0]).unwrap();
+            }
+        });
+        assert!(link(reader).traffic.in_place_bytes >= BYTES);
     });
 }
