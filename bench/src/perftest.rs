@@ -4,7 +4,7 @@
 //! `ib_write_bw --bidirectional`, which does the same, with messages of the table's size.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -21,7 +21,7 @@ const LARGEST: usize = 1 << 30;
 /// It writes as many messages as Rowire makes steps in this time.
 const SECONDS: f64 = 0.5;
 
-/// What both ends of each link write.
+/// What both ends of a link write.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Writes {
     bytes: usize,
@@ -60,41 +60,27 @@ pub(crate) struct End {
     deadline: Instant,
 }
 
-/// Starts an end on each of `rails`, and gives the TCP ports at which they wait for the other.
-pub(crate) fn listen(
-    rails: &[Rail],
-    writes: Writes,
-    timeout: Duration,
-) -> Result<(Vec<End>, Vec<u16>), String> {
-    let start = |rail| {
-        let (_held, address) = hold_port((Ipv4Addr::UNSPECIFIED, 0).into())
-            .map_err(|error| format!("cannot find a free port: {error}"))?;
-        let mut end = End::start(&mut writes.command(rail, address.port()), timeout)?;
-        match end.wait_unless(|| is_listening(address.port()))? {
-            None => Ok((end, address.port())),
-            Some(_) => Err(format!("{PROGRAM} ended before it listened")),
-        }
-    };
-    rails.iter().map(start).collect()
+/// Starts one end, and gives the TCP port at which it waits for the other.
+pub(crate) fn listen(rail: &Rail, writes: Writes, timeout: Duration) -> Result<(End, u16), String> {
+    let (_held, address) = hold_port((Ipv4Addr::UNSPECIFIED, 0).into())
+        .map_err(|error| format!("cannot find a free port: {error}"))?;
+    let mut end = End::start(&mut writes.command(rail, address.port()), timeout)?;
+    match end.wait_unless(|| is_listening(address.port()))? {
+        None => Ok((end, address.port())),
+        Some(_) => Err(format!("{PROGRAM} ended before it listened")),
+    }
 }
 
-/// The bytes a second of all links at once. Each is from a rail here to a port of `host`.
-/// It is 0 if any end could not time itself.
+/// The bytes a second between `rail` and the end at `far`, or 0 if either could not time itself.
 pub(crate) fn rate(
-    links: impl Iterator<Item = (Rail, u16)>,
-    host: IpAddr,
+    rail: &Rail,
+    far: SocketAddr,
     writes: Writes,
     timeout: Duration,
 ) -> Result<f64, String> {
-    let start =
-        |(rail, port)| End::start(writes.command(&rail, port).arg(host.to_string()), timeout);
-    let ends: Vec<End> = links.map(start).collect::<Result<_, _>>()?;
-    let rate = |mut end: End| {
-        let printed = end.wait_unless(|| false)?.unwrap_or_default();
-        bytes_per_second(&printed).ok_or_else(|| format!("{PROGRAM} printed no rate: {printed:?}"))
-    };
-    let rates: Vec<f64> = ends.into_iter().map(rate).collect::<Result<_, _>>()?;
-    Ok(if rates.contains(&0.0) { 0.0 } else { rates.iter().sum() })
+    let mut end = End::start(writes.command(rail, far.port()).arg(far.ip().to_string()), timeout)?;
+    let printed = end.wait_unless(|| false)?.unwrap_or_default();
+    bytes_per_second(&printed).ok_or_else(|| format!("{PROGRAM} printed no rate: {printed:?}"))
 }
 
 impl End {

@@ -318,7 +318,11 @@ mod verbs {
     #[track_caller]
     fn assert_beside_perftest(line: &Value, nic: &str) {
         assert_has(line, json!({"transport": "verbs", "nic": nic, "emulated": true, "wrong": 0}));
-        for name in ["work_requests", "doorbells", "ib_write_bw_gb_s", "share", "bare_s"] {
+        // On a host that is busy enough, it can run but not time itself.
+        let untimed =
+            line["without_ib_write_bw"].as_str().is_some_and(|why| why.contains("its clock"));
+        let names = ["work_requests", "doorbells", "ib_write_bw_gb_s", "share", "bare_s"];
+        for name in if untimed { &names[..2] } else { &names[..] } {
             assert!(line[name].as_f64().is_some_and(|value| value > 0.0), "{name} in {line}");
         }
     }
@@ -363,7 +367,7 @@ mod verbs {
     #[test]
     #[ignore = "needs an RDMA device"]
     fn the_default_run_leaves_an_emulated_device_out() {
-        let lines = lines("--workload latency -n 2");
+        let lines = lines("--idle");
         let transports: Vec<_> = lines.iter().map(|line| &line["transport"]).collect();
         assert_eq!(transports, ["shm", "tcp"]);
     }

@@ -4,7 +4,7 @@
 //! holds only numbers: it cannot name a program, a file or an address.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -33,7 +33,7 @@ enum Request {
     Serve(Cluster, Medium),
     /// Wait for the servers to end, and give their peak memory.
     Finish,
-    /// Start `ib_write_bw` on this many of the NICs, and give its ports.
+    /// Start `ib_write_bw` on the NIC of this lane, and give its port.
     Write(usize, Writes),
 }
 
@@ -59,11 +59,7 @@ impl Remote {
         Ok(Remote { stream, address: reached })
     }
 
-    pub(crate) fn ip(&self) -> IpAddr {
-        self.address.ip()
-    }
-
-    pub(crate) fn nics(&self) -> Result<Nics, String> {
+    pub(super) fn nics(&self) -> Result<Nics, String> {
         self.ask(&Request::Nics)
     }
 
@@ -75,14 +71,14 @@ impl Remote {
         self.ask(&Request::Finish).map_err(Error::Child)
     }
 
-    pub(crate) fn write(&self, nics: usize, writes: Writes) -> Result<Vec<u16>, String> {
-        self.ask(&Request::Write(nics, writes))
+    pub(super) fn write(&self, lane: usize, writes: Writes) -> Result<SocketAddr, String> {
+        self.ask(&Request::Write(lane, writes)).map(|port| SocketAddr::new(self.address.ip(), port))
     }
 
     fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, String> {
         match send(&self.stream, request).and_then(|()| receive(&self.stream)) {
             Ok(Ok(answer)) => Ok(answer),
-            Ok::<Result<T, String>, _>(Err(why)) => Err(format!("on {}: {why}", self.ip())),
+            Ok::<Result<T, String>, _>(Err(why)) => Err(format!("on {}: {why}", self.address.ip())),
             Err(error) => Err(format!("no answer from {}: {error}", self.address)),
         }
     }
@@ -115,13 +111,13 @@ fn answer(stream: &TcpStream, launcher: &Launcher) -> io::Result<()> {
     stream.set_read_timeout(None)?;
     SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(PATIENCE))?;
     let host = stream.local_addr()?.ip().to_canonical();
-    let (mut job, mut writers): (Option<Job>, _) = (None, Vec::new());
+    let (mut job, mut writer): (Option<Job>, _) = (None, None);
     loop {
         let request = match receive(stream) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             request => request?,
         };
-        writers.clear();
+        drop(writer.take());
         match request {
             Request::Nics => send(stream, &Nics::find(launcher.nic.as_deref())),
             Request::Serve(Cluster { servers: 0 | TOO_MANY.., .. }, _) => {
@@ -140,14 +136,14 @@ fn answer(stream: &TcpStream, launcher: &Launcher) -> io::Result<()> {
                 let peak = job.take().map_or(Ok(None), |job| job.finish(drop));
                 send(stream, &peak.map_err(|error| error.to_string()))
             }
-            Request::Write(nics, writes) => {
-                let ports = Nics::find(launcher.nic.as_deref()).and_then(|mut found| {
-                    found.rails.truncate(nics);
-                    let (ends, ports) = perftest::listen(&found.rails, writes, launcher.timeout)?;
-                    writers.extend(ends);
-                    Ok(ports)
+            Request::Write(lane, writes) => {
+                let port = Nics::find(launcher.nic.as_deref()).and_then(|nics| {
+                    let rail = nics.rails.get(lane).ok_or("a NIC has gone")?;
+                    let (end, port) = perftest::listen(rail, writes, launcher.timeout)?;
+                    writer = Some(end);
+                    Ok(port)
                 });
-                send(stream, &ports)
+                send(stream, &port)
             }
         }?;
     }

@@ -2,13 +2,15 @@
 
 use std::net::Ipv4Addr;
 
+use rowire_transport::verbs::Rail;
+
 use super::{Cluster, Launcher};
 use crate::nics::{self, Nics};
 use crate::perftest::{self, Writes};
 use crate::{Error, Medium, Result, Size, Steps, Workload};
 
 /// On a busy host, `ib_write_bw` sometimes fails to calibrate its clock.
-const TRIES: usize = 8;
+const TRIES: usize = 4;
 
 impl Launcher {
     /// The media to measure, if all that were `asked` for can be had. If none was, they are all
@@ -40,23 +42,27 @@ impl Launcher {
         media.contains(&Medium::Verbs) && self.nics().is_ok_and(|nics| nics.emulated)
     }
 
-    /// The bytes a second of `ib_write_bw`, on as many links at once as the workers used `devices`.
+    /// The bytes a second of `ib_write_bw`, summed over as many lanes as the workers used `devices`.
+    /// Each is measured alone, so whatever they share counts against Rowire and never for it.
     pub(crate) fn write_rate(&self, devices: usize, writes: Writes) -> Result<f64, String> {
-        let mut rates = (0..TRIES).map(|_| self.write_once(devices, writes));
-        let untimed = || Err("it cannot calibrate its clock; try on a quieter host".into());
-        rates.find(|rate| *rate != Ok(0.0)).unwrap_or_else(untimed)
+        let rate = |(lane, far)| {
+            let mut rates = (0..TRIES).map(|_| self.write_once(lane, far, writes));
+            let untimed = || Err("it cannot calibrate its clock; try on a quieter host".into());
+            rates.find(|rate| *rate != Ok(0.0)).unwrap_or_else(untimed)
+        };
+        self.nics()?.rails.iter().enumerate().take(devices).map(rate).sum()
     }
 
-    fn write_once(&self, devices: usize, writes: Writes) -> Result<f64, String> {
-        let mut far = self.nics()?.rails;
-        far.truncate(devices);
-        let facing = |(lane, rail)| nics::facing(self.nic.as_deref(), rail, lane);
-        let near: Vec<_> = far.iter().enumerate().map(facing).collect::<Result<_, _>>()?;
-        let (host, (_ends, ports)) = match &self.remote {
-            Some(remote) => (remote.ip(), (Vec::new(), remote.write(far.len(), writes)?)),
-            None => (Ipv4Addr::LOCALHOST.into(), perftest::listen(&far, writes, self.timeout)?),
-        };
-        perftest::rate(near.into_iter().zip(ports), host, writes, self.timeout)
+    fn write_once(&self, lane: usize, far: &Rail, writes: Writes) -> Result<f64, String> {
+        let near = nics::facing(self.nic.as_deref(), far, lane)?;
+        let rate = |address| perftest::rate(&near, address, writes, self.timeout);
+        match &self.remote {
+            Some(remote) => rate(remote.write(lane, writes)?),
+            None => {
+                let (_end, port) = perftest::listen(far, writes, self.timeout)?;
+                rate((Ipv4Addr::LOCALHOST, port).into())
+            }
+        }
     }
 
     /// Only a job shows that the ports reach each other, and that enough memory can be locked.
