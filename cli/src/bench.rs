@@ -67,7 +67,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     transport: Vec<Medium>,
 
-    /// This host's RDMA devices, each as DEVICE[:PORT[:GID_INDEX]] [default: ROWIRE_NIC, or all]
+    /// This host's RDMA devices, each as `DEVICE[:PORT[:GID_INDEX]]` [default: ROWIRE_NIC, or all]
     #[arg(long, value_name = "NICS")]
     nic: Option<String>,
 

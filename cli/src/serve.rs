@@ -46,9 +46,11 @@ settings! {
     scheduler: "BOOL",
     /// Names or addresses to be reached at, with commas between [default: the route to the root]
     interface: "NAMES",
-    /// Any of auto, shm and tcp [default: auto]
+    /// RDMA ports, each as `DEVICE[:PORT[:GID_INDEX]]`, with commas between [default: all]
+    nic: "NICS",
+    /// Any of auto, shm, verbs and tcp [default: auto]
     transport: "NAME",
-    /// Lanes [default: one for every eight cores, from 1 to 4, and one for each interface]
+    /// Lanes [default: one for every eight cores, from 1 to 4, and one for each interface and NIC]
     threads: "COUNT",
     /// Sum each round in the order of ranks [default: false]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
