@@ -79,8 +79,10 @@ pub trait Link: Send {
     /// means that it may have come already. Call [`Link::flush`] before, and [`Link::disarm`] after.
     fn arm(&mut self, interest: Interest) -> Option<Sleep<'_>>;
 
-    /// Ends a sleep.
-    fn disarm(&mut self) {}
+    /// Ends a sleep. Links may share a descriptor, so `false` says that it ended for another's sake.
+    fn disarm(&mut self) -> bool {
+        true
+    }
 }
 
 /// What a sleeper waits for.

@@ -223,3 +223,10 @@ fn a_peer_on_another_kind_of_network_is_named() {
         assert!(why.contains(&theirs.to_string()) && why.contains("nic"), "{why}");
     }
 }
+
+#[test]
+fn on_infiniband_the_peers_namesake_is_the_last_resort() {
+    let ports = [infiniband("mlx5_0", 1), infiniband("mlx5_1", 2)];
+    let order = rails_to(&ports, &[], &peer(infiniband("mlx5_1", 9)), &["mlx5_0".into()], 0);
+    assert_eq!(names(order.unwrap()), "mlx5_0:1:0 mlx5_1:1:0");
+}

@@ -11,6 +11,7 @@ use std::time::Duration;
 use rowire_transport::one_sided::Meter;
 use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
+use rowire_transport::verbs::Rail;
 use rowire_transport::{Budget, Link, Reader};
 
 use super::fabric::Fabric;
@@ -28,8 +29,9 @@ use crate::worker::route::Route;
 
 /// A smaller slice is not worth a file and a mapping: its values fit in one answer.
 pub(super) const SMALLEST_MAPPED: usize = 128 << 10;
-/// After so many links in a row that RDMA failed, each perhaps after a timeout, the rest do not try.
-const SETBACKS: u32 = 3;
+/// A pair of ports that has never worked, and has failed so often, each time perhaps after a
+/// timeout, is not tried again.
+const SETBACKS: usize = 3;
 
 pub(crate) struct Dialer {
     servers: Vec<Endpoint>,
@@ -40,8 +42,8 @@ pub(crate) struct Dialer {
     budget: Budget,
     pub fabric: Fabric,
     opened: BTreeMap<Home, Opened>,
-    /// How many attempts at RDMA have failed since one succeeded, and why the last did.
-    setbacks: Option<(u32, Obstacle)>,
+    /// By our device, and the name of the lane's: hosts of one cluster are cabled alike.
+    paths: BTreeMap<(String, String), Path>,
     warned: bool,
 }
 
@@ -51,6 +53,14 @@ struct Opened {
     transport: Transport,
     why: String,
     nic: Option<(String, Arc<Meter>)>,
+}
+
+/// How RDMA has fared between two ports.
+#[derive(Default)]
+struct Path {
+    has_worked: bool,
+    /// Why each attempt has failed, since the last that worked.
+    setbacks: Vec<String>,
 }
 
 /// The outer error is the connection's, and the inner one a refusal.
@@ -86,7 +96,7 @@ impl Dialer {
             budget: Budget::new(super::RING_BUDGET),
             fabric,
             opened: BTreeMap::new(),
-            setbacks: None,
+            paths: BTreeMap::new(),
             warned: false,
         }
     }
@@ -163,26 +173,34 @@ impl Dialer {
 
     /// An [`Obstacle`] is RDMA's own; a server that cannot be called at all is not one.
     fn call_nic(&mut self, call: &Call<'_>) -> Result<Dialed, Obstacle> {
-        let (Home { server, lane }, count) =
-            (call.home, self.setbacks.as_ref().map_or(0, |known| known.0));
-        let turn =
-            [server, lane, self.rank.unwrap_or(0)].map(|number| number as usize).iter().sum();
-        let rails = self.fabric.rails_to(&call.server.rails, lane, turn)?;
-        for rail in rails.iter().filter(|_| count < SETBACKS) {
-            let mut trouble = None;
-            let link = socket::dial(call.address, self.timeout).and_then(|socket| {
-                self.open(socket, call, true, |socket, ring| {
-                    let link = self.fabric.connect(socket, rail, (0, self.lanes()), ring);
-                    link.inspect_err(|error| trouble = Some(error.to_string()))
-                })
-            });
-            self.setbacks = trouble.map(|why| (count + 1, Obstacle { why, expected: true }));
-            if self.setbacks.is_none() {
-                return Ok(link);
+        let Home { server, lane } = call.home;
+        let turn = server as usize + lane as usize + self.rank.unwrap_or(0) as usize;
+        let (mut rails, theirs) = self.fabric.rails_to(&call.server.rails, lane, turn)?;
+        let name = |rail: &Rail| (rail.device.clone(), theirs.device.clone());
+        rails.sort_by_key(|rail| {
+            self.paths.get(&name(rail)).is_some_and(|path| !path.setbacks.is_empty())
+        });
+        let mut why = "no port leads to it".to_owned();
+        for rail in &rails {
+            let mut path = self.paths.remove(&name(rail)).unwrap_or_default();
+            if path.has_worked || path.setbacks.len() < SETBACKS {
+                let mut trouble = None;
+                let link = socket::dial(call.address, self.timeout).and_then(|socket| {
+                    self.open(socket, call, true, |socket, ring| {
+                        let link = self.fabric.connect(socket, rail, (0, self.lanes()), ring);
+                        link.inspect_err(|error| trouble = Some(error.to_string()))
+                    })
+                });
+                let Some(trouble) = trouble else {
+                    self.paths.insert(name(rail), Path { has_worked: true, setbacks: Vec::new() });
+                    return Ok(link);
+                };
+                path.setbacks.push(trouble);
             }
+            why = path.setbacks.last().cloned().unwrap_or(why);
+            self.paths.insert(name(rail), path);
         }
-        let none = || Obstacle { why: "no port leads to it".into(), expected: true };
-        Err(self.setbacks.clone().map_or_else(none, |(_, obstacle)| obstacle))
+        Err(Obstacle { why, expected: true })
     }
 
     /// Asks for a link on `socket`, and has `make` make our end with the ring size that is granted.

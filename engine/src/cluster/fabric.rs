@@ -68,7 +68,13 @@ impl Fabric {
     }
 
     /// The rails from which a worker tries to reach a lane of a server that has `theirs`.
-    pub fn rails_to(&self, theirs: &Rails, lane: u32, turn: usize) -> Rails {
+    /// The lane's own rail comes with them.
+    pub fn rails_to(
+        &self,
+        theirs: &Rails,
+        lane: u32,
+        turn: usize,
+    ) -> Result<(Vec<Rail>, Rail), Obstacle> {
         self.rails.as_ref().map_err(Obstacle::clone)?;
         let theirs = theirs.as_ref().map_err(|obstacle| Obstacle {
             why: format!("at the server, {}", obstacle.why),
@@ -84,6 +90,7 @@ impl Fabric {
             near.push(peer.device.clone());
         }
         verbs::rails_to(&self.ports, &self.wanted, peer, &near, turn)
+            .map(|ours| (ours, peer.clone()))
             .map_err(|why| Obstacle { why, expected: true })
     }
 

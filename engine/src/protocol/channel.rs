@@ -202,8 +202,8 @@ impl Channel {
         self.link.arm(Interest { data, credit })
     }
 
-    pub fn disarm(&mut self) {
-        self.link.disarm();
+    pub fn disarm(&mut self) -> bool {
+        self.link.disarm()
     }
 }
 

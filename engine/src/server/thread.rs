@@ -126,7 +126,7 @@ impl LaneThread {
     /// if all are armed. Returns whether the doorbell rang.
     fn listen(&mut self, drowsy: bool) -> io::Result<bool> {
         let mut sleeps = SmallVec::<[_; 64]>::new();
-        let mut woken = SmallVec::<[usize; 64]>::new();
+        let [mut woken, mut stirred] = <[SmallVec<[usize; 64]>; 2]>::default();
         let count = self.ports.len();
         for (index, port) in self.ports.iter_mut().enumerate() {
             port.quiet = port.quiet.saturating_add(1);
@@ -142,10 +142,16 @@ impl LaneThread {
         let mut rang = false;
         sleeps.push((None, self.doorbell.sleep()));
         rowire_transport::sleep(sleeps, timeout, |label| match label {
-            Some(index) => woken.push(index),
+            Some(index) => stirred.push(index),
             None => rang = true,
         })?;
         woken.into_iter().for_each(|index| self.ports[index].wake());
+        for index in stirred {
+            let port = &mut self.ports[index];
+            if port.channel.disarm() {
+                (port.awake, port.quiet) = (true, 0);
+            }
+        }
         Ok(rang)
     }
 

@@ -375,6 +375,6 @@ impl Scheduler {
         self.routes
             .iter_mut()
             .filter(|route| route.is_needed())
-            .for_each(|route| route.channel.disarm());
+            .for_each(|route| _ = route.channel.disarm());
     }
 }

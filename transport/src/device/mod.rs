@@ -22,7 +22,7 @@ mod team;
 mod work;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
 pub use inflow::Inflow;
 pub use outflow::{Outflow, Selection};
@@ -34,6 +34,7 @@ use self::pool::Device;
 use self::ring::Ring;
 use self::team::Teams;
 use self::work::Work;
+use crate::lock;
 
 /// From this size on, a sum or a broadcast is split, so that every GPU's PCIe link carries a part.
 const SPLIT: usize = 1 << 20;
@@ -52,13 +53,15 @@ pub struct Gpus {
     /// Lists are summed in their own order, which NCCL does not promise.
     ordered: bool,
     nearest: OnceLock<Box<Nearest>>,
+    /// The warning about a NIC that is not among them.
+    far: Once,
 }
 
 impl Gpus {
     /// With `ordered`, the order of a sum depends only on positions in the list.
     pub fn new(ordered: bool) -> Arc<Gpus> {
         let (devices, teams, down, up, nearest) = Default::default();
-        Arc::new(Gpus { devices, teams, down, up, ordered, nearest })
+        Arc::new(Gpus { devices, teams, down, up, ordered, nearest, far: Once::new() })
     }
 
     /// Lets only the NICs that `nearest` names for a GPU's ordinal reach its memory, or all if it
@@ -70,7 +73,18 @@ impl Gpus {
     fn is_near(&self, device: &Device, nic: &str) -> bool {
         let Some(nearest) = self.nearest.get() else { return true };
         let nics = device.nearest.get_or_init(|| nearest(device.ordinal()));
-        nics.is_empty() || nics.iter().any(|name| name == nic)
+        let is_near = nics.is_empty() || nics.iter().any(|name| name == nic);
+        if !is_near {
+            self.far.call_once(|| {
+                tracing::warn!(
+                    "GPU {} is nearest to {}, so what it sends through {nic} is staged; give each \
+                     process one GPU, and use that before the first table is made",
+                    device.ordinal(),
+                    nics.join(" and ")
+                )
+            });
+        }
+        is_near
     }
 
     /// Whether a GPU's memory has been registered with the NIC of this name.
@@ -100,8 +114,4 @@ impl Gpus {
         work.download(bytes.resize(placed.span.len), &placed)?;
         Ok(bytes)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -165,12 +165,13 @@ impl Link for ShmLink {
         idle.then(|| Sleep::until_readable(self.socket.as_fd()))
     }
 
-    fn disarm(&mut self) {
+    fn disarm(&mut self) -> bool {
         self.consumer.unwatch(self.incoming.counters());
         self.producer.unwatch(self.outgoing.counters());
         match net::recv(&self.socket, &mut [0; 256], RecvFlags::empty()) {
             Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(_) | Err(_) => self.peer_gone = true,
         }
+        true
     }
 }

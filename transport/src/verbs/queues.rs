@@ -16,12 +16,13 @@ use rdma_sys::*;
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
+use rustix::net::{RecvFlags, SendFlags};
 
 use super::adapter::Adapter;
 use super::flow::{NOTES, Notes};
 use super::library::{Owned, check, zeroed};
 use super::pair::DEPTH;
+use crate::link::closed;
 use crate::{Sleep, lock};
 
 /// The number of every receive, and the label of the channel. No send or queue pair has it.
@@ -199,7 +200,7 @@ impl Queues {
 pub(super) struct Seat {
     pub queues: Arc<Queues>,
     number: u32,
-    /// Once the link is up it carries nothing, and closes when the peer dies.
+    /// Once the link is up it carries only last words, and closes when the peer dies.
     socket: Arc<TcpStream>,
     armed: bool,
 }
@@ -215,6 +216,21 @@ impl Seat {
     pub fn is_deserted(&self) -> bool {
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
         !matches!(rustix::net::recv(&self.socket, &mut [0], flags), Ok((1.., _)) | Err(Errno::AGAIN))
+    }
+
+    /// Tells the peer why the link is about to close.
+    pub fn say(&self, why: &str) {
+        rustix::net::send(&self.socket, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
+    }
+
+    /// The error for a socket that has closed, with whatever the peer said before.
+    pub fn last_words(&self) -> io::Error {
+        let mut text = [0; 256];
+        let Ok((len @ 1.., _)) = rustix::net::recv(&self.socket, &mut text, RecvFlags::DONTWAIT) else {
+            return closed();
+        };
+        let why = format!("at the other end, {}", String::from_utf8_lossy(&text[..len]).escape_debug());
+        io::Error::new(io::ErrorKind::UnexpectedEof, why)
     }
 
     /// Any thread may call this.

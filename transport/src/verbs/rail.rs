@@ -46,7 +46,8 @@ pub fn rails(ports: &[Port], wanted: &[Wanted]) -> Result<Vec<Rail>, String> {
 }
 
 /// The rails from which to try to reach `peer`, in order: one of those `near` our GPUs, and one in
-/// the peer's subnet. Among equals, successive values of `turn` take each in turn.
+/// the peer's subnet. Among equals, successive values of `turn` take each in turn. On InfiniBand,
+/// where separate fabrics mostly keep the same default prefix, the peer's namesake comes last.
 pub fn rails_to(
     ports: &[Port],
     wanted: &[Wanted],
@@ -68,7 +69,11 @@ pub fn rails_to(
     let first = pick(nearest);
     let settled = first.as_ref().is_some_and(|rail| rail.shares_subnet(peer));
     let second = pick(all.iter().collect()).filter(|rail| !settled && Some(rail) != first.as_ref());
-    Ok(first.into_iter().chain(second).collect())
+    let mut order: Vec<Rail> = first.into_iter().chain(second).collect();
+    let namesake = all.iter().find(|rail| (&rail.device, rail.port) == (&peer.device, peer.port));
+    let untried = |rail: &&Rail| peer.protocol == Protocol::InfiniBand && !order.contains(rail);
+    order.extend(namesake.filter(untried).cloned());
+    Ok(order)
 }
 
 /// With a `peer`, only GIDs that can reach it count, and those in its subnet come first.

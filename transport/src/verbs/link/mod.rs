@@ -140,8 +140,8 @@ impl VerbsLink {
             self.completed = self.completed.max(news.completed);
             self.flow.hear(news.notes)?;
             match news.failure {
-                _ if news.closed => Err(closed()),
                 Some(failure) => Err(io::Error::other(failure)),
+                None if news.closed => Err(self.seat.last_words()),
                 None => Ok(()),
             }
         });
@@ -219,6 +219,15 @@ impl VerbsLink {
 
     fn has_work(&self) -> bool {
         !self.waiting.is_empty() || self.cut < self.flow.written || self.flow.has_note(self.posted)
+    }
+
+    /// Whether its user would get further now than at the last try.
+    fn has_news(&self, interest: Interest) -> bool {
+        self.broken.is_some()
+            || (interest.data && self.seen.0 != self.flow.arrived)
+            || (interest.credit && self.seen.1 != self.flow.freed)
+            || self.loans.front().is_some_and(|(number, _)| *number <= self.completed)
+            || (self.room() > 1 && self.has_work())
     }
 
     /// Posts all that the send queue has room for as one chain, with at most one note.
@@ -311,19 +320,15 @@ impl Link for VerbsLink {
     fn arm(&mut self, interest: Interest) -> Option<Sleep<'_>> {
         let news = self.seat.arm();
         self.absorb(news);
-        let now = (self.flow.arrived, self.flow.freed);
-        let seen = std::mem::replace(&mut self.seen, now);
-        let awake = self.broken.is_some()
-            || (interest.data && seen.0 != now.0)
-            || (interest.credit && seen.1 != now.1)
-            || self.loans.front().is_some_and(|(number, _)| *number <= self.completed)
-            || (self.room() > 1 && self.has_work());
+        let awake = self.has_news(interest);
+        self.seen = (self.flow.arrived, self.flow.freed);
         (!awake).then(|| self.seat.sleep())
     }
 
-    fn disarm(&mut self) {
+    fn disarm(&mut self) -> bool {
         self.seat.disarm();
         self.poll();
+        self.has_news(Interest { data: true, credit: true })
     }
 }
 
@@ -368,8 +373,12 @@ impl Drop for VerbsLink {
         if queues.adapter.fork.is_forked() {
             return;
         }
+        // A peer that only waits has no completion of its own to tell it what broke.
+        if let Some(error) = self.check().err().filter(|error| error.kind() == io::ErrorKind::Other) {
+            self.seat.say(&error.to_string());
+        }
         // Destroying the queue pair would cut short what it is still sending.
-        if self.broken.is_none() && self.pair.posted > self.completed && !queues.impatient.load(Relaxed) {
+        if self.broken.is_none() && self.posted > 0 && self.pair.posted > self.completed && !queues.impatient.load(Relaxed) {
             let timed_out = self.probe(0, LINGER).is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
             queues.impatient.fetch_or(timed_out, Relaxed);
         }

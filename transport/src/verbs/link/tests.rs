@@ -7,6 +7,7 @@ use crate::verbs::{Devices, ports, rails};
 use crate::{Memory, Published, Registry};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
+const DATA: Interest = Interest { data: true, credit: false };
 
 /// A worker's end, and the end at a `server` that may have others.
 fn link(server: &Devices) -> [Box<VerbsLink>; 2] {
@@ -87,4 +88,29 @@ fn the_links_of_a_lane_share_its_queues() {
     let server = Devices::default();
     let [[_a, first], [_b, second]] = [link(&server), link(&server)];
     assert!(Arc::ptr_eq(&first.seat.queues, &second.seat.queues));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn an_end_that_only_waits_learns_the_other_ends_completion_status() {
+    let [mut worker, mut lane] = link(&Devices::default());
+    let sleep = worker.arm(DATA).unwrap();
+    is_refused(read_from(&mut lane, Remote::default()));
+    drop(lane);
+    crate::sleep([((), sleep)], Some(TIMEOUT), drop).unwrap();
+    worker.disarm();
+    let error = worker.peek(1).unwrap_err().to_string();
+    assert!(error.contains("at the other end") && error.contains("completion status 10"), "{error}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn news_for_one_link_leaves_the_others_of_its_lane_asleep() {
+    let server = Devices::default();
+    let [[mut worker, mut busy], [_other, mut idle]] = [link(&server), link(&server)];
+    assert!(busy.arm(DATA).is_some());
+    let sleep = idle.arm(DATA).unwrap();
+    worker.send_from(&[&[1]]).and_then(|()| worker.flush()).unwrap();
+    crate::sleep([((), sleep)], Some(TIMEOUT), drop).unwrap();
+    assert_eq!((idle.disarm(), busy.disarm()), (false, true));
 }
