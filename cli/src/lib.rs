@@ -9,6 +9,7 @@ mod bench_child;
 mod doctor;
 mod launch;
 mod serve;
+mod status;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -29,6 +30,7 @@ enum Command {
     Launch(launch::Args),
     #[command(name = serve::NAME)]
     Serve(Box<serve::Args>),
+    Status(status::Args),
     Bench(Box<bench::Args>),
     #[command(name = bench_child::NAME, hide = true)]
     BenchChild(bench_child::Args),
@@ -60,6 +62,7 @@ pub fn main(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>) ->
     match command {
         Command::Launch(args) => launch::run(program, &args),
         Command::Serve(args) => serve::run(&args),
+        Command::Status(args) => status::run(&args),
         Command::Bench(args) => bench::run(program, &args),
         Command::BenchChild(args) => bench_child::run(&args),
         Command::Doctor(args) => doctor::run(program, &args),

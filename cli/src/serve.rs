@@ -48,6 +48,8 @@ settings! {
     interface: "NAMES",
     /// RDMA ports, each as `DEVICE[:PORT[:GID_INDEX]]`, with commas between [default: all]
     nic: "NICS",
+    /// Answer Prometheus here, with the server's id added to the port [default: off]
+    metrics: "HOST:PORT",
     /// Any of auto, shm, verbs and tcp [default: auto]
     transport: "NAME",
     /// Lanes [default: one for every eight cores, from 1 to 4, and one for each interface and NIC]

@@ -32,6 +32,8 @@ mod protocol;
 mod server;
 #[cfg(test)]
 mod simulation;
+#[doc(hidden)]
+pub mod status;
 mod worker;
 
 pub use api::{

@@ -212,7 +212,7 @@ impl Dialer {
         make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
     ) -> Dialed {
         let (server, lane, ring) = (call.server.nonce, call.home.lane, call.ring as u64);
-        let hello = Hello::Link { server, lane, seat: self.seat, ring, verbs };
+        let hello = Hello::Link { server, lane, rank: self.rank, seat: self.seat, ring, verbs };
         match handshake::call::<u64>(&mut socket, &hello)? {
             Ok(ring) => make(socket, checked(ring)?).map(Ok),
             Err(refusal) => Ok(Err(refusal)),

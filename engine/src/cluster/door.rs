@@ -16,6 +16,7 @@ use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
 use super::fabric::Fabric;
 use super::handshake::{self, Hello};
 use super::hub::Entrance;
+use super::inquiry::Window;
 use crate::config::{Config, Transport};
 use crate::error::{Error, Result, bail};
 use crate::lock;
@@ -23,6 +24,7 @@ use crate::protocol::channel::Channel;
 use crate::protocol::control::Seat;
 use crate::protocol::table::TableId;
 use crate::server::thread::{Command, LaneHandle};
+use crate::status::sample::Caller;
 
 /// What is behind a door.
 pub(super) struct Rooms {
@@ -164,10 +166,17 @@ impl Rooms {
                     self.connect_nic(socket, lane, ring)
                 })
             }
+            (Hello::Status { server, patience }, _) => {
+                self.window().show(&socket, server, patience)
+            }
             (hello, _) => self.link(socket, hello, Transport::Tcp, |socket, ring| {
                 Ok(Box::new(TcpLink::new(socket, ring)?))
             }),
         }
+    }
+
+    pub fn window(&self) -> Window {
+        Window { hub: self.hub.clone(), nonce: self.nonce, lanes: self.lanes.clone() }
     }
 
     fn connect_nic(&self, socket: TcpStream, lane: u32, ring: usize) -> io::Result<Box<dyn Link>> {
@@ -201,6 +210,7 @@ impl Rooms {
         transport: Transport,
         make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
     ) -> io::Result<()> {
+        let rank = if let Hello::Link { rank, .. } = hello { rank } else { None };
         let admitted = self.admit(hello, transport);
         handshake::answer(
             &mut socket,
@@ -208,7 +218,7 @@ impl Rooms {
         )?;
         let (lane, seat, grant) = admitted.map_err(io::Error::other)?;
         let channel = Channel::new(make(socket, grant.ring())?);
-        lane.send(Command::Connect { channel, seat, grant });
+        lane.send(Command::Connect { channel, seat, grant, caller: Caller { rank, transport } });
         Ok(())
     }
 

@@ -19,9 +19,11 @@ const MAGIC: [u8; 8] = *b"\x89ROWIRE\n";
 pub(super) enum Hello {
     /// Answered with an [`Introduction`]. `job` is set by a caller that has an invitation.
     Control { job: Option<u64> },
+    /// Answered with nothing, and then with that server's samples or else the coordinator's roll.
+    Status { server: Option<u64>, patience: std::time::Duration },
     /// Answered with the size of the rings, at most `ring`. With `verbs`, both ends go on to connect
     /// their NICs.
-    Link { server: u64, lane: u32, seat: Option<Seat>, ring: u64, verbs: bool },
+    Link { server: u64, lane: u32, rank: Option<u32>, seat: Option<Seat>, ring: u64, verbs: bool },
     /// Answered with whether the slice's file follows.
     Map { server: u64, table: TableId, slice: u32 },
 }

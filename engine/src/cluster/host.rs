@@ -175,6 +175,7 @@ impl Host {
             patience,
         )?;
         let (id, patience) = (welcome.rank.unwrap_or_default(), patience.endless());
+        let _exporter = self.rooms.window().export(&self.config, id)?;
         tracing::info!("server {id} listens at {}", self.address);
         let mut wait = patience.begin();
         loop {

@@ -14,11 +14,13 @@ use crate::config::{Invitation, Plan};
 use crate::error::{Result, Role, bail};
 use crate::protocol::control::{Join, Notice, Part, Request};
 use crate::protocol::coordinator::{Coordinator, MemberId, job_ended};
+use crate::status::sample::Roll;
 
 /// The hub sits in the job as its first guest, and so is the first to hear of its end.
 const HUB: MemberId = 0;
 
 enum Event {
+    Roll(Sender<Roll>),
     Opened(MemberId, Connection),
     Request(MemberId, Request),
     Closed(MemberId),
@@ -91,6 +93,12 @@ impl Drop for Hub {
 }
 
 impl Entrance {
+    pub fn call_roll(&self) -> Receiver<Roll> {
+        let (answer, roll) = mpsc::channel();
+        self.events.send(Event::Roll(answer)).ok();
+        roll
+    }
+
     /// Answers a caller that is looking for `job`, or for any. One that is turned away may be
     /// early for the next job at this address.
     pub fn admit(&self, socket: TcpStream, job: Option<u64>) -> std::io::Result<()> {
@@ -138,6 +146,7 @@ fn coordinate(mut coordinator: Coordinator, inbox: &Receiver<Event>, ended: &Onc
     let mut connections = HashMap::new();
     for event in inbox {
         match event {
+            Event::Roll(answer) => drop(answer.send(coordinator.roll(HUB))),
             Event::Opened(id, connection) => drop(connections.insert(id, connection)),
             Event::Request(id, request) => {
                 if let Some(Connection(_, address)) = connections.get(&id) {

@@ -7,6 +7,7 @@ pub(crate) mod fabric;
 mod handshake;
 pub(crate) mod host;
 mod hub;
+pub(crate) mod inquiry;
 pub(crate) mod interfaces;
 pub(crate) mod line;
 mod listeners;

@@ -8,10 +8,12 @@ use super::hub::Hub;
 use super::listeners::Listeners;
 use crate::config::{Config, Patience, Plan};
 use crate::error::{Result, Role};
+use crate::status::exporter::Exporter;
 
 /// Fields drop in order: no new connections, and then the last words.
 pub(crate) struct Scheduler {
     _posting: Option<Posting>,
+    _exporter: Option<Exporter>,
     _door: Door,
     hub: Hub,
     pub address: SocketAddr,
@@ -23,12 +25,20 @@ impl Scheduler {
         let mut listeners = Listeners::new(plan)?;
         let hub = Hub::spawn(Role::Scheduler, plan, listeners.open_root(Role::Scheduler)?)?;
         let (address, sockets) = listeners.finish()?;
-        let door =
-            Door::open(sockets, Rooms::new(Some(hub.entrance()), Vec::new(), None, None, config)?)?;
+        let rooms = Rooms::new(Some(hub.entrance()), Vec::new(), None, None, config)?;
+        let exporter = rooms.window().export(config, plan.servers.unwrap_or(0))?;
+        let door = Door::open(sockets, rooms)?;
         let posting = board::post(&plan.root, hub.invitation())?;
         tracing::info!("the scheduler listens at {address}");
         let patience = config.patience.endless();
-        Ok(Scheduler { _posting: posting, _door: door, hub, address, patience })
+        Ok(Scheduler {
+            _posting: posting,
+            _exporter: exporter,
+            _door: door,
+            hub,
+            address,
+            patience,
+        })
     }
 
     /// Returns when the job ends.

@@ -50,6 +50,7 @@ pub struct Config {
     rendezvous: Option<Arc<dyn Rendezvous>>,
     threads: Option<u32>,
     nic: String,
+    metrics: Option<String>,
     pub(crate) transport: Transport,
     pub(crate) deterministic: bool,
     pub(crate) peer_timeout: Duration,
@@ -69,6 +70,7 @@ impl Default for Config {
             rendezvous: None,
             threads: None,
             nic: String::new(),
+            metrics: None,
             transport: Transport::Auto,
             deterministic: false,
             peer_timeout: Duration::from_secs(15),
@@ -160,6 +162,12 @@ impl Config {
         Config { nic: nics.to_owned(), ..self }
     }
 
+    /// Has each server answer Prometheus at this `host:port`, with its id added to the port.
+    /// Anyone who reaches it can read it, token or not.
+    pub fn metrics(self, address: impl Into<String>) -> Config {
+        Config { metrics: Some(address.into()), ..self }
+    }
+
     /// A server's lanes, each a thread. The default is one for every eight cores, from 1 to 4, and
     /// at least one for each interface and, unless it is embedded, for each RDMA port.
     pub fn threads(self, threads: u32) -> Config {
@@ -242,7 +250,16 @@ impl Config {
                 "threads, start_timeout, peer_timeout and timeout must each be more than 0"
             );
         }
-        self.nics().map(drop)
+        self.metrics_address().and(self.nics()).map(drop)
+    }
+
+    pub(crate) fn metrics_address(&self) -> Result<Option<Address>> {
+        let setting = "metrics (ROWIRE_METRICS)";
+        let parse = |text| match Root::parse(text) {
+            Ok(Root::Address(address)) => Ok(Address { setting, ..address }),
+            _ => bail!(Config, "metrics {text:?} is not a host:port, such as 127.0.0.1:9500"),
+        };
+        self.metrics.as_deref().map(parse).transpose()
     }
 
     pub(crate) fn nics(&self) -> Result<Vec<Wanted>> {

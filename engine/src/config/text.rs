@@ -18,6 +18,7 @@ pub(super) const NAMES: &[&str] = &[
     "scheduler",
     "interface",
     "nic",
+    "metrics",
     "token",
     "threads",
     "deterministic",
@@ -41,6 +42,10 @@ impl Config {
             "servers" => self.servers(count(value, 0..=MOST_SERVERS)?),
             "scheduler" => self.scheduler(flag(value)?),
             "interface" => self.interface(value),
+            "metrics" => {
+                let config = self.metrics(value);
+                config.metrics_address().map(|_| config)?
+            }
             "nic" => {
                 let config = self.nic(value);
                 config.nics().map(|_| config)?

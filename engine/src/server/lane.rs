@@ -2,7 +2,7 @@
 //!
 //! A lane never waits. It takes in every push at once, and is asked only for values that are ready.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 use rowire_kernels::{DType, Pick, cpu};
@@ -19,9 +19,13 @@ use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::channel::Channel;
 use crate::protocol::control::Seat;
-use crate::protocol::frame::{CONFIRM, Header, IF_CHANGED, Kind, LARGEST_PAYLOAD, LEND, RETURN};
+use crate::protocol::frame::{
+    CONFIRM, Header, IF_CHANGED, Kind, LARGEST_PAYLOAD, LAST, LEND, RETURN,
+};
 use crate::protocol::table::{Rule, TableId, deleted};
 use crate::protocol::violation;
+use crate::status::Traffic;
+use crate::status::sample::{SliceSample, rule_name};
 
 /// A worker reads while it sends, so only a broken one lets this many notes pile up.
 const MOST_NOTES: usize = 1 << 20;
@@ -38,6 +42,7 @@ struct Client {
     /// Its pushes in progress, where each is a round of its own.
     rounds: FxHashMap<TableId, Round>,
     loans: Loans,
+    traffic: Traffic<u64>,
 }
 
 impl Client {
@@ -140,6 +145,25 @@ impl Lane {
         self.clients.try_remove(client);
     }
 
+    pub fn traffic(&self, client: usize) -> Traffic<u64> {
+        self.clients[client].traffic
+    }
+
+    pub fn sample_slices(&self) -> BTreeMap<TableId, SliceSample> {
+        let sample = |slice: &Slice| {
+            let (weights, (next, missing)) = (&slice.weights, slice.missing());
+            SliceSample {
+                key: weights.table.spec.key.clone(),
+                bytes: (weights.len() * weights.dtype().size()) as u64,
+                rule: rule_name(&weights.kind_of_rule()),
+                rounds: next - 1,
+                missing,
+                traffic: slice.traffic,
+            }
+        };
+        self.slices.iter().map(|(&table, slice)| (table, sample(slice))).collect()
+    }
+
     /// Whether, since the last call, a frame left notes for others than its sender.
     pub fn take_broadcast(&mut self) -> bool {
         std::mem::take(&mut self.broadcast)
@@ -186,7 +210,7 @@ impl Lane {
             client.notes.pop_front();
         }
         let Some(pull) = client.pull else { return Ok(sent) };
-        let Some(Slice { weights, .. }) = self.slices.get(&pull.table) else {
+        let Some(Slice { weights, traffic, .. }) = self.slices.get_mut(&pull.table) else {
             return Ok(sent + client.refuse(pull.table, deleted()));
         };
         let (at, dtype) = (pull.pick(&client.ids, weights.rows, weights.width)?, weights.dtype());
@@ -202,6 +226,8 @@ impl Lane {
                 return Ok(sent);
             }
             if let Some(answer) = client.loans.answer(pull, values, &span, channel.nic()) {
+                let lent = if answer.kind() == Kind::Lent { len as u64 } else { 0 };
+                count([traffic, &mut client.traffic], |of| of.pulled_bytes += lent);
                 client.pull = None;
                 return channel.send(answer, &[]).map(|()| sent + size_of::<Header>());
             }
@@ -219,6 +245,7 @@ impl Lane {
                 Err(error) => return Ok(sent + client.refuse(pull.table, error)),
             },
         }
+        count([traffic, &mut client.traffic], |of| of.pulled_bytes += len as u64);
         client.pull = None;
         Ok(sent + len + 1)
     }
@@ -265,6 +292,8 @@ impl Lane {
                 let dtype = slice.weights.dtype();
                 let (at, packed) =
                     read_values(&header, payload, dtype, &slice.weights, &mut client.ids)?;
+                let traffic = [&mut slice.traffic, &mut client.traffic];
+                count(traffic, |of| of.written_bytes += packed.len() as u64);
                 if let Err(error) =
                     slice.weights.write(at, Values::Host(dtype, packed), &mut shop.scratch)
                 {
@@ -275,6 +304,10 @@ impl Lane {
                 let (mut ids, dtype) =
                     (std::mem::take(&mut client.ids), Part::dtype(&header, slice.weights.dtype()));
                 let (at, packed) = read_values(&header, payload, dtype, &slice.weights, &mut ids)?;
+                count([&mut slice.traffic, &mut client.traffic], |of| {
+                    of.pushes += u64::from(header.has(LAST));
+                    of.pushed_bytes += packed.len() as u64;
+                });
                 match seat {
                     Some(seat) => slice.push(seat, Part { header, at, packed }, shop)?,
                     None => {
@@ -310,6 +343,11 @@ impl Lane {
         });
         Ok(())
     }
+}
+
+/// All traffic counts twice: for its slice, and for its link.
+fn count(traffic: [&mut Traffic<u64>; 2], add: impl Fn(&mut Traffic<u64>)) {
+    traffic.into_iter().for_each(add);
 }
 
 /// Takes in a frame of a push that is a round by itself.

@@ -22,6 +22,7 @@ pub(super) enum News {
 
 pub(super) struct Slice {
     pub weights: Weights,
+    pub traffic: crate::status::Traffic<u64>,
     /// The shared rounds applied so far.
     applied: u64,
     /// How far the next has been reported.
@@ -37,6 +38,7 @@ impl Slice {
     pub fn new(weights: Weights) -> Slice {
         Slice {
             weights,
+            traffic: Default::default(),
             applied: 0,
             reported: 0,
             rounds: Default::default(),

@@ -13,16 +13,22 @@ use super::lane::Lane;
 use crate::error::Error;
 use crate::protocol::channel::Channel;
 use crate::protocol::control::Seat;
+use crate::status::sample::{Caller, LinkSample, Sample};
 
 /// While some links are busy, the others are looked at this often.
 const GLANCE: Duration = Duration::from_micros(50);
+/// Requests for a sample stop piling up here, before a lane that is stuck.
+const MOST_INQUIRIES: usize = 256;
 
 pub(crate) enum Command {
     Connect {
         channel: Channel,
         seat: Option<Seat>,
         grant: Grant,
+        caller: Caller,
     },
+    /// It holds a copy of [`LaneHandle::inquiries`] until it is answered.
+    Sample(Sender<Sample>, Arc<()>),
     /// Runs on the lane's thread, between frames.
     Run(Box<dyn FnOnce(&mut Lane) + Send>),
     Stop,
@@ -32,6 +38,8 @@ pub(crate) enum Command {
 #[derive(Clone)]
 pub(crate) struct LaneHandle {
     commands: Sender<Command>,
+    /// Its copies count the handles, and the requests for a sample that wait.
+    inquiries: Arc<()>,
     doorbell: Arc<Doorbell>,
 }
 
@@ -42,16 +50,32 @@ impl LaneHandle {
         failed: impl FnOnce(Error) + Send + 'static,
     ) -> io::Result<(LaneHandle, std::thread::JoinHandle<()>)> {
         let ((commands, inbox), doorbell) = (mpsc::channel(), Arc::new(Doorbell::new()?));
-        let mut thread = LaneThread { lane, ports: Vec::new(), inbox, doorbell: doorbell.clone() };
+        let mut thread = LaneThread {
+            lane,
+            ports: Vec::new(),
+            opened: 0,
+            began: Instant::now(),
+            inbox,
+            doorbell: doorbell.clone(),
+        };
         let run = move || match catch_unwind(AssertUnwindSafe(|| thread.run())) {
             Ok(Ok(())) => {}
             Ok(Err(error)) => failed(Error::io("wait for frames", error)),
             Err(panic) => failed(Error::panicked("a lane", &*panic)),
         };
         Ok((
-            LaneHandle { commands, doorbell },
+            LaneHandle { commands, inquiries: Arc::default(), doorbell },
             std::thread::Builder::new().name("rowire-lane".into()).spawn(run)?,
         ))
+    }
+
+    /// Asks for the lane's counters, which it gives between two frames.
+    pub fn sample(&self) -> Receiver<Sample> {
+        let (answer, sample) = mpsc::channel();
+        if Arc::strong_count(&self.inquiries) < MOST_INQUIRIES {
+            self.send(Command::Sample(answer, self.inquiries.clone()));
+        }
+        sample
     }
 
     /// A lane that has stopped drops the command.
@@ -63,6 +87,9 @@ impl LaneHandle {
 
 struct Port {
     client: usize,
+    /// Unlike `client`, never reused.
+    number: u64,
+    caller: Caller,
     channel: Channel,
     _grant: Grant,
     /// It is polled. Otherwise it is armed, and its descriptor wakes it.
@@ -74,6 +101,9 @@ struct Port {
 struct LaneThread {
     lane: Lane,
     ports: Vec<Port>,
+    /// How many ports it has ever had.
+    opened: u64,
+    began: Instant,
     inbox: Receiver<Command>,
     doorbell: Arc<Doorbell>,
 }
@@ -155,15 +185,38 @@ impl LaneThread {
         Ok(rang)
     }
 
+    fn sample(&self) -> Sample {
+        let links = self.ports.iter().map(|port| {
+            let nic = port.channel.nic().map(|nic| nic.name().to_owned());
+            let traffic = self.lane.traffic(port.client);
+            (port.number, LinkSample { caller: port.caller, nic, traffic })
+        });
+        Sample {
+            age: self.began.elapsed(),
+            links: links.collect(),
+            slices: self.lane.sample_slices(),
+        }
+    }
+
     /// Carries out the commands that wait, and says whether to go on.
     fn obey(&mut self) -> bool {
         self.doorbell.silence();
         loop {
             match self.inbox.try_recv() {
-                Ok(Command::Connect { channel, seat, grant }) => {
-                    let client = self.lane.connect(seat);
-                    self.ports.push(Port { client, channel, _grant: grant, awake: true, quiet: 0 });
+                Ok(Command::Connect { channel, seat, grant, caller }) => {
+                    let (client, number) = (self.lane.connect(seat), self.opened);
+                    self.opened += 1;
+                    self.ports.push(Port {
+                        client,
+                        number,
+                        caller,
+                        channel,
+                        _grant: grant,
+                        awake: true,
+                        quiet: 0,
+                    });
                 }
+                Ok(Command::Sample(answer, _counted)) => drop(answer.send(self.sample())),
                 Ok(Command::Run(task)) => task(&mut self.lane),
                 Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return false,
                 Err(TryRecvError::Empty) => return true,

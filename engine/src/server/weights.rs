@@ -62,6 +62,16 @@ impl Weights {
         Some(&arrays.values)
     }
 
+    /// The kind of rule that is in force. An updater's name is not kept.
+    pub fn kind_of_rule(&self) -> Rule {
+        match self.method {
+            Method::Assign => Rule::Assign,
+            Method::Add => Rule::Add,
+            Method::Optimizer(optimizer, _) => Rule::Optimizer(optimizer),
+            Method::Updater(_) => Rule::Named(String::new()),
+        }
+    }
+
     pub fn has_updater(&self) -> bool {
         matches!(self.method, Method::Updater(_))
     }

@@ -10,9 +10,9 @@ use crate::protocol::control::{Join, Mode, Notice, Part, Rounds, Welcome};
 
 pub(super) struct Member {
     /// `None` for a guest.
-    role: Option<Role>,
+    pub role: Option<Role>,
     rank: Option<u32>,
-    address: String,
+    pub address: String,
     /// What a member that is yet to be given a rank joined as.
     unranked: Option<Part>,
     pub welcomed: bool,

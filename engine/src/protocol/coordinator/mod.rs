@@ -7,6 +7,7 @@ mod changes;
 mod meeting;
 mod members;
 mod shards;
+mod status;
 mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
