@@ -15,6 +15,7 @@ pub mod one_sided;
 mod published;
 mod registry;
 pub mod ring;
+mod room;
 pub mod shm;
 mod staging;
 mod sync;
@@ -24,7 +25,7 @@ pub mod verbs;
 mod wait;
 
 pub use budget::{Budget, Grant};
-pub use fork::ForkDetector;
+pub use fork::{ForkDetector, keep_from_children};
 pub use journal::Changes;
 pub use link::{ALIGNMENT, Interest, Link, Sleep};
 pub use memory::Memory;

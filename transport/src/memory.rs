@@ -10,6 +10,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::registry::Registrations;
+use crate::room;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1's request for huge pages now, whatever the system's default for shared memory.
@@ -90,10 +91,12 @@ impl Mapping {
         Ok(())
     }
 
-    /// Backs a shared mapping with huge pages where it can. The kernel needs one small page of
-    /// each huge one to be present.
-    pub(crate) fn collapse(&self) {
-        for offset in (0..self.len / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
+    /// Backs some bytes of a shared mapping with huge pages where it can. The kernel needs one small
+    /// page of each huge one to be present.
+    pub(crate) fn collapse(&self, bytes: Range<usize>) {
+        assert!(bytes.end <= self.len);
+        for offset in (bytes.start / HUGE_PAGE..bytes.end / HUGE_PAGE).map(|page| page * HUGE_PAGE)
+        {
             // SAFETY: the page is mapped and readable, and the advice leaves its contents alone.
             let refused = unsafe {
                 self.at(offset).cast::<u8>().read_volatile();
@@ -107,11 +110,22 @@ impl Mapping {
 
     /// Allocates every page now, so that a shortage is an error here and not a signal later.
     pub(crate) fn populate(&self) -> io::Result<()> {
-        match self.advise(Advice::LinuxPopulateWrite) {
-            // Before Linux 5.14, pages come on first touch.
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
-            other => other,
-        }
+        self.populate_with(|_| ())
+    }
+
+    /// The same, with `prepare` called before each piece.
+    pub(crate) fn populate_with(&self, prepare: impl Fn(Range<usize>)) -> io::Result<()> {
+        room::take(self.len, |piece| {
+            prepare(piece.clone());
+            // SAFETY: the range is ours, and the advice leaves its contents alone.
+            match unsafe {
+                mm::madvise(self.at(piece.start), piece.len(), Advice::LinuxPopulateWrite)
+            } {
+                // Before Linux 5.14, pages come on first touch.
+                Err(rustix::io::Errno::INVAL) => Ok(()),
+                other => Ok(other?),
+            }
+        })
     }
 
     /// Locks the pages in memory, and says whether the system allowed it.
@@ -159,24 +173,6 @@ pub(crate) fn shared_file(name: &str, len: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// The bytes that the system could still give, if it says.
-fn available_memory() -> Option<usize> {
-    let info = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    line.trim().strip_suffix(" kB")?.parse::<usize>().ok()?.checked_mul(1024)
-}
-
-/// Refuses a large allocation that would end in the out-of-memory killer.
-pub(crate) fn check_room(len: usize) -> io::Result<()> {
-    match (len >= 16 * HUGE_PAGE).then(available_memory).flatten() {
-        Some(available) if available < len => Err(io::Error::new(
-            io::ErrorKind::OutOfMemory,
-            format!("{len} bytes are needed and {available} are available"),
-        )),
-        _ => Ok(()),
-    }
-}
-
 /// Zeroed, page-aligned bytes of this process, on huge pages where they can be had.
 #[derive(Debug)]
 pub struct Memory {
@@ -189,7 +185,7 @@ pub struct Memory {
 impl Memory {
     /// Memory that the system may page out.
     pub fn new(len: usize) -> io::Result<Memory> {
-        check_room(len)?;
+        room::check(len)?;
         let mapping = Mapping::private(len)?;
         mapping.populate()?;
         Ok(Memory { mapping: Arc::new(mapping), len, pinned: false })

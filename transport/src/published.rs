@@ -8,8 +8,9 @@ use std::sync::Arc;
 use rustix::fs::SealFlags;
 
 use crate::journal::{Changes, Journal};
-use crate::memory::{Mapping, check_room, page_size, shared_file};
+use crate::memory::{Mapping, page_size, shared_file};
 use crate::one_sided::{Nic, Pages, Registration};
+use crate::room;
 
 /// `len` bytes, followed by their journal.
 #[derive(Debug)]
@@ -33,7 +34,6 @@ impl Region {
     fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Region> {
         let mut mapping = Mapping::reserve(Region::size(len)?)?;
         mapping.map(0, file, 0, Region::size(len)?, writable)?;
-        mapping.collapse();
         Ok(Region { mapping, len })
     }
 
@@ -55,7 +55,7 @@ pub struct Published(Arc<Region>);
 impl Published {
     /// Memory for readers in this process alone.
     pub fn private(len: usize) -> io::Result<Published> {
-        check_room(len)?;
+        room::check(len)?;
         let mapping = Mapping::private(Region::size(len)?)?;
         mapping.populate()?;
         Ok(Published(Arc::new(Region { mapping, len })))
@@ -63,10 +63,10 @@ impl Published {
 
     /// Memory, and a file by which other processes can read it but never write it.
     pub fn shared(len: usize) -> io::Result<(Published, OwnedFd)> {
-        check_room(len)?;
+        room::check(len)?;
         let file = shared_file("rowire-table", Region::size(len)?)?;
         let region = Region::map(file.as_fd(), len, true)?;
-        region.mapping.populate()?;
+        region.mapping.populate_with(|piece| region.mapping.collapse(piece))?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
         Ok((Published(Arc::new(region)), file))
     }
@@ -113,7 +113,9 @@ pub struct Reader(Arc<Region>);
 impl Reader {
     /// Maps the file of a [`Published::shared`] of `len` bytes.
     pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Reader> {
-        Ok(Reader(Arc::new(Region::map(file, len, false)?)))
+        let region = Region::map(file, len, false)?;
+        region.mapping.collapse(0..Region::size(len)?);
+        Ok(Reader(Arc::new(region)))
     }
 
     /// Lets `copy` copy from the bytes, and says which of them changed meanwhile. `copy` must not

@@ -2,64 +2,9 @@
 
 use std::fs;
 
-use tempfile::TempDir;
-
 use crate::harness::*;
+use crate::namespace::Host;
 use crate::program::{self, FLOATS, GUEST, SEED, STORE, STORES};
-
-/// A namespace with loopback and its own `/etc/hosts`. It ends with the process that holds it.
-struct Host {
-    holder: Process,
-    folder: TempDir,
-}
-
-impl Host {
-    fn new(names: &str) -> Host {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("hosts"), format!("127.0.0.1 localhost\n{names}\n")).unwrap();
-        let script = "mount --bind hosts /etc/hosts; ip link set lo up; echo ready; exec sleep 600";
-        let mut holder = command(["unshare", "--net", "--mount", "sh", "-ec", script], "");
-        let holder = Process::start(holder.current_dir(&folder));
-        holder.await_words("ready", 1);
-        Host { holder, folder }
-    }
-
-    fn start(&self, words: impl IntoIterator<Item = impl AsRef<str>>, env: &str) -> Process {
-        let target = self.holder.id().to_string();
-        let mut command = command(["nsenter", "--net", "--mount", "--target", &target], env);
-        command.env("TMPDIR", self.folder.path()).env("HOME", self.folder.path());
-        Process::start(command.args(words.into_iter().map(|word| word.as_ref().to_owned())))
-    }
-
-    fn program(&self, env: &str) -> Process {
-        self.start(program::words(), env)
-    }
-
-    fn rowire(&self, words: &str, env: &str) -> Process {
-        self.start([ROWIRE].into_iter().chain(words.split(' ')), env)
-    }
-
-    fn ip(&self, words: &str) {
-        self.start(["ip"].into_iter().chain(words.split(' ')), "").ends(0, &[]);
-    }
-
-    fn raise(&self, interface: &str, address: &str) {
-        self.ip(&format!("address add {address}/24 dev {interface}"));
-        self.ip(&format!("link set {interface} up"));
-    }
-
-    /// The kernel takes a moment to see that a cable is plugged in.
-    fn await_carrier(&self, interface: &str) {
-        let show = || self.start(["ip", "link", "show", interface], "").ends(0, &[]);
-        assert!(eventually(|| show().contains("state UP").then_some(())).is_some());
-    }
-
-    fn bytes_received(&self, interface: &str) -> usize {
-        let table = fs::read_to_string(format!("/proc/{}/net/dev", self.holder.id())).unwrap();
-        let row = table.split_once(&format!("{interface}:")).unwrap().1;
-        row.split_whitespace().next().unwrap().parse().unwrap()
-    }
-}
 
 /// Hosts `a` and `b`, at 10.N.0.1 and 10.N.0.2 on each `ethN`. `eth0`, their first interface and
 /// their default route, is a dead end. As on Debian, each knows its own name as loopback.

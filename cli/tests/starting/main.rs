@@ -7,4 +7,5 @@ mod harness;
 mod hosts;
 mod launch;
 mod launchers;
+mod namespace;
 mod program;

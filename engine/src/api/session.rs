@@ -179,7 +179,7 @@ impl Session {
                 info.placement.homes().iter().enumerate().map(|(slice, &home)| match &mut *reach {
                     Reach::Local(lane) => Ok(Remote::new(0, lock(lane).reader(info.id))),
                     Reach::Remote(dialer) => {
-                        Ok(Remote::new(self.route(dialer, home)?, dialer.map(info, slice)))
+                        Ok(Remote::new(dialer.route(home, &self.driver)?, dialer.map(info, slice)))
                     }
                     Reach::Closed => bail!(Closed, "the store is closed"),
                 });
@@ -195,10 +195,6 @@ impl Session {
         Ok(table)
     }
 
-    fn route(&self, dialer: &mut Dialer, home: Home) -> Result<usize> {
-        dialer.route(home, |route| self.driver.post(Mail::Route(route)))
-    }
-
     pub fn links(&self) -> Result<Vec<LinkInfo>> {
         self.check_process()?;
         match &mut *lock(&self.reach) {
@@ -206,7 +202,7 @@ impl Session {
             Reach::Closed => bail!(Closed, "the store is closed"),
             Reach::Remote(dialer) => (0..self.identity.servers)
                 .map(|server| {
-                    self.route(dialer, Home { server, lane: 0 })?;
+                    dialer.route(Home { server, lane: 0 }, &self.driver)?;
                     let link = dialer.describe(server);
                     let mut nics = link.nic.iter().flat_map(|nics| nics.split(','));
                     Ok(LinkInfo { gpudirect: nics.any(|nic| self.gpus.is_direct(nic)), ..link })

@@ -17,6 +17,7 @@ use rowire_transport::{Budget, Link, Reader};
 use super::fabric::Fabric;
 use super::handshake::{self, Hello};
 use super::line::Line;
+use super::pulse::Pulse;
 use super::socket;
 use crate::api::{LinkInfo, Traffic};
 use crate::config::{Config, Transport};
@@ -25,7 +26,9 @@ use crate::protocol::channel::Channel;
 use crate::protocol::control::{Endpoint, Obstacle, Seat};
 use crate::protocol::placement::Home;
 use crate::protocol::table::TableInfo;
+use crate::worker::driver::Driver;
 use crate::worker::route::Route;
+use crate::worker::scheduler::Mail;
 
 /// A smaller slice is not worth a file and a mapping: its values fit in one answer.
 pub(super) const SMALLEST_MAPPED: usize = 128 << 10;
@@ -45,6 +48,9 @@ pub(crate) struct Dialer {
     /// By our device, and the name of the lane's: hosts of one cluster are cabled alike.
     paths: BTreeMap<(String, String), Path>,
     warned: bool,
+    pulse: Arc<Pulse>,
+    /// The addresses with which heartbeats are exchanged.
+    watched: BTreeSet<SocketAddr>,
 }
 
 /// What is known of a link that the scheduler has.
@@ -98,11 +104,13 @@ impl Dialer {
             opened: BTreeMap::new(),
             paths: BTreeMap::new(),
             warned: false,
+            pulse: line.pulse.clone(),
+            watched: BTreeSet::new(),
         }
     }
 
-    /// The number of the route to a lane. A new one is opened, and handed to `keep`.
-    pub fn route(&mut self, home: Home, keep: impl FnOnce(Route)) -> Result<usize> {
+    /// The number of the route to a lane. A new one is opened, and handed to `driver`.
+    pub fn route(&mut self, home: Home, driver: &Arc<Driver>) -> Result<usize> {
         if let Some(opened) = self.opened.get(&home) {
             return Ok(opened.route);
         }
@@ -115,15 +123,30 @@ impl Dialer {
         let grant = grant.map_err(|error| Error::io("open a link", error))?;
         let call = Call { home, server: &server, address, ring: grant.ring() };
         let (link, transport, why) = self.choose(&call, &peer)?;
-        let link =
-            link.map_err(|error| Error::lost(&peer, format_args!("cannot be reached: {error}")))?;
+        let unreachable = |error| Error::lost(&peer, format_args!("cannot be reached: {error}"));
+        let link = link.map_err(unreachable)?;
         let channel = Channel::new(link.map_err(|refusal| {
             refusal.within(format_args!("{peer} was called by {transport}, since {why}"))
         })?);
+        // The coordinator sees who stops, but not a break between two others.
+        if transport != Transport::Shm && !self.watched.contains(&address) {
+            let (hello, driver, lost) = (
+                Hello::Pulse { to: server.nonce, member: None },
+                Arc::downgrade(driver),
+                peer.clone(),
+            );
+            let silent = move |silence| {
+                driver
+                    .upgrade()
+                    .inspect(|driver| driver.post(Mail::Fail(Error::lost(&lost, silence))));
+            };
+            self.pulse.call(address, &hello, silent).map_err(unreachable)?;
+            self.watched.insert(address);
+        }
         let nic = channel.nic().map(|nic| nic.name().to_owned()).zip(channel.meter().cloned());
         let route = self.opened.len();
         self.opened.insert(home, Opened { route, transport, why, nic });
-        keep(Route::new(channel, peer, Some(grant)));
+        driver.post(Mail::Route(Route::new(channel, peer, Some(grant))));
         Ok(route)
     }
 

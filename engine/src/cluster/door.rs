@@ -17,6 +17,7 @@ use super::fabric::Fabric;
 use super::handshake::{self, Hello};
 use super::hub::Entrance;
 use super::inquiry::Window;
+use super::pulse::Pulse;
 use crate::config::{Config, Transport};
 use crate::error::{Error, Result, bail};
 use crate::lock;
@@ -33,6 +34,7 @@ pub(super) struct Rooms {
     pub lanes: Vec<LaneHandle>,
     /// The files of the slices that workers on this host may map.
     pub files: Mutex<HashMap<(TableId, u32), Arc<OwnedFd>>>,
+    pulse: Pulse,
     budget: Budget,
     /// A scheduler has none.
     pub fabric: Option<Fabric>,
@@ -65,7 +67,7 @@ impl Door {
         let bell = closing.clone();
         let thread = super::spawn("door", move || {
             keep(&tcp, unix.as_ref(), &bell, &rooms);
-            // Closing would not do: a forked child has the listeners too, and would hold the port.
+            // Closing would not do: a child that is being spawned has the listeners too.
             let listeners = tcp.iter().map(AsFd::as_fd).chain(unix.iter().map(AsFd::as_fd));
             listeners.for_each(|listener| {
                 _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both)
@@ -150,6 +152,7 @@ impl Rooms {
             lanes,
             fabric,
             files: Mutex::default(),
+            pulse: Pulse::spawn(config.peer_timeout)?,
             budget: Budget::new(super::RING_BUDGET),
             transport: config.transport,
             deterministic: config.deterministic,
@@ -161,6 +164,14 @@ impl Rooms {
         super::socket::prepare(&socket, self.peer_timeout)?;
         match (handshake::take_call(&socket)?, &self.hub) {
             (Hello::Control { job }, Some(hub)) => hub.admit(socket, job),
+            (Hello::Pulse { to, member: Some(member) }, Some(hub)) if hub.is_job(to) => {
+                handshake::answer(&socket, &Ok(()))
+                    .map(|()| self.pulse.watch(socket, hub.obituary(member)))
+            }
+            // It is the worker that judges, and the coordinator that judges the worker.
+            (Hello::Pulse { to, member: None }, _) if to == self.nonce => {
+                handshake::answer(&socket, &Ok(())).map(|()| self.pulse.watch(socket, drop))
+            }
             (hello @ Hello::Link { lane, verbs: true, .. }, _) => {
                 self.link(socket, hello, Transport::Verbs, |socket, ring| {
                     self.connect_nic(socket, lane, ring)
@@ -188,6 +199,7 @@ impl Rooms {
     }
 
     fn take_unix(&self, socket: UnixStream) -> io::Result<()> {
+        rowire_transport::keep_from_children(&socket);
         shm::check_user(&socket)?;
         socket.set_read_timeout(Some(self.peer_timeout))?;
         socket.set_write_timeout(Some(self.peer_timeout))?;

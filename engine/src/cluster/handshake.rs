@@ -10,6 +10,7 @@ use crate::config::Invitation;
 use crate::error::{Result, Role};
 use crate::protocol::VERSION;
 use crate::protocol::control::Seat;
+use crate::protocol::coordinator::MemberId;
 use crate::protocol::table::TableId;
 
 const MAGIC: [u8; 8] = *b"\x89ROWIRE\n";
@@ -26,6 +27,9 @@ pub(super) enum Hello {
     Link { server: u64, lane: u32, rank: Option<u32>, seat: Option<Seat>, ring: u64, verbs: bool },
     /// Answered with whether the slice's file follows.
     Map { server: u64, table: TableId, slice: u32 },
+    /// Answered with nothing, and then heartbeats. `to` is a server's nonce; or a job's, for the
+    /// heartbeats of its `member`.
+    Pulse { to: u64, member: Option<MemberId> },
 }
 
 /// What a coordinator says of itself.
@@ -35,6 +39,8 @@ pub(super) struct Introduction {
     pub invitation: Invitation,
     /// It listens at every address of its host.
     pub everywhere: bool,
+    /// What it calls the caller.
+    pub member: MemberId,
 }
 
 /// The name of a server's Unix socket.

@@ -5,13 +5,15 @@ use std::io::BufReader;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
 use super::handshake::{self, Introduction};
+use super::pulse::Silence;
 use super::{interfaces, wire};
 use crate::config::{Invitation, Plan};
 use crate::error::{Result, Role, bail};
+use crate::lock;
 use crate::protocol::control::{Join, Notice, Part, Request};
 use crate::protocol::coordinator::{Coordinator, MemberId, job_ended};
 use crate::status::sample::Roll;
@@ -24,6 +26,7 @@ enum Event {
     Opened(MemberId, Connection),
     Request(MemberId, Request),
     Closed(MemberId),
+    Silent(MemberId, Silence),
     Stop,
 }
 
@@ -40,7 +43,11 @@ pub(super) struct Entrance {
     events: Sender<Event>,
     members: Arc<AtomicU64>,
     ended: Arc<OnceLock<Result<()>>>,
+    writing: Arc<Writing>,
 }
+
+/// The member that the hub is writing to. If it is stopped, that may block.
+type Writing = Mutex<Option<(MemberId, Arc<TcpStream>)>>;
 
 impl Hub {
     /// Starts the job of `plan`, in a process that is a `role` and listens at `address`.
@@ -60,14 +67,17 @@ impl Hub {
                 role,
                 invitation: Invitation { job, addresses },
                 everywhere,
+                member: HUB,
             },
             events,
             members: Arc::new((HUB + 1).into()),
             ended: Arc::default(),
+            writing: Arc::default(),
         };
-        let (coordinator, ended) =
-            (Coordinator::new(job, workers, servers), entrance.ended.clone());
-        let thread = super::spawn("hub", move || coordinate(coordinator, &inbox, &ended))?;
+        let (coordinator, Entrance { ended, writing, .. }) =
+            (Coordinator::new(job, workers, servers), entrance.clone());
+        let thread =
+            super::spawn("hub", move || coordinate(coordinator, &inbox, &ended, &writing))?;
         Ok(Hub { entrance, thread: Some(thread) })
     }
 
@@ -102,19 +112,34 @@ impl Entrance {
     /// Answers a caller that is looking for `job`, or for any. One that is turned away may be
     /// early for the next job at this address.
     pub fn admit(&self, socket: TcpStream, job: Option<u64>) -> std::io::Result<()> {
-        let other = job.is_some_and(|job| job != self.introduction.invitation.job);
+        let other = job.is_some_and(|job| !self.is_job(job));
         if other || self.ended.get().is_some() {
             return handshake::answer::<Introduction>(&socket, &Err(job_ended()));
         }
-        handshake::answer(&socket, &Ok(&self.introduction))?;
-        self.listen(socket)
+        let member = self.members.fetch_add(1, Relaxed);
+        handshake::answer(&socket, &Ok(Introduction { member, ..self.introduction.clone() }))?;
+        self.listen(member, socket)
+    }
+
+    pub fn is_job(&self, job: u64) -> bool {
+        job == self.introduction.invitation.job
+    }
+
+    /// What to do when a member's heartbeats stop.
+    pub fn obituary(&self, member: MemberId) -> impl FnOnce(Silence) + Send + use<> {
+        let Entrance { events, writing, .. } = self.clone();
+        move |silence| {
+            events.send(Event::Silent(member, silence)).ok();
+            if let Some((_, socket)) = lock(&writing).as_ref().filter(|(to, _)| *to == member) {
+                socket.shutdown(Shutdown::Both).ok();
+            }
+        }
     }
 
     /// Passes on a connection's requests until it closes.
-    fn listen(&self, socket: TcpStream) -> std::io::Result<()> {
+    fn listen(&self, id: MemberId, socket: TcpStream) -> std::io::Result<()> {
         socket.set_read_timeout(None)?;
-        let (id, peer, socket) =
-            (self.members.fetch_add(1, Relaxed), socket.peer_addr()?, Arc::new(socket));
+        let (peer, socket) = (socket.peer_addr()?, Arc::new(socket));
         let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let (mut event, mut reader) = (
             Event::Opened(id, Connection(socket.clone(), address.to_string())),
@@ -140,11 +165,17 @@ impl Drop for Connection {
     }
 }
 
-fn coordinate(mut coordinator: Coordinator, inbox: &Receiver<Event>, ended: &OnceLock<Result<()>>) {
+fn coordinate(
+    mut coordinator: Coordinator,
+    inbox: &Receiver<Event>,
+    ended: &OnceLock<Result<()>>,
+    writing: &Writing,
+) {
     let guest = Join { workers: None, servers: None, part: Part::Guest { job: None } };
     coordinator.handle(HUB, "the hub", Request::Join(guest));
     let mut connections = HashMap::new();
     for event in inbox {
+        let mut given_up = None;
         match event {
             Event::Roll(answer) => drop(answer.send(coordinator.roll(HUB))),
             Event::Opened(id, connection) => drop(connections.insert(id, connection)),
@@ -157,6 +188,10 @@ fn coordinate(mut coordinator: Coordinator, inbox: &Receiver<Event>, ended: &Onc
                 connections.remove(&id);
                 coordinator.disconnect(id);
             }
+            Event::Silent(id, silence) => {
+                coordinator.expel(id, format_args!("{silence}"));
+                given_up = Some(id);
+            }
             Event::Stop => break,
         }
         while let Some((id, notice)) = coordinator.poll() {
@@ -164,11 +199,18 @@ fn coordinate(mut coordinator: Coordinator, inbox: &Receiver<Event>, ended: &Onc
                 ended.get_or_init(|| result.clone());
             }
             // Its listener still passes on what the member said before it went, and then `Closed`.
-            if let Some(Connection(socket, _)) = connections.get(&id)
-                && wire::send(&**socket, &notice).is_err()
-            {
-                socket.shutdown(Shutdown::Both).ok();
+            if let Some(Connection(socket, _)) = connections.get(&id) {
+                *lock(writing) = Some((id, socket.clone()));
+                if given_up == Some(id) {
+                    // It is told why in case it wakes up, but is not waited for.
+                    socket.set_nonblocking(true).ok();
+                }
+                if wire::send(&**socket, &notice).is_err() {
+                    socket.shutdown(Shutdown::Both).ok();
+                }
+                *lock(writing) = None;
             }
         }
+        given_up.and_then(|id| connections.remove(&id));
     }
 }

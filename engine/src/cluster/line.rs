@@ -3,12 +3,13 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rowire_transport::Sleep;
 
 use super::handshake::{self, Hello, Introduction};
+use super::pulse::Pulse;
 use super::{socket, wire};
 use crate::config::{Invitation, Patience, Wait};
 use crate::error::{Error, ErrorKind, Peer, Result, bail};
@@ -20,6 +21,9 @@ use crate::worker::driver::Control;
 pub(crate) struct Line {
     socket: Arc<TcpStream>,
     coordinator: Peer,
+    /// Why the socket was shut, if the coordinator fell silent.
+    silence: Arc<OnceLock<Error>>,
+    pub(super) pulse: Arc<Pulse>,
     pub remote: SocketAddr,
     /// Where the job's other members can reach this host. Unspecified means "where they reach the
     /// coordinator", which is all that is known on its host if it listens everywhere.
@@ -43,17 +47,26 @@ impl Line {
             io::ErrorKind::InvalidData => Error::io(format!("join the job at {remote}"), error),
             _ => Error::new(ErrorKind::Closed, error.to_string()),
         })?;
-        let Introduction { role, mut invitation, everywhere } = answer?;
+        let Introduction { role, mut invitation, everywhere, member } = answer?;
         invitation.addresses.retain(|&address| address != remote);
         invitation.addresses.insert(0, remote);
         let beside = everywhere && (local.is_loopback() || local == remote.ip());
-        Ok(Line {
+        let line = Line {
             socket: Arc::new(socket),
             coordinator: Peer { role, rank: 0, address: remote.to_string() },
+            silence: Arc::default(),
+            pulse: Pulse::spawn(timeout)?.into(),
             remote,
             routed: if beside { Ipv4Addr::UNSPECIFIED.into() } else { local },
             invitation,
-        })
+        };
+        let Line { socket, coordinator, silence, .. } = line.clone();
+        let hello = Hello::Pulse { to: line.invitation.job, member: Some(member) };
+        let watched = line.pulse.call(remote, &hello, move |silent| {
+            silence.get_or_init(|| Error::lost(&coordinator, silent));
+            socket.shutdown(Shutdown::Both).ok();
+        });
+        watched.map(|()| line).map_err(|error| Error::new(ErrorKind::Closed, error.to_string()))
     }
 
     /// Joins the job, and waits to be let in.
@@ -97,7 +110,8 @@ impl Line {
     /// Blocks for the next notice. A broken connection is the end of the job.
     pub fn receive(&self) -> Notice {
         let lost = |error| {
-            Notice::Ended(Err(Error::lost(&self.coordinator, format_args!("is gone: {error}"))))
+            let gone = || Error::lost(&self.coordinator, format_args!("is gone: {error}"));
+            Notice::Ended(Err(self.silence.get().cloned().unwrap_or_else(gone)))
         };
         wire::receive(&*self.socket, wire::LONG).unwrap_or_else(lost)
     }

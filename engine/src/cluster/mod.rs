@@ -12,6 +12,7 @@ pub(crate) mod interfaces;
 pub(crate) mod line;
 mod listeners;
 mod private;
+mod pulse;
 pub(crate) mod scheduler;
 pub(crate) mod search;
 mod socket;

@@ -4,7 +4,10 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use socket2::{Domain, Socket, Type};
+use rowire_transport::keep_from_children;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+const KEEPALIVE: Duration = Duration::from_secs(120);
 
 pub(super) fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     Ok((host, port).to_socket_addrs()?.collect())
@@ -15,6 +18,7 @@ pub(super) fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
 pub(super) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let open = |address: SocketAddr| {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        keep_from_children(&socket);
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
@@ -55,6 +59,10 @@ pub(super) fn dial(address: SocketAddr, timeout: Duration) -> io::Result<TcpStre
 }
 
 pub(super) fn prepare(socket: &TcpStream, timeout: Duration) -> io::Result<()> {
+    keep_from_children(socket);
+    // Nothing else would ever close a lane's link to a host that has vanished.
+    let probes = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
+    socket2::SockRef::from(socket).set_tcp_keepalive(&probes)?;
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(timeout))?;
     socket.set_write_timeout(Some(timeout))

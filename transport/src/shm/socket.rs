@@ -11,17 +11,19 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
+use crate::keep_from_children;
 use crate::link::closed;
 
 /// Listens under an abstract name: one that is no file, ends with its process, and is seen only
 /// in its own network namespace.
 pub fn listen(name: &str) -> io::Result<UnixListener> {
-    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
+    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?).inspect(keep_from_children)
 }
 
 /// Connects to [`listen`]. It works only on the same host, and to the same user.
 pub fn connect(name: &str) -> io::Result<UnixStream> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+    keep_from_children(&socket);
     check_user(&socket)?;
     Ok(socket)
 }

@@ -19,6 +19,9 @@ impl Coordinator {
             return self.answer(&[(arrival.member, arrival.id)], &Err(given_up()));
         }
         let Some(rank) = rank else { return self.serve_guest(arrival) };
+        if self.repeat_init(rank, &arrival) {
+            return;
+        }
         let worker = &mut self.workers[rank];
         (worker.arrival, worker.heading) = (Some(arrival), None);
         if self.workers.iter().all(|worker| worker.arrival.is_some()) {

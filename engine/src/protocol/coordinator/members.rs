@@ -1,12 +1,15 @@
 //! Joining, leaving and dying.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use super::changes::{Change, Stage};
 use super::meeting::Arrival;
 use super::{Coordinator, MemberId, job_ended, shards};
-use crate::error::{Error, Peer, Result, Role, bail, name_all};
-use crate::protocol::control::{Join, Mode, Notice, Part, Rounds, Welcome};
+use crate::error::{Error, ErrorKind, Peer, Result, Role, bail, name_all};
+use crate::protocol::control::{Join, Mode, Notice, Outcome, Part, Purpose, Rounds, Welcome};
+use crate::protocol::key::Key;
+use crate::protocol::table::Shape;
 
 pub(super) struct Member {
     /// `None` for a guest.
@@ -36,6 +39,8 @@ pub(super) struct Worker {
     pub waits: Rounds,
     /// What it will have pushed at the barrier that it is blocked on its way to.
     pub heading: Option<Rounds>,
+    /// The tables that were made before it retook its rank, until it is level with the others.
+    pub missed: BTreeSet<Key>,
 }
 
 #[derive(Default)]
@@ -186,8 +191,15 @@ impl Coordinator {
         let Some(member) = self.members.get_mut(&id) else { return };
         member.rank = Some(rank);
         let Some(Part::Server { endpoint, shards, .. }) = member.unranked.take() else {
-            self.workers[rank as usize] =
-                Worker { presence: Presence::Here(id), ..Worker::default() };
+            let worker = &mut self.workers[rank as usize];
+            let retakes = matches!(worker.presence, Presence::Lost(_));
+            let missed =
+                self.catalog.tables().filter(|_| retakes).map(|table| table.spec.key.clone());
+            *worker = Worker {
+                presence: Presence::Here(id),
+                missed: missed.collect(),
+                ..Worker::default()
+            };
             return;
         };
         (self.servers[rank as usize], self.shards[rank as usize]) = (Some((id, endpoint)), shards);
@@ -255,6 +267,42 @@ impl Coordinator {
             let others = others.filter_map(|(_, worker)| worker.presence.member());
             self.outbox.extend(others.map(|member| (member, news.clone())));
         }
+    }
+
+    /// Gives up a member whose connection is still open. `what` completes a sentence about it.
+    pub fn expel(&mut self, id: MemberId, what: fmt::Arguments<'_>) {
+        if self.members.contains_key(&id) {
+            let why = format!("the job has given up this process, which to it {what}");
+            self.tell(id, Notice::Ended(Err(Error::new(ErrorKind::PeerLost, why))));
+            self.remove(id, what);
+            self.settle();
+        }
+    }
+
+    /// A worker that retakes a rank starts its program again, while the others are far along in
+    /// theirs. So it is given the tables that exist without a barrier. Says whether it was.
+    pub(super) fn repeat_init(&mut self, rank: usize, arrival: &Arrival) -> bool {
+        let missed = &mut self.workers[rank].missed;
+        let (old, new) = match &arrival.purpose {
+            Purpose::Init { spec, .. }
+                if missed.remove(&spec.key)
+                    && let Some(table) = self.catalog.get(&spec.key) =>
+            {
+                (&table.spec, spec)
+            }
+            _ => {
+                missed.clear();
+                return false;
+            }
+        };
+        let result = if (old.dtype, &old.shape) == (new.dtype, &new.shape) {
+            Ok(Outcome::Done)
+        } else {
+            let why = format!("the table exists, as {} of shape {}", old.dtype, Shape(&old.shape));
+            Err(Error::new(ErrorKind::KeyExists, why))
+        };
+        self.answer(&[(arrival.member, arrival.id)], &result);
+        true
     }
 
     /// Takes out a member that did not leave in order. `what` completes a sentence about it.
