@@ -122,6 +122,12 @@ impl Error {
         Error::new(ErrorKind::Server, format!("{who} panicked: {text}"))
     }
 
+    /// Runs `work`, and makes an error of any panic, which must not reach the host program.
+    pub(crate) fn catching<T>(who: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let caught = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        caught.unwrap_or_else(|panic| Err(Error::panicked(who, &*panic)))
+    }
+
     /// Puts `place` before the message.
     pub(crate) fn within(&self, place: impl fmt::Display) -> Error {
         let Details { kind, message, peer } = &*self.0;

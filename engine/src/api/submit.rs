@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::Call;
 use super::session::Session;
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::worker::Ticket;
 use crate::worker::loan::{Kept, Loan};
 use crate::worker::op::Op;
@@ -56,12 +56,13 @@ impl Session {
             if !Arc::ptr_eq(&call.table.session, self) {
                 bail!(Invalid, "the table {} belongs to another store", call.table.key());
             }
-            call.compile(loan, &mut ops)?;
+            Error::catching("checking a call", || call.compile(loan, &mut ops))?;
         }
         for op in &mut ops {
             op.find_registrable(&self.registry);
             let home = self.resident_on(&op.table.info.spec);
-            op.stage(&self.gpus, home, loan).map_err(|error| error.within(op.describe()))?;
+            Error::catching("queueing work on a GPU", || op.stage(&self.gpus, home, loan))
+                .map_err(|error| error.within(op.describe()))?;
         }
         if ops.iter().map(|op| op.bytes() * op.outputs.len()).sum::<usize>() > CACHED_OUTPUT {
             ops.iter_mut().for_each(|op| op.cache = Cache::Bypass);

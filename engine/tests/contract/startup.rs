@@ -167,7 +167,8 @@ contract!(
     fn a_forced_transport_that_cannot_be_had_is_an_error(job: Job) {
         let cluster = job.start();
         let other = if job.net == Net::Shm { Transport::Tcp } else { Transport::Shm };
-        for forced in [other, Transport::Verbs] {
+        let has_verbs = matches!(job.net, Net::Verbs | Net::All);
+        for forced in [other, if has_verbs { Transport::Tcp } else { Transport::Verbs }] {
             let guest = connect(&cluster.config(0).transport(forced));
             fails(guest, ErrorKind::Config, &[&forced.to_string()]);
         }

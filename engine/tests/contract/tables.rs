@@ -36,7 +36,10 @@ contract!(
         cluster.run(|store, _| {
             let links = store.links()?;
             assert!(links.iter().map(|link| link.server).eq(0..3) && links[0].address == root);
-            assert!(links.iter().all(|link| !link.why.is_empty() && link.nic.is_none()));
+            assert!(links.iter().all(|link| !link.why.is_empty()));
+            assert!(
+                links.iter().all(|link| link.nic.is_some() == (link.transport == Transport::Verbs))
+            );
             Ok(())
         });
     }

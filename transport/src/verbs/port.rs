@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use if_addrs::IfAddr;
 use serde::{Deserialize, Serialize};
 
+/// After a GID that can be routed, so many unused entries in a row are taken for the table's end.
+const LONGEST_GAP: u8 = 24;
+
 /// One port of an RDMA device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Port {
@@ -99,9 +102,8 @@ fn read_port(
     let native = layer == "InfiniBand";
     let iwarp = read(&device.join("node_type")).is_some_and(|kind| kind.ends_with("RNIC"));
     let foreign = iwarp || !(native || layer == "Ethernet");
-    let gid = |(index, path): (String, PathBuf)| {
-        let index: u8 = index.parse().ok()?;
-        let value: Ipv6Addr = read(&path)?.parse().ok()?;
+    let gid = |index: u8| {
+        let value: Ipv6Addr = text(&format!("gids/{index}")).parse().ok()?;
         // An unused entry is zeros, but may keep the subnet's prefix.
         (value.to_bits() as u64 != 0 && !foreign).then_some(())?;
         let protocol = match &*text(&format!("gid_attrs/types/{index}")) {
@@ -115,8 +117,19 @@ fn read_port(
         let interface = read(&port.join(format!("gid_attrs/ndevs/{index}")));
         Some(Gid { index, value, protocol, interface, prefix })
     };
-    let mut gids: Vec<Gid> = entries(&port.join("gids")).filter_map(gid).collect();
-    gids.sort_by_key(|gid| gid.index);
+    // Each entry is a file, and most are unused. In a container ours may be anywhere, but an
+    // interface's addresses lie close together.
+    let (mut gids, mut last) = (Vec::new(), u8::MAX);
+    for index in 0..=u8::MAX {
+        if index > last {
+            break;
+        } else if let Some(gid) = gid(index) {
+            if native || !gid.value.is_unicast_link_local() {
+                last = index.saturating_add(LONGEST_GAP);
+            }
+            gids.push(gid);
+        }
+    }
     // A subfunction hangs below its PCI device.
     let parent = fs::canonicalize(device.join("device")).unwrap_or_default();
     let slot = parent.ancestors().find(|up| up.is_absolute() && up.join("config").is_file());
