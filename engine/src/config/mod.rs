@@ -180,7 +180,7 @@ impl Config {
         Config { deterministic, ..self }
     }
 
-    /// How long a peer may be silent while a connection is set up. The default is 15 seconds.
+    /// How long a peer may go without a heartbeat before it is taken for dead. The default is 15 seconds.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Config {
         Config { peer_timeout, ..self }
     }
