@@ -63,7 +63,7 @@ settings! {
     peer_timeout: "SECONDS",
     /// The limit of any one wait, other than for the job's end [default: 1800]
     timeout: "SECONDS",
-    /// Refused: this release cannot check one
+    /// Refused, since other users can read a command line: set ROWIRE_TOKEN
     token: "SECRET",
 }
 
@@ -77,6 +77,10 @@ pub(crate) fn run(args: &Args) -> u8 {
 
 impl Args {
     fn config(&self) -> Result<Config> {
+        if self.token.is_some() {
+            let why = "--token: other users can read a command line; set ROWIRE_TOKEN instead";
+            return Err(Error::new(ErrorKind::Config, why));
+        }
         self.settings().try_fold(Config::from_env()?, |config, (name, value)| {
             config.set(name, value).map_err(|error| {
                 Error::new(error.kind(), format!("--{}: {error}", name.replace('_', "-")))

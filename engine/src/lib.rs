@@ -28,6 +28,9 @@ mod api;
 mod cluster;
 mod config;
 mod error;
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub mod fuzz;
 mod protocol;
 mod server;
 #[cfg(test)]

@@ -7,8 +7,9 @@ import pytest
 import rowire
 
 
+@pytest.mark.parametrize("token", [None, "secret"])
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_table_reconnects_in_a_pool(processes, method):
+def test_a_table_reconnects_in_a_pool(processes, method, token):
     source = f"""
         import multiprocessing
 
@@ -16,7 +17,7 @@ def test_a_table_reconnects_in_a_pool(processes, method):
             table[row] = 2 * table[row]
 
         if __name__ == "__main__":
-            kv = rowire.create("dist_sync")
+            kv = rowire.create("dist_sync", token={token!r})
             table = kv.init("x", np.arange(6))
             with multiprocessing.get_context("{method}").Pool(2) as pool:
                 pool.starmap(double, [(table, row) for row in range(6)])
@@ -65,6 +66,18 @@ def test_a_pickle_describes_its_table_and_says_when_the_job_has_ended():
     assert (table.key, table.shape, table.dtype, len(table)) == ("x", (3, 2), "float32", 3)
     with pytest.raises(rowire.Closed, match="ended"):
         table[0]
+
+
+def test_a_pickle_holds_no_token_that_came_from_the_environment(monkeypatch):
+    monkeypatch.setenv("ROWIRE_TOKEN", "hunter2")
+    with rowire.create("dist_async") as kv:
+        pickled = pickle.dumps(kv.init("x", [4, 5]))
+        assert b"hunter2" not in pickled
+        monkeypatch.delenv("ROWIRE_TOKEN")
+        with pytest.raises(rowire.BadSetting, match="it has a token"):
+            pickle.loads(pickled)[1]
+        monkeypatch.setenv("ROWIRE_TOKEN", "hunter2")
+        assert pickle.loads(pickled)[1] == 5
 
 
 def test_a_pickle_does_not_take_another_table_for_its_own():

@@ -12,6 +12,7 @@ use std::sync::mpsc;
 
 use clap::value_parser;
 use rowire::Role;
+use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Domain, Socket, Type};
 
 use self::group::{Group, Member};
@@ -21,10 +22,13 @@ use crate::{FAILURE, fail, serve};
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+const TOKEN: &str = "ROWIRE_TOKEN";
+
 /// Run a job on this machine: servers, and copies of a command as its workers
 ///
 /// The first process to fail stops the rest, and its exit status is ours. Signals are passed on.
-/// Other settings reach every process as ROWIRE_<NAME> in the environment.
+/// Other settings reach every process as ROWIRE_<NAME> in the environment. The job gets a random
+/// ROWIRE_TOKEN unless one is set.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// Copies of the command
@@ -50,6 +54,7 @@ fn launch(server: &[OsString], args: &Args) -> io::Result<u8> {
     let (report, events) = mpsc::channel();
     let _signals = signals::forward(report.clone())?;
     let (_port, root) = hold_port()?;
+    let token = new_token()?;
     let mut group = Group::new(report)?;
 
     let servers = (0..args.servers).map(|rank| (Member { role: Role::Server, rank }, server));
@@ -59,6 +64,7 @@ fn launch(server: &[OsString], args: &Args) -> io::Result<u8> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
         args.place(command.args(arguments), member, root);
+        command.envs(token.iter().map(|token| (TOKEN, token)));
         if let Err(error) = group.start(member, &mut command) {
             let found = error.kind() != io::ErrorKind::NotFound;
             let status = if found { CANNOT_RUN } else { NOT_FOUND };
@@ -83,6 +89,21 @@ impl Args {
             (number, member.rank.to_string()),
         ]);
     }
+}
+
+/// A secret for the job, unless its processes inherit one.
+fn new_token() -> io::Result<Option<String>> {
+    if has_token() {
+        return Ok(None);
+    }
+    let mut bytes = [0; 32];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
+    Ok(Some(bytes.iter().map(|byte| format!("{byte:02x}")).collect()))
+}
+
+/// A blank variable counts as unset.
+pub(crate) fn has_token() -> bool {
+    std::env::var_os(TOKEN).is_some_and(|token| !token.to_string_lossy().trim().is_empty())
 }
 
 /// A free port that stays ours. While a socket is bound to it, the system gives it to nobody else;

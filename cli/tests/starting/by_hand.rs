@@ -145,7 +145,7 @@ fn a_wrong_interface_lists_the_choices() {
 #[test]
 fn a_bad_setting_is_named_as_it_was_given() {
     rowire("serve --server-id x", "").ends(2, &["--server-id: \"x\""]);
-    rowire("serve --token x", "").ends(2, &["--token: this release cannot check"]);
+    rowire("serve --token x", "").ends(2, &["set ROWIRE_TOKEN instead"]);
     rowire("serve", "ROWIRE_WORKERS=many").ends(2, &["ROWIRE_WORKERS: \"many\""]);
     rowire("serve", "").ends(2, &["a server needs root"]);
     program("DMLC_ROLE=servre").ends(1, &["DMLC_ROLE: unknown role \"servre\""]);

@@ -9,3 +9,5 @@ mod launch;
 mod launchers;
 mod namespace;
 mod program;
+mod strangers;
+mod token;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{private, search};
-use crate::config::{Board, Invitation, Root};
+use crate::config::{Board, Config, Invitation, Root};
 use crate::error::{Error, Result, bail};
 
 /// How long the job of an earlier posting has to show that it is alive.
@@ -23,15 +23,20 @@ pub(super) struct Posting {
 }
 
 /// Posts `invitation` if `root` is a board.
-pub(super) fn post(root: &Root, invitation: &Invitation) -> Result<Option<Posting>> {
+pub(super) fn post(
+    root: &Root,
+    invitation: &Invitation,
+    config: &Config,
+) -> Result<Option<Posting>> {
     let Root::Board(board) = root else { return Ok(None) };
-    if read(board)?.is_some_and(|earlier| search::answers(&earlier, SIGN_OF_LIFE)) {
+    let config = config.clone().peer_timeout(SIGN_OF_LIFE);
+    if read(board)?.is_some_and(|earlier| search::answers(&earlier, &config)) {
         bail!(Config, "another job is running at {root}; close its store, or set another root");
     }
     let path = match board {
         Board::Shared(path) => path.clone(),
         Board::Private { temp, launch } => private::path(temp, launch)?,
-        Board::Store { store, key } => {
+        Board::Store { store, key, .. } => {
             let set = store.set(key, &invitation.to_string());
             return set.map(|()| None).map_err(|error| Error::io(format!("set {root}"), error));
         }
@@ -45,7 +50,7 @@ pub(super) fn read(board: &Board) -> Result<Option<Invitation>> {
     match board {
         Board::Shared(path) => read_file(path),
         Board::Private { temp, launch } => read_file(&private::path(temp, launch)?),
-        Board::Store { store, key } => match store.get(key) {
+        Board::Store { store, key, .. } => match store.get(key) {
             Ok(text) => Ok(text.as_deref().and_then(Invitation::parse)),
             Err(error) => Err(Error::io(format!("get {key} from PyTorch's store"), error)),
         },

@@ -20,7 +20,7 @@ use super::line::Line;
 use super::pulse::Pulse;
 use super::socket;
 use crate::api::{LinkInfo, Traffic};
-use crate::config::{Config, Transport};
+use crate::config::{Config, Token, Transport};
 use crate::error::{Error, Peer, Result, Role, bail};
 use crate::protocol::channel::Channel;
 use crate::protocol::control::{Endpoint, Obstacle, Seat};
@@ -42,6 +42,7 @@ pub(crate) struct Dialer {
     seat: Option<Seat>,
     transport: Transport,
     timeout: Duration,
+    token: Option<Token>,
     budget: Budget,
     pub fabric: Fabric,
     opened: BTreeMap<Home, Opened>,
@@ -99,6 +100,7 @@ impl Dialer {
             seat,
             transport: config.transport,
             timeout: config.peer_timeout,
+            token: config.token.clone(),
             budget: Budget::new(super::RING_BUDGET),
             fabric,
             opened: BTreeMap::new(),
@@ -114,7 +116,9 @@ impl Dialer {
         if let Some(opened) = self.opened.get(&home) {
             return Ok(opened.route);
         }
-        let server = self.servers[home.server as usize].clone();
+        let Some(server) = self.servers.get(home.server as usize).cloned() else {
+            bail!(Io, "the job has no server {}", home.server);
+        };
         let Some(&address) = server.addresses.iter().cycle().nth(home.lane as usize) else {
             bail!(Io, "server {} has no address", home.server);
         };
@@ -236,7 +240,7 @@ impl Dialer {
     ) -> Dialed {
         let (server, lane, ring) = (call.server.nonce, call.home.lane, call.ring as u64);
         let hello = Hello::Link { server, lane, rank: self.rank, seat: self.seat, ring, verbs };
-        match handshake::call::<u64>(&mut socket, &hello)? {
+        match handshake::call::<u64>(&mut socket, &hello, self.token.as_ref())? {
             Ok(ring) => make(socket, checked(ring)?).map(Ok),
             Err(refusal) => Ok(Err(refusal)),
         }
@@ -287,7 +291,8 @@ impl Dialer {
         let hello = Hello::Map { server: server.nonce, table: table.id, slice: slice as u32 };
         let map = || -> io::Result<Option<Reader>> {
             let socket = self.call_unix(server)?;
-            let offered = handshake::call::<bool>(&socket, &hello)?.unwrap_or(false);
+            let offered =
+                handshake::call::<bool>(&socket, &hello, self.token.as_ref())?.unwrap_or(false);
             offered.then(|| Reader::map(shm::receive_file(&socket)?.as_fd(), len)).transpose()
         };
         let mapped = (len >= SMALLEST_MAPPED).then(map)?;

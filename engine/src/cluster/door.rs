@@ -1,31 +1,43 @@
 //! A process's listeners: each new connection is greeted, and led to the hub or to a lane.
 
 use std::collections::HashMap;
+use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, Unsupported};
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
+use rustix::process::{Resource, getrlimit};
+use socket2::{SockAddr, Socket};
 
 use super::fabric::Fabric;
+use super::greeting::Greeting;
 use super::handshake::{self, Hello};
 use super::hub::Entrance;
 use super::inquiry::Window;
+use super::lobby::{Lobby, Ticket};
 use super::pulse::Pulse;
-use crate::config::{Config, Transport};
-use crate::error::{Error, Result, bail};
+use crate::config::{Config, Token, Transport};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
 use crate::protocol::channel::Channel;
 use crate::protocol::control::Seat;
+use crate::protocol::limits::MOST_WORKERS;
 use crate::protocol::table::TableId;
 use crate::server::thread::{Command, LaneHandle};
 use crate::status::sample::Caller;
+
+/// The descriptors that connections must leave free, so that the rest of the process goes on and
+/// the next caller can still be told why it is refused.
+const SPARE_FILES: u64 = 32;
+/// Strangers must not fill the log.
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
 /// What is behind a door.
 pub(super) struct Rooms {
@@ -43,6 +55,9 @@ pub(super) struct Rooms {
     transport: Transport,
     deterministic: bool,
     peer_timeout: Duration,
+    token: Option<Token>,
+    /// When a refusal was last logged.
+    warned: Mutex<Option<Instant>>,
 }
 
 /// Dropping it closes the listeners.
@@ -53,25 +68,32 @@ pub(super) struct Door {
 
 impl Door {
     pub fn open(tcp: Vec<TcpListener>, rooms: Arc<Rooms>) -> Result<Door> {
+        let mut addresses = tcp.iter().filter_map(|listener| listener.local_addr().ok());
+        if let (None, Some(at)) = (&rooms.token, addresses.find(|at| !at.ip().is_loopback())) {
+            let wide = if at.ip().is_unspecified() { " (every interface)" } else { "" };
+            tracing::warn!(
+                "listening at {at}{wide} without a token, so whoever reaches it can join the job; \
+                 set token (ROWIRE_TOKEN)"
+            );
+        }
         let unix = rooms
             .transport
             .allows(Transport::Shm)
             .then(|| shm::listen(&handshake::socket_name(rooms.nonce)));
         let prepare = || {
-            let unix = unix.transpose()?;
-            tcp.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
-            unix.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
-            Ok((unix, Arc::new(Doorbell::new()?)))
+            let unix = unix.transpose()?.map(Socket::from);
+            let listeners = Vec::from_iter(tcp.into_iter().map(Socket::from).chain(unix));
+            listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+            Ok((listeners, Arc::new(Doorbell::new()?)))
         };
-        let (unix, closing) = prepare().map_err(|error| Error::io("listen", error))?;
+        let (listeners, closing) = prepare().map_err(|error| Error::io("listen", error))?;
         let bell = closing.clone();
         let thread = super::spawn("door", move || {
-            keep(&tcp, unix.as_ref(), &bell, &rooms);
+            let lobby = Lobby::new(rooms.peer_timeout);
+            keep(&listeners, &bell, &lobby, &rooms);
+            lobby.clear();
             // Closing would not do: a child that is being spawned has the listeners too.
-            let listeners = tcp.iter().map(AsFd::as_fd).chain(unix.iter().map(AsFd::as_fd));
-            listeners.for_each(|listener| {
-                _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both)
-            });
+            listeners.iter().for_each(|listener| _ = listener.shutdown(Shutdown::Both));
         })?;
         Ok(Door { closing, thread: Some(thread) })
     }
@@ -84,57 +106,65 @@ impl Drop for Door {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Knock<'a> {
-    Tcp(&'a TcpListener),
-    Unix(&'a UnixListener),
-    Closing,
-}
-
-fn keep(tcp: &[TcpListener], unix: Option<&UnixListener>, closing: &Doorbell, rooms: &Arc<Rooms>) {
-    let sleeps =
-        tcp.iter().map(|listener| (Knock::Tcp(listener), Sleep::until_readable(listener.as_fd())));
-    let sleeps = sleeps.chain(
-        unix.map(|listener| (Knock::Unix(listener), Sleep::until_readable(listener.as_fd()))),
-    );
-    let sleeps: Vec<_> = sleeps.chain([(Knock::Closing, closing.sleep())]).collect();
+/// Accepts connections until `closing` rings.
+fn keep(listeners: &[Socket], closing: &Doorbell, lobby: &Arc<Lobby>, rooms: &Arc<Rooms>) {
+    let knocks = listeners.iter().map(|at| (Some(at), Sleep::until_readable(at.as_fd())));
+    let sleeps: Vec<_> = knocks.chain([(None, closing.sleep())]).collect();
     loop {
         let mut knocks = Vec::new();
-        let slept =
-            rowire_transport::sleep(sleeps.iter().copied(), None, |knock| knocks.push(knock));
+        let slept = rowire_transport::sleep(sleeps.iter().copied(), lobby.expire(), |knock| {
+            knocks.push(knock)
+        });
         let mut trouble = slept.err();
         for knock in knocks {
-            let accepted = match knock {
-                Knock::Tcp(listener) => {
-                    listener.accept().and_then(|(socket, _)| usher(rooms, socket, Rooms::take_tcp))
-                }
-                Knock::Unix(listener) => {
-                    listener.accept().and_then(|(socket, _)| usher(rooms, socket, Rooms::take_unix))
-                }
-                Knock::Closing => return,
-            };
+            let Some(listener) = knock else { return };
+            if !lobby.make_room() {
+                std::thread::sleep(Duration::from_millis(2));
+                continue;
+            }
+            let accepted = listener.accept().and_then(|caller| usher(rooms, lobby, caller));
             trouble = trouble
                 .or(accepted.err().filter(|error| error.kind() != io::ErrorKind::WouldBlock));
         }
         if let Some(error) = trouble {
-            tracing::warn!("cannot accept a connection: {error}");
+            rooms.warn(format_args!("cannot accept a connection: {error}"));
             std::thread::sleep(Duration::from_millis(200));
         }
     }
 }
 
 /// Each connection gets a thread, so that a slow or foreign one costs nobody else anything.
-fn usher<S: Send + 'static>(
-    rooms: &Arc<Rooms>,
-    socket: S,
-    take: fn(&Rooms, S) -> io::Result<()>,
-) -> io::Result<()> {
-    let rooms = rooms.clone();
+fn usher(rooms: &Arc<Rooms>, lobby: &Arc<Lobby>, caller: (Socket, SockAddr)) -> io::Result<()> {
+    let (rooms, socket, from) = (rooms.clone(), Arc::new(caller.0), caller.1.as_socket());
+    let ticket = lobby.enter(socket.clone());
     let usher = move || {
-        take(&rooms, socket)
-            .unwrap_or_else(|error| tracing::debug!("dropped a connection: {error}"))
+        let taken = match rooms.hear(socket, ticket, from.is_none()) {
+            Ok((socket, hello)) if from.is_none() => rooms.take_unix(socket.into(), hello),
+            Ok((socket, hello)) => rooms.take_tcp(socket.into(), hello),
+            // These are Rowire's own processes, which somebody has set up wrongly.
+            Err(error)
+                if matches!(error.kind(), PermissionDenied | Unsupported | QuotaExceeded) =>
+            {
+                let from =
+                    from.map_or("this host".into(), |from| from.ip().to_canonical().to_string());
+                return rooms.warn(format_args!("refused a call from {from}: {error}"));
+            }
+            Err(error) => Err(error),
+        };
+        taken.unwrap_or_else(|error| tracing::debug!("dropped a connection: {error}"))
     };
     super::spawn("usher", usher).map(drop).map_err(io::Error::other)
+}
+
+/// Refuses a connection that has one of the last descriptors: the kernel gives out the lowest.
+fn check_files(socket: &Socket) -> io::Result<()> {
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if socket.as_raw_fd() as u64 + SPARE_FILES >= limit => Err(io::Error::new(
+            QuotaExceeded,
+            format!("the server has too many connections for its {limit} files; raise ulimit -n"),
+        )),
+        _ => Ok(()),
+    }
 }
 
 impl Rooms {
@@ -152,17 +182,53 @@ impl Rooms {
             lanes,
             fabric,
             files: Mutex::default(),
-            pulse: Pulse::spawn(config.peer_timeout)?,
+            pulse: Pulse::spawn(config)?,
             budget: Budget::new(super::RING_BUDGET),
             transport: config.transport,
             deterministic: config.deterministic,
             peer_timeout: config.peer_timeout,
+            token: config.token.clone(),
+            warned: Mutex::default(),
         }))
     }
 
-    fn take_tcp(&self, socket: TcpStream) -> io::Result<()> {
+    fn warn(&self, what: std::fmt::Arguments<'_>) {
+        let mut warned = lock(&self.warned);
+        if warned.is_none_or(|warned| warned.elapsed() >= BETWEEN_WARNINGS) {
+            *warned = Some(Instant::now());
+            drop(warned);
+            tracing::warn!("{what}");
+        }
+    }
+
+    /// Takes a caller through the lobby, and returns what it wants.
+    fn hear(&self, socket: Arc<Socket>, ticket: Ticket, unix: bool) -> io::Result<(Socket, Hello)> {
+        rowire_transport::keep_from_children(&*socket);
+        if unix {
+            shm::check_user(&*socket)?;
+        }
+        let job = self.hub.as_ref().map(Entrance::job);
+        let greeting = Greeting::exchange(&*socket, self.token.as_ref(), job)?;
+        ticket.greeted();
+        let hello = handshake::take_call(&*socket, greeting)?;
+        drop(ticket);
+        let socket = Arc::into_inner(socket).ok_or(io::ErrorKind::TimedOut)?;
+        // Heartbeats belong to a connection that has been let in.
+        if !matches!(hello, Hello::Pulse { .. })
+            && let Err(error) = check_files(&socket)
+        {
+            handshake::answer::<()>(
+                &socket,
+                &Err(Error::new(ErrorKind::Config, error.to_string())),
+            )?;
+            return Err(error);
+        }
+        Ok((socket, hello))
+    }
+
+    fn take_tcp(&self, socket: TcpStream, hello: Hello) -> io::Result<()> {
         super::socket::prepare(&socket, self.peer_timeout)?;
-        match (handshake::take_call(&socket)?, &self.hub) {
+        match (hello, &self.hub) {
             (Hello::Control { job }, Some(hub)) => hub.admit(socket, job),
             (Hello::Pulse { to, member: Some(member) }, Some(hub)) if hub.is_job(to) => {
                 handshake::answer(&socket, &Ok(()))
@@ -198,12 +264,10 @@ impl Rooms {
         fabric.connect(socket, rail, (lane, self.links), ring)
     }
 
-    fn take_unix(&self, socket: UnixStream) -> io::Result<()> {
-        rowire_transport::keep_from_children(&socket);
-        shm::check_user(&socket)?;
+    fn take_unix(&self, socket: UnixStream, hello: Hello) -> io::Result<()> {
         socket.set_read_timeout(Some(self.peer_timeout))?;
         socket.set_write_timeout(Some(self.peer_timeout))?;
-        match handshake::take_call(&socket)? {
+        match hello {
             Hello::Map { server, table, slice } if server == self.nonce => {
                 let file = lock(&self.files).get(&(table, slice)).cloned();
                 handshake::answer(&socket, &Ok(file.is_some()))?;
@@ -251,7 +315,7 @@ impl Rooms {
         if !self.transport.allows(transport) {
             bail!(Config, "the server's transport is {}, not {transport}", self.transport);
         }
-        if seat.is_some_and(|seat| seat.rank >= seat.workers || seat.workers > 1 << 16) {
+        if seat.is_some_and(|seat| seat.rank >= seat.workers || seat.workers > MOST_WORKERS) {
             bail!(Io, "no job has the seat {seat:?}");
         }
         let seat = seat.map(|seat| Seat { ordered: seat.ordered || self.deterministic, ..seat });

@@ -1,19 +1,17 @@
-//! The start of every connection: a magic number and a version each way, a hello and its answer.
+//! The start of every connection: a [`Greeting`], and then a hello and its answer.
 
 use std::io::{self, Read, Write};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::greeting::Greeting;
 use super::wire;
-use crate::config::Invitation;
-use crate::error::{Result, Role};
-use crate::protocol::VERSION;
+use crate::config::{Invitation, Token};
+use crate::error::{Error, ErrorKind, Result, Role};
 use crate::protocol::control::Seat;
-use crate::protocol::coordinator::MemberId;
+use crate::protocol::coordinator::{MemberId, job_ended};
 use crate::protocol::table::TableId;
-
-const MAGIC: [u8; 8] = *b"\x89ROWIRE\n";
 
 /// What a connection is for. `server` is the nonce of the server that the caller means.
 #[derive(Serialize, Deserialize)]
@@ -52,37 +50,31 @@ pub(super) fn socket_name(server: u64) -> String {
 pub(super) fn call<T: DeserializeOwned>(
     mut socket: impl Read + Write,
     hello: &Hello,
+    token: Option<&Token>,
 ) -> io::Result<Result<T>> {
-    greet(&mut socket)?;
-    check_greeting(&mut socket)?;
+    let greeting = Greeting::exchange(&mut socket, token, None)?;
+    // A job that has taken over the address may have any token.
+    let is_other = matches!(hello, Hello::Control { job: Some(job) } if *job != greeting.job());
+    match greeting.prove(&mut socket) {
+        Err(_) if is_other => return Ok(Err(job_ended())),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            return Ok(Err(Error::new(ErrorKind::Config, error.to_string())));
+        }
+        proved => proved?,
+    }
     wire::send(&mut socket, hello)?;
     wire::receive(socket, wire::SHORT)
 }
 
-/// The listener's side, up to the hello. A caller of another version is greeted, so it can say so.
-pub(super) fn take_call(mut socket: impl Read + Write) -> io::Result<Hello> {
-    greet(&mut socket)?;
-    check_greeting(&mut socket)?;
+/// The listener's side, from the proofs to the hello.
+pub(super) fn take_call(
+    mut socket: impl Read + Write,
+    greeting: Greeting<'_>,
+) -> io::Result<Hello> {
+    greeting.examine(&mut socket)?;
     wire::receive(socket, wire::SHORT)
 }
 
 pub(super) fn answer<T: Serialize>(socket: impl Write, answer: &Result<T>) -> io::Result<()> {
     wire::send(socket, answer)
-}
-
-fn greet(mut socket: impl Write) -> io::Result<()> {
-    socket.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())
-}
-
-fn check_greeting(mut socket: impl Read) -> io::Result<()> {
-    let foreign = |why: String| Err(io::Error::new(io::ErrorKind::InvalidData, why));
-    if wire::read_array(&mut socket)? != MAGIC {
-        return foreign("it does not speak Rowire's protocol".into());
-    }
-    match u32::from_le_bytes(wire::read_array(socket)?) {
-        VERSION => Ok(()),
-        theirs => foreign(format!(
-            "it speaks version {theirs} of the protocol and we speak {VERSION}; use one release of Rowire for the whole job"
-        )),
-    }
 }

@@ -121,9 +121,9 @@ impl Host {
             config,
         )?;
         let door = Door::open(sockets, rooms.clone())?;
-        let line = line.map_or_else(|| Line::call(address, None, config.peer_timeout), Ok)?;
+        let line = line.map_or_else(|| Line::call(address, None, config), Ok)?;
         lanes.alarm.1.get_or_init(|| line.clone());
-        let posting = hub.as_ref().map(|hub| board::post(&plan.root, hub.invitation()));
+        let posting = hub.as_ref().map(|hub| board::post(&plan.root, hub.invitation(), config));
         Ok(Host {
             _posting: posting.transpose()?.flatten(),
             _door: door,

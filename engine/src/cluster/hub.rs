@@ -121,6 +121,10 @@ impl Entrance {
         self.listen(member, socket)
     }
 
+    pub fn job(&self) -> u64 {
+        self.introduction.invitation.job
+    }
+
     pub fn is_job(&self, job: u64) -> bool {
         job == self.introduction.invitation.job
     }

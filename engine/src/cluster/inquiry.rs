@@ -167,8 +167,7 @@ fn call_any<T: DeserializeOwned + Send + 'static>(
             let socket = socket::dial(address, timeout.saturating_mul(2))?;
             // A process has time left to say that one of its threads is silent.
             let hello = Hello::Status { server, patience: timeout / 2 };
-            let _ = &config;
-            match handshake::call::<()>(&socket, &hello)? {
+            match handshake::call::<()>(&socket, &hello, config.token.as_ref())? {
                 Ok(()) => wire::receive(&socket, wire::LONG).map(Ok),
                 Err(refusal) => Ok(Err(refusal)),
             }

@@ -4,16 +4,15 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use rowire_transport::Sleep;
 
 use super::handshake::{self, Hello, Introduction};
 use super::pulse::Pulse;
 use super::{socket, wire};
-use crate::config::{Invitation, Patience, Wait};
+use crate::config::{Config, Invitation, Patience, Wait};
 use crate::error::{Error, ErrorKind, Peer, Result, bail};
-use crate::protocol::control::{Join, Notice, Request, Welcome};
+use crate::protocol::control::{Join, Notice, Part, Request, Welcome};
 use crate::protocol::coordinator::job_ended;
 use crate::worker::driver::Control;
 
@@ -35,18 +34,24 @@ pub(crate) struct Line {
 impl Line {
     /// Calls `remote` once, for `job` or for any. [`ErrorKind::Closed`] means that it is not there,
     /// and another kind that something else is.
-    pub(super) fn call(remote: SocketAddr, job: Option<u64>, timeout: Duration) -> Result<Line> {
-        let remote = socket::callable(remote);
+    pub(super) fn call(remote: SocketAddr, job: Option<u64>, config: &Config) -> Result<Line> {
+        let (remote, timeout) = (socket::callable(remote), config.peer_timeout);
         let call = || {
             let socket = socket::dial(remote, timeout)?;
-            let answer = handshake::call(&socket, &Hello::Control { job })?;
+            let answer = handshake::call(&socket, &Hello::Control { job }, config.token.as_ref())?;
             socket.set_read_timeout(None)?;
             Ok((answer, socket.local_addr()?.ip(), socket))
         };
         let (answer, local, socket) = call().map_err(|error: io::Error| match error.kind() {
-            io::ErrorKind::InvalidData => Error::io(format!("join the job at {remote}"), error),
+            io::ErrorKind::InvalidData | io::ErrorKind::Unsupported => {
+                Error::io(format!("join the job at {remote}"), error)
+            }
             _ => Error::new(ErrorKind::Closed, error.to_string()),
         })?;
+        let answer = answer.map_err(|refusal| match refusal.kind() {
+            ErrorKind::Closed => refusal,
+            _ => refusal.within(format_args!("cannot join the job at {remote}")),
+        });
         let Introduction { role, mut invitation, everywhere, member } = answer?;
         invitation.addresses.retain(|&address| address != remote);
         invitation.addresses.insert(0, remote);
@@ -55,7 +60,7 @@ impl Line {
             socket: Arc::new(socket),
             coordinator: Peer { role, rank: 0, address: remote.to_string() },
             silence: Arc::default(),
-            pulse: Pulse::spawn(timeout)?.into(),
+            pulse: Pulse::spawn(config)?.into(),
             remote,
             routed: if beside { Ipv4Addr::UNSPECIFIED.into() } else { local },
             invitation,
@@ -71,13 +76,16 @@ impl Line {
 
     /// Joins the job, and waits to be let in.
     pub fn join(&mut self, join: Join, patience: &Patience) -> Result<Welcome> {
+        let is_server = matches!(join.part, Part::Server { .. });
         self.send(Request::Join(join));
         let (mut wait, mut finding) =
             (patience.begin(), format!("joining the job at {}", self.remote));
         loop {
             match self.next(&mut wait).map_err(|error| error.within(&finding))? {
                 None => self.send(Request::Who),
-                Some(Notice::Welcome(welcome)) => return Ok(welcome),
+                Some(Notice::Welcome(welcome)) => {
+                    return welcome.check(is_server).map(|()| welcome);
+                }
                 Some(Notice::Missing(who)) => {
                     finding = format!("the job at {} waits for {who}", self.remote);
                     tracing::warn!("still waiting: {finding}");

@@ -24,9 +24,19 @@ impl<'a> Listeners<'a> {
     pub fn open_root(&mut self, role: Role) -> Result<SocketAddr> {
         match (&self.plan.root, self.interfaces.first()) {
             // ps-lite's scheduler listens everywhere, so its address may be a forwarded one.
-            (Root::Address(address), _) => self.open_named(address, role == Role::Scheduler),
+            (Root::Address(address), _) => {
+                self.open_named(address, EVERYWHERE, role == Role::Scheduler)
+            }
             (Root::Board(_), Some(&ip)) => self.open_free(ip),
             (Root::Board(Board::Private { .. }), _) => self.open_free(Ipv4Addr::LOCALHOST.into()),
+            // Every worker has reached PyTorch's store, so the job's interface is the store's.
+            (Root::Board(Board::Store { host: Some(host), .. }), _) => {
+                let ips = socket::resolve(host, 0).into_iter().flatten().map(|at| at.ip());
+                let opened =
+                    ips.filter(|ip| !ip.is_loopback()).find_map(|ip| self.open_free(ip).ok());
+                opened.map_or_else(|| self.open_free(EVERYWHERE), Ok)
+            }
+            // Nothing says from where the others will call.
             (Root::Board(_), None) => self.open_free(EVERYWHERE),
             (Root::Invitation(_), _) => {
                 bail!(
@@ -44,15 +54,17 @@ impl<'a> Listeners<'a> {
             (Advertise::Interfaces(_), _) => {
                 return self.interfaces.clone().into_iter().map(|ip| self.open_free(ip)).collect();
             }
-            (Advertise::Listed(listed), Some(routed)) => match self.open_named(listed, false)? {
-                bound if bound.ip().is_unspecified() => SocketAddr::new(routed, bound.port()),
-                bound => bound,
-            },
+            (Advertise::Listed(listed), Some(routed)) => {
+                match self.open_named(listed, routed, false)? {
+                    bound if bound.ip().is_unspecified() => SocketAddr::new(routed, bound.port()),
+                    bound => bound,
+                }
+            }
             (Advertise::NodeHost(host), Some(routed)) => {
                 let named = Address { host: host.clone(), port: 0, setting: "DMLC_NODE_HOST" };
                 let ip = resolve(&named)?.first().map(SocketAddr::ip);
                 let ip = ip.filter(|&ip| !means_more_elsewhere(host, ip)).unwrap_or(routed);
-                SocketAddr::new(ip, self.open_named(&named, true)?.port())
+                SocketAddr::new(ip, self.open_named(&named, routed, true)?.port())
             }
             (_, Some(routed)) => self.open_free(routed)?,
             (_, None) => self.first()?,
@@ -81,12 +93,17 @@ impl<'a> Listeners<'a> {
         self.open((ip, 0).into()).map_err(|error| Error::io(format!("listen at {ip}"), error))
     }
 
-    /// With `forwarded`, an address that is not this host's is taken to lead here all the same.
-    fn open_named(&mut self, named: &Address, forwarded: bool) -> Result<SocketAddr> {
+    /// Listens at `outside` instead where the name is loopback only on this host. With `forwarded`,
+    /// an address that is not this host's is taken to lead here all the same, on any interface.
+    fn open_named(
+        &mut self,
+        named: &Address,
+        outside: IpAddr,
+        forwarded: bool,
+    ) -> Result<SocketAddr> {
         let Address { host, port, setting } = named;
-        let everywhere = SocketAddr::new(EVERYWHERE, *port);
-        let widen =
-            |at: SocketAddr| if means_more_elsewhere(host, at.ip()) { everywhere } else { at };
+        let [outside, everywhere] = [outside, EVERYWHERE].map(|ip| SocketAddr::new(ip, *port));
+        let widen = |at: SocketAddr| if means_more_elsewhere(host, at.ip()) { outside } else { at };
         let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
         for address in resolve(named)?.into_iter().map(widen).chain(forwarded.then_some(everywhere))
         {

@@ -4,6 +4,7 @@ mod board;
 pub(crate) mod dialer;
 mod door;
 pub(crate) mod fabric;
+mod greeting;
 mod handshake;
 pub(crate) mod host;
 mod hub;
@@ -11,6 +12,7 @@ pub(crate) mod inquiry;
 pub(crate) mod interfaces;
 pub(crate) mod line;
 mod listeners;
+mod lobby;
 mod private;
 mod pulse;
 pub(crate) mod scheduler;
@@ -25,11 +27,14 @@ const RING_BUDGET: usize = 256 << 20;
 
 /// A number that no other job or server has.
 fn nonce() -> Result<u64> {
-    let mut bytes = [0; 8];
-    let filled = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
-    filled
-        .map(|_| u64::from_ne_bytes(bytes))
-        .map_err(|error| Error::io("get random bytes", error.into()))
+    random().map(u64::from_ne_bytes).map_err(|error| Error::io("get random bytes", error))
+}
+
+/// The kernel fills up to 256 bytes in one call.
+fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let (mut bytes, flags) = ([0; N], rustix::rand::GetRandomFlags::empty());
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags))?;
+    Ok(bytes)
 }
 
 pub(crate) fn spawn<T: Send + 'static>(

@@ -17,6 +17,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::handshake::{self, Hello};
 use super::socket;
+use crate::config::{Config, Token};
 use crate::error::{Error, Result};
 
 /// Each end asks at its own pace, and answers the other, so their timeouts need not agree.
@@ -30,6 +31,7 @@ pub(crate) struct Pulse {
     watches: Option<Sender<Watch>>,
     doorbell: Arc<Doorbell>,
     timeout: Duration,
+    token: Option<Token>,
 }
 
 /// Completes a sentence about a peer that has no pulse.
@@ -44,12 +46,13 @@ struct Watch {
 }
 
 impl Pulse {
-    pub fn spawn(timeout: Duration) -> Result<Pulse> {
+    pub fn spawn(config: &Config) -> Result<Pulse> {
+        let (timeout, token) = (config.peer_timeout, config.token.clone());
         let doorbell =
             Arc::new(Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?);
         let ((watches, inbox), bell) = (mpsc::channel(), doorbell.clone());
         super::spawn("pulse", move || beat(&inbox, &bell, timeout))?;
-        Ok(Pulse { watches: Some(watches), doorbell, timeout })
+        Ok(Pulse { watches: Some(watches), doorbell, timeout, token })
     }
 
     /// Exchanges heartbeats on `socket`, and calls `silent`, which must not block, when they stop.
@@ -67,7 +70,7 @@ impl Pulse {
         silent: impl FnOnce(Silence) + Send + 'static,
     ) -> io::Result<()> {
         let socket = socket::dial(address, self.timeout)?;
-        handshake::call::<()>(&socket, hello)?.map_err(io::Error::other)?;
+        handshake::call::<()>(&socket, hello, self.token.as_ref())?.map_err(io::Error::other)?;
         self.watch(socket, silent);
         Ok(())
     }

@@ -28,7 +28,7 @@ impl Scheduler {
         let rooms = Rooms::new(Some(hub.entrance()), Vec::new(), None, None, config)?;
         let exporter = rooms.window().export(config, plan.servers.unwrap_or(0))?;
         let door = Door::open(sockets, rooms)?;
-        let posting = board::post(&plan.root, hub.invitation())?;
+        let posting = board::post(&plan.root, hub.invitation(), config)?;
         tracing::info!("the scheduler listens at {address}");
         let patience = config.patience.endless();
         Ok(Scheduler {

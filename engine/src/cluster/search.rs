@@ -20,6 +20,8 @@ pub(crate) fn find(root: &Root, config: &Config) -> Result<Line> {
     loop {
         search.failure = match (search.attempt()?, root) {
             (Ok(line), _) => return Ok(line),
+            // It is the job that we look for, and it will not have us.
+            (Err(failure), _) if failure.kind() == ErrorKind::Config => return Err(failure),
             (Err(failure), Root::Invitation(_)) => {
                 bail!(Closed, "the job has ended: nothing answers at {root} ({failure})")
             }
@@ -33,10 +35,10 @@ pub(crate) fn find(root: &Root, config: &Config) -> Result<Line> {
     }
 }
 
-/// Whether the job of `invitation` answers, at any of its addresses, within `timeout`.
-pub(super) fn answers(invitation: &Invitation, timeout: Duration) -> bool {
-    let answer = call_any(&invitation.addresses, Some(invitation.job), timeout, || Ok(()));
-    matches!(answer, Ok(Ok(_)))
+/// Whether the job of `invitation` answers at any of its addresses, if only to refuse us.
+pub(super) fn answers(invitation: &Invitation, config: &Config) -> bool {
+    let answer = call_any(&invitation.addresses, Some(invitation.job), config, || Ok(()));
+    answer.is_ok_and(|line| line.err().is_none_or(|error| error.kind() == ErrorKind::Config))
 }
 
 struct Search<'a> {
@@ -63,7 +65,7 @@ impl Search<'_> {
             },
             Root::Invitation(Invitation { job, addresses }) => (addresses.clone(), Some(*job)),
         };
-        call_any(&addresses, job, self.config.peer_timeout, || self.check())
+        call_any(&addresses, job, self.config, || self.check())
     }
 
     /// The longer the wait, the rarer the calls: thousands of processes may be making them.
@@ -100,7 +102,7 @@ impl Search<'_> {
 fn call_any(
     addresses: &[SocketAddr],
     job: Option<u64>,
-    timeout: Duration,
+    config: &Config,
     mut check: impl FnMut() -> Result<()>,
 ) -> Result<Result<Line>> {
     let (report, reports) = mpsc::channel();
@@ -110,8 +112,8 @@ fn call_any(
         if (calling == 0 || last_call.elapsed() >= HEAD_START)
             && let Some(&address) = uncalled.next()
         {
-            let report = report.clone();
-            super::spawn("call", move || report.send(Line::call(address, job, timeout)).ok())?;
+            let (report, config) = (report.clone(), config.clone());
+            super::spawn("call", move || report.send(Line::call(address, job, &config)).ok())?;
             (calling, last_call) = (calling + 1, Instant::now());
         }
         if calling == 0 {
@@ -121,8 +123,10 @@ fn call_any(
             Ok(Ok(line)) => return Ok(Ok(line)),
             Ok(Err(error)) => {
                 calling -= 1;
-                // A stranger's answer says more than no answer.
-                failure = if failure.kind() == ErrorKind::Closed { error } else { failure };
+                // A stranger's answer says more than no answer, and the job's own more than that.
+                if failure.kind() == ErrorKind::Closed || error.kind() == ErrorKind::Config {
+                    failure = error;
+                }
             }
             Err(_) => check()?,
         }

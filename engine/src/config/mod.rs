@@ -5,13 +5,14 @@
 
 mod choices;
 mod env;
-mod ip_config;
+pub(crate) mod ip_config;
 mod launcher;
 mod patience;
 mod plan;
 mod rendezvous;
 mod root;
 mod text;
+mod token;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -27,12 +28,10 @@ pub(crate) use self::plan::{Advertise, Plan};
 use self::plan::{Directions, Place};
 pub use self::rendezvous::Rendezvous;
 pub(crate) use self::root::{Address, Board, Invitation, Launch, Root};
+pub(crate) use self::token::{Proof, Token};
 use crate::error::{Result, Role, bail};
+use crate::protocol::limits::{MOST_LANES, MOST_SERVERS, MOST_WORKERS};
 use crate::server::updater::{Rows, Updater, UpdaterResult};
-
-const MOST_WORKERS: u32 = 65_536;
-const MOST_SERVERS: u32 = 65_534;
-const MOST_THREADS: u32 = 256;
 
 /// The settings of a worker, a server or a guest. `docs/settings.md` lists them.
 ///
@@ -51,6 +50,7 @@ pub struct Config {
     threads: Option<u32>,
     nic: String,
     metrics: Option<String>,
+    pub(crate) token: Option<Token>,
     pub(crate) transport: Transport,
     pub(crate) deterministic: bool,
     pub(crate) peer_timeout: Duration,
@@ -71,6 +71,7 @@ impl Default for Config {
             threads: None,
             nic: String::new(),
             metrics: None,
+            token: None,
             transport: Transport::Auto,
             deterministic: false,
             peer_timeout: Duration::from_secs(15),
@@ -168,6 +169,12 @@ impl Config {
         Config { metrics: Some(address.into()), ..self }
     }
 
+    /// A secret that every process of the job must have, and proves on each connection without
+    /// sending it. Traffic is still not encrypted; see `docs/security.md`.
+    pub fn token(self, secret: &str) -> Config {
+        Config { token: Some(Token::new(secret)), ..self }
+    }
+
     /// A server's lanes, each a thread. The default is one for every eight cores, from 1 to 4, and
     /// at least one for each interface and, unless it is embedded, for each RDMA port.
     pub fn threads(self, threads: u32) -> Config {
@@ -237,7 +244,7 @@ impl Config {
         for (name, value, most) in [
             ("workers", self.place.workers, MOST_WORKERS),
             ("servers", self.place.servers, MOST_SERVERS),
-            ("threads", self.threads, MOST_THREADS),
+            ("threads", self.threads, MOST_LANES),
         ] {
             if let Some(value) = value.filter(|&value| value > most) {
                 bail!(Config, "{name} is {value}, and may be at most {most}");
@@ -249,6 +256,9 @@ impl Config {
                 Config,
                 "threads, start_timeout, peer_timeout and timeout must each be more than 0"
             );
+        }
+        if self.token.as_ref().is_some_and(Token::is_empty) {
+            bail!(Config, "token is blank; give a secret, or leave it unset");
         }
         self.metrics_address().and(self.nics()).map(drop)
     }

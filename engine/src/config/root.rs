@@ -38,8 +38,8 @@ pub(crate) enum Board {
     Shared(PathBuf),
     /// A file in the user's own part of `temp`, for a job on one host.
     Private { temp: PathBuf, launch: Launch },
-    /// A key in PyTorch's store.
-    Store { store: Arc<dyn Rendezvous>, key: String },
+    /// A key in PyTorch's store, which runs on `host`.
+    Store { store: Arc<dyn Rendezvous>, key: String, host: Option<String> },
 }
 
 /// What tells one run of a launcher from the others on its host.

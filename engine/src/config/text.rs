@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Config, MOST_SERVERS, MOST_THREADS, MOST_WORKERS, Root};
+use super::{Config, MOST_LANES, MOST_SERVERS, MOST_WORKERS, Root};
 use crate::error::{Result, Role, bail};
 
 pub(super) const NAMES: &[&str] = &[
@@ -50,12 +50,8 @@ impl Config {
                 let config = self.nic(value);
                 config.nics().map(|_| config)?
             }
-            "token" => bail!(
-                Config,
-                "this release cannot check a token, so the job would be open to whoever reaches \
-                 its ports; unset token, and run on a network that you trust"
-            ),
-            "threads" => self.threads(count(value, 1..=MOST_THREADS)?),
+            "token" => self.token(value),
+            "threads" => self.threads(count(value, 1..=MOST_LANES)?),
             "deterministic" => self.deterministic(flag(value)?),
             "peer_timeout" => self.peer_timeout(seconds(value)?),
             "start_timeout" => self.start_timeout(seconds(value)?),

@@ -9,11 +9,12 @@ pub(crate) mod control;
 pub(crate) mod coordinator;
 pub(crate) mod frame;
 pub(crate) mod key;
+pub(crate) mod limits;
 pub(crate) mod placement;
 pub(crate) mod table;
 
 /// Changes whenever a message or a frame does. Only equal versions can share a job.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 /// A worker may have this many unapplied rounds of a table.
 pub(crate) const OPEN_ROUNDS: u64 = 2;

@@ -9,6 +9,8 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
+use super::limits::{MOST_LANES, MOST_SERVERS};
+
 /// A lane of a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Home {
@@ -81,6 +83,23 @@ impl Placement {
         Placement { homes, bounds, order }
     }
 
+    /// Whether it gives each of so many `rows` one place. The other methods assume that it does.
+    pub fn places(&self, rows: usize) -> bool {
+        let Placement { homes, bounds, order } = self;
+        let is_whole = !homes.is_empty()
+            && homes.is_sorted_by(|a, b| a < b)
+            && homes.iter().all(|home| home.server < MOST_SERVERS && home.lane < MOST_LANES)
+            && bounds.len() == homes.len() + 1
+            && (bounds[0], bounds[homes.len()]) == (0, rows as u64)
+            && (bounds.is_sorted_by(|a, b| a < b) || bounds == &[0, 0]);
+        is_whole
+            && match order {
+                Order::Natural => true,
+                Order::Hashed => split(0..rows, homes.len()).eq(bounds.iter().copied()),
+                Order::Listed { positions, .. } => positions.len() == rows && is_shuffle(positions),
+            }
+    }
+
     pub fn homes(&self) -> &[Home] {
         &self.homes
     }
@@ -149,6 +168,18 @@ fn split(range: Range<usize>, parts: usize) -> impl Iterator<Item = u64> {
     (0..=parts).map(move |part| (range.start + part * each + part.min(longer)) as u64)
 }
 
+/// Whether it holds each number below its length once.
+fn is_shuffle(positions: &[u32]) -> bool {
+    let mut seen = vec![0u64; positions.len().div_ceil(64)];
+    positions.iter().all(|&at| {
+        let (word, bit) = (at as usize / 64, 1 << (at % 64));
+        (at as usize) < positions.len() && {
+            seen[word] ^= bit;
+            seen[word] & bit != 0
+        }
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -168,6 +199,7 @@ mod tests {
                 &Placement::hash(rows, homes(servers)),
                 &booked,
             ] {
+                assert!(placement.places(rows) && !placement.places(rows + 1));
                 let mut positions: Vec<u64> = (0..rows as u64).collect();
                 placement.to_positions(&mut positions);
                 for (row, &position) in positions.iter().enumerate() {

@@ -7,14 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use super::WHOLE_ROW_BYTES;
 use super::key::Key;
+use super::limits::{LONGEST_KEY, MOST_AXES};
 use super::placement::Placement;
 use crate::error::{Result, bail};
 
 /// Names a table on the wire. Never reused within a job.
 pub(crate) type TableId = u32;
-
-const LONGEST_KEY: usize = 4096;
-const MOST_AXES: usize = 32;
 
 /// What a server does with a round's sum.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -176,14 +174,28 @@ impl Rule {
     }
 }
 
-/// A table that exists.
+/// A table that exists. One that contradicts itself cannot be deserialised.
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(try_from = "(TableId, TableSpec, Placement, u32)")]
 pub(crate) struct TableInfo {
     pub id: TableId,
     pub spec: TableSpec,
     pub placement: Placement,
     /// What a round's sum is divided by.
     pub divisor: u32,
+}
+
+impl TryFrom<(TableId, TableSpec, Placement, u32)> for TableInfo {
+    type Error = crate::Error;
+
+    fn try_from(fields: (TableId, TableSpec, Placement, u32)) -> Result<TableInfo> {
+        let (id, spec, placement, divisor) = fields;
+        spec.check()?;
+        if !placement.places(spec.rows()) || divisor == 0 || (divisor > 1 && !spec.mean) {
+            bail!(Io, "the description of {} contradicts itself", spec.key);
+        }
+        Ok(TableInfo { id, spec, placement, divisor })
+    }
 }
 
 impl TableInfo {

@@ -278,7 +278,8 @@ impl Lane {
         let Some(slice) = slices.get_mut(&table) else {
             match header.kind() {
                 Kind::Flush => {}
-                Kind::Pull => client.pull = Some(header),
+                // The table may be made before the answer is sent, and the ids are not its own.
+                Kind::Pull => (client.pull, client.ids) = (Some(header), Vec::new()),
                 _ => client.tell(table, &News::Failed(deleted())),
             }
             return Ok(());

@@ -257,7 +257,8 @@ impl Queue {
                 );
                 let within = |reached: usize| op.pushes() && chunk.elements.end <= reached;
                 let applied = slice.has_applied(op.round)
-                    || (slice.applied.0 + 1 == op.round && within(slice.applied.1));
+                    || (slice.applied.0.checked_add(1) == Some(op.round)
+                        && within(slice.applied.1));
                 // A round of ours alone is applied as it arrives, so a request may follow right
                 // behind it. Not so a wide row, which the lane may gather first.
                 let sent =

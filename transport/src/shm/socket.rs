@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
@@ -29,7 +29,7 @@ pub fn connect(name: &str) -> io::Result<UnixStream> {
 }
 
 /// Refuses a peer that runs as another user.
-pub fn check_user(socket: &UnixStream) -> io::Result<()> {
+pub fn check_user(socket: impl AsFd) -> io::Result<()> {
     let peer = net::sockopt::socket_peercred(socket)?.uid;
     if peer == rustix::process::geteuid() {
         return Ok(());

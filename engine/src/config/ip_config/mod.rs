@@ -50,7 +50,7 @@ fn load(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
-fn parse(bytes: &[u8], servers: Option<u32>) -> Result<Vec<Address>> {
+pub(crate) fn parse(bytes: &[u8], servers: Option<u32>) -> Result<Vec<Address>> {
     let mut entries: Vec<Entry> = Vec::new();
     for (line, text) in (1..).zip(decode(bytes).replace("\r\n", "\n").split(['\n', '\r'])) {
         let fields: Vec<_> = text.split('#').take(1).flat_map(str::split_whitespace).collect();

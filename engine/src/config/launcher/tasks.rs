@@ -15,8 +15,8 @@ pub(in crate::config) struct Tasks {
     pub size: u32,
     /// Where the tasks can find each other without being told.
     pub root: Option<Root>,
-    /// Failing that, a key for PyTorch's store.
-    pub key: Option<String>,
+    /// Failing that, a key for PyTorch's store, and the store's host.
+    pub key: Option<(String, Option<String>)>,
 }
 
 impl Tasks {
@@ -40,8 +40,9 @@ impl Tasks {
         let why = match (&self.root, &self.key, store.cloned()) {
             _ if !place.embeds() => "with separate servers",
             (Some(root), ..) => return Ok(root.clone()),
-            (_, Some(key), Some(store)) => {
-                return Ok(Root::Board(Board::Store { store, key: key.clone() }));
+            (_, Some((key, host)), Some(store)) => {
+                let (key, host) = (key.clone(), host.clone());
+                return Ok(Root::Board(Board::Store { store, key, host }));
             }
             _ => "that may span several hosts",
         };
@@ -64,10 +65,11 @@ pub(super) fn torchrun(vars: &Vars) -> Result<Option<Tasks>> {
         // MASTER_PORT is PyTorch's to bind, which makes it unique. The store outlives restarts.
         let run = join(vars, &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]);
         let key = format!("rowire/{run}");
-        let loopback = || vars.text("MASTER_ADDR").is_some_and(|host| Address::is_loopback(&host));
+        let host = vars.text("MASTER_ADDR");
+        let loopback = || host.as_deref().is_some_and(Address::is_loopback);
         let here = tasks.all_here(vars, "LOCAL_WORLD_SIZE").unwrap_or_else(loopback);
         let root = here.then(|| on_one_host(vars, Launch::Named(key.clone())));
-        Tasks { root, key: Some(key), ..tasks }
+        Tasks { root, key: Some((key, host)), ..tasks }
     }))
 }
 

@@ -228,7 +228,8 @@ fn a_bad_value_names_its_variable() {
 }
 
 #[test]
-fn a_token_is_refused_and_not_repeated() {
-    let error = describe(config(&["ROWIRE_TOKEN=hunter2"]));
-    assert!(error.starts_with("ROWIRE_TOKEN: this release cannot") && !error.contains("hunter2"));
+fn a_token_is_never_shown() {
+    let config = config(&["ROWIRE_TOKEN=hunter2"]).unwrap();
+    assert!(config.token.is_some() && !format!("{config:?}").contains("hunter2"));
+    assert!(config.token(" ").check().unwrap_err().to_string().contains("token is blank"));
 }

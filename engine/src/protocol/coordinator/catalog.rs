@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::error::{Result, bail};
 use crate::protocol::key::Key;
+use crate::protocol::limits::check_room_for_table;
 use crate::protocol::placement::{Home, Placement};
 use crate::protocol::table::{Spread, TableId, TableInfo, TableSpec};
 
@@ -66,6 +67,7 @@ impl Catalog {
         workers: usize,
     ) -> Result<Arc<TableInfo>> {
         spec.check()?;
+        check_room_for_table(self.tables.len())?;
         // A first lane of every server, then a second of every server, and so on.
         let homes = (0..)
             .zip(lanes)

@@ -141,10 +141,10 @@ impl Coordinator {
                 bail!(Config, "this worker is {mode}, but the job is {}", self.mode.unwrap_or(mode))
             }
             Part::Worker { rank, .. } => (Role::Worker, rank, self.workers.len()),
-            Part::Server { ref endpoint, .. } if endpoint.lanes == 0 => {
-                bail!(Config, "a server needs a lane")
+            Part::Server { id, ref endpoint, .. } => {
+                endpoint.check()?;
+                (Role::Server, id, self.servers.len())
             }
-            Part::Server { id, .. } => (Role::Server, id, self.servers.len()),
         };
         let free = self.free_ranks(role);
         match rank {

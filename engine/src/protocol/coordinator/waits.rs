@@ -61,7 +61,7 @@ impl Coordinator {
         table: TableId,
         round: u64,
     ) -> Option<(u64, Error)> {
-        let lacking = self.workers[rank].last_pushes()?.get(&table).unwrap_or(&0) + 1;
+        let lacking = self.workers[rank].last_pushes()?.get(&table).unwrap_or(&0).saturating_add(1);
         if rank == waiter || lacking > round {
             return None;
         }

@@ -1,0 +1,122 @@
+//! Inputs that are nearly right, since those get furthest.
+
+use std::panic::catch_unwind;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use super::frames::table;
+use crate::protocol::control::{Endpoint, Notice, Welcome};
+use crate::protocol::frame::{HEADER, Header, Kind, LAST, SUMMED, padded};
+use crate::protocol::placement::{Home, Placement};
+use crate::protocol::table::{Rule, TableInfo, TableSpec};
+
+const SEEDS: u64 = 5000;
+
+/// Gives `read` what `make` makes, damaged more often than not. Both verdicts must be common, or
+/// the inputs would prove little.
+fn survives(read: fn(&[u8]) -> bool, make: impl Fn(&mut Rng) -> Vec<u8>) {
+    let accepted = (0..SEEDS).filter(|&seed| {
+        let mut random = Rng::with_seed(seed);
+        let mut bytes = make(&mut random);
+        (0..random.usize(..4)).for_each(|_| damage(&mut bytes, &mut random));
+        catch_unwind(|| read(&bytes)).unwrap_or_else(|_| panic!("seed {seed} failed"))
+    });
+    let accepted = accepted.count() as u64;
+    assert!((SEEDS / 20..SEEDS - SEEDS / 20).contains(&accepted), "{accepted} were accepted");
+}
+
+fn damage(bytes: &mut Vec<u8>, random: &mut Rng) {
+    let Some(at) = random.choice(0..bytes.len()) else { return };
+    match random.u8(..10) {
+        0 => bytes.truncate(at),
+        1 => bytes.insert(at, random.u8(..)),
+        2 => bytes[at..].iter_mut().take(8).for_each(|byte| *byte = 0xff),
+        3..6 => bytes[at] = random.u8(..),
+        6..8 => bytes[at] = bytes[at].wrapping_add(1),
+        _ => bytes[at] ^= 1 << random.u8(..8),
+    }
+}
+
+#[test]
+fn no_frames_harm_a_lane() {
+    survives(super::frames, |random| {
+        let (mut bytes, mut rounds) = (vec![random.u8(..)], [0; 4]);
+        let table = table(0, bytes[0]);
+        for turn in 0..random.usize(1..16) {
+            let (header, mut payload) = frame(&table.spec, &mut rounds[turn % 4], random);
+            let header = header.with_len(payload.len());
+            payload.resize(padded(payload.len()), 0);
+            for piece in [bytemuck::bytes_of(&header)].into_iter().chain(payload.chunks(HEADER)) {
+                bytes.push((turn % 4) as u8 | random.u8(..) & random.u8(..) & 0xc0);
+                bytes.extend(piece);
+            }
+        }
+        bytes
+    });
+}
+
+/// A frame that a worker might send, after it has pushed so many `rounds`.
+fn frame(spec: &TableSpec, rounds: &mut u64, random: &mut Rng) -> (Header, Vec<u8>) {
+    let kind = [Kind::Push, Kind::Push, Kind::Write, Kind::Pull, Kind::Rule, Kind::Who];
+    let kind = kind[random.usize(..kind.len())];
+    let mut header = Header::new(kind, random.u32(..5) / 4).in_round(*rounds + 1);
+    header.flags = random.u8(..) & random.u8(..) | LAST;
+    *rounds += u64::from(kind == Kind::Push && header.table == 0);
+    if kind == Kind::Rule {
+        let rules = [Rule::Add, Rule::Named("g".into()), table(0, random.u8(..)).spec.rule.clone()];
+        return (header, postcard::to_stdvec(&rules[random.usize(..3)]).unwrap());
+    }
+    let ids = (0..random.usize(..4)).filter_map(|_| random.choice(0..spec.rows()));
+    let mut payload: Vec<u8> = ids.flat_map(usize::to_le_bytes).collect();
+    let rows = payload.len() / size_of::<u64>();
+    let extent = if rows == 0 { spec.rows() * spec.width() } else { spec.width() };
+    payload.resize(padded(payload.len()), 0);
+    let summed = kind == Kind::Push && header.has(SUMMED);
+    let size = if summed { spec.dtype.summed() } else { spec.dtype }.size();
+    let len = if kind == Kind::Pull { 0 } else { rows.max(1) * extent * size };
+    payload.extend((0..len).map(|_| random.u8(..)));
+    (header.naming(rows, 0..extent), payload)
+}
+
+#[test]
+fn a_notice_that_contradicts_itself_is_refused() {
+    survives(super::notice, |random| {
+        let (rows, servers) = (random.usize(..20), random.u16(1..4));
+        let homes = (0..servers.into()).map(|server| Home { server, lane: 0 }).collect();
+        let book: Vec<u16> = (0..rows).map(|_| random.u16(..servers)).collect();
+        let placement = match random.u8(..3) {
+            0 => Placement::range(rows, homes),
+            1 => Placement::hash(rows, homes),
+            _ => Placement::book(&book, &[2; 3]),
+        };
+        let spec = TableSpec { shape: vec![rows, 3], ..table(0, random.u8(..)).spec.clone() };
+        let table = Arc::new(TableInfo { id: 1, spec, placement, divisor: 1 });
+        let servers = vec![Endpoint::nowhere(2); servers.into()];
+        let notice = match random.bool() {
+            true => Notice::Create(table),
+            false => Notice::Welcome(Welcome {
+                job: 1,
+                rank: Some(1),
+                workers: 2,
+                servers,
+                tables: vec![table],
+            }),
+        };
+        postcard::to_stdvec(&notice).unwrap()
+    });
+}
+
+#[test]
+fn any_ip_config_is_read_or_refused() {
+    let lists = [
+        "0 10.0.0.1 9400\n1 [::1] 65535 # the last\n",
+        "node-1.cluster 30050 2\r\n10.0.0.2 65534 2\r\n",
+        "\u{feff}10.0.0.1\n\nnode2 9400",
+    ];
+    survives(super::ip_config, |random| match (lists[random.usize(..3)], random.u8(..4)) {
+        (list, 0) => list.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        (list, 1) => list.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        (list, _) => list.into(),
+    });
+}
