@@ -1,57 +1,68 @@
-//! Running a job: at each turn, one thread steps or one message arrives.
+//! Running a job: at each turn, one thread steps, one message arrives or one process dies.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
-use rowire_kernels::{DType, Fill, Tensor};
 use rowire_transport::device::Gpus;
 
+use super::deaths::Death;
 use super::link::{self, Awake, Pipe};
-use super::program::{Call, Job, Partition, Place, Step};
+use super::program::{Job, Step};
+use super::worker::{Life, Record, Worker};
 use crate::error::{Peer, Role};
 use crate::lock;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::{Endpoint, Join, Notice, Part, Purpose, Request, Seat};
+use crate::protocol::control::{Endpoint, Join, Notice, Part, Request, Seat};
 use crate::protocol::coordinator::Coordinator;
+use crate::protocol::key::Key;
 use crate::protocol::placement::Home;
-use crate::protocol::table::{Rule, Source, Spread, TableSpec};
+use crate::protocol::table::TableInfo;
 use crate::server::build::build;
 use crate::server::lane::Lane;
 use crate::server::updater::Updaters;
-use crate::worker::Ticket;
-use crate::worker::loan::{Input, Loan, Output};
-use crate::worker::op::{Action, Op};
 use crate::worker::queue::{Queue, Remote, TableState};
 use crate::worker::route::Route;
-use crate::worker::scheduler::{Mail, Scheduler};
+use crate::worker::scheduler::Mail;
 
-/// Runs the job to its end, and returns what each step pulled.
-pub fn run(job: &Job, random: &mut Rng) -> BTreeMap<Place, Vec<i64>> {
-    let mut cluster = Cluster::new(job);
-    // Some actors are far slower than others, and which ones changes from seed to seed.
-    let actors: Vec<Actor> = cluster.actors().collect();
-    let weighted = actors.iter().flat_map(|&actor| vec![actor; [1, 4, 20][random.usize(..3)]]);
-    let (weighted, mut idle): (Vec<Actor>, usize) = (weighted.collect(), 0);
-    while !cluster.ended {
-        let moved = cluster.turn(weighted[random.usize(..weighted.len())], random);
-        idle = if moved { 0 } else { idle + 1 };
-        if idle > 100 {
-            assert!(actors.iter().any(|&actor| cluster.turn(actor, random)), "deadlock");
-            idle = 0;
+/// What a job did.
+pub struct Trace {
+    pub turns: u64,
+    pub deaths: Vec<Death>,
+    pub records: Vec<Record>,
+    /// What the lanes held in the end, by table and row.
+    pub rows: BTreeMap<(usize, usize), Vec<i64>>,
+}
+
+/// Runs the job until nothing moves. By then every process must have ended.
+pub fn run(job: &Job, deaths: &[Death], random: &mut Rng) -> Trace {
+    let (mut cluster, mut due) = (Cluster::new(job), deaths.to_vec());
+    let (mut actors, mut weighted, mut idle) = (Vec::new(), Vec::new(), 0);
+    while idle <= 100 || actors.iter().any(|&actor| cluster.turn(actor, random)) {
+        let now = cluster.now;
+        due.extract_if(.., |death| death.turn <= now).for_each(|death| cluster.kill(death, random));
+        // Some actors are far slower than others, and which ones changes from seed to seed.
+        for actor in cluster.newcomers.drain(..) {
+            actors.push(actor);
+            weighted.extend(vec![actor; [1, 4, 20][random.usize(..3)]]);
         }
+        let moved = cluster.turn(weighted[random.usize(..weighted.len())], random);
+        idle = if moved || idle > 100 { 0 } else { idle + 1 };
+        assert!(now < 1 << 26, "livelock");
     }
-    let pulled = cluster.workers.into_iter().enumerate().flat_map(|(rank, worker)| {
-        assert!(worker.unfinished.is_empty());
-        worker.outputs.into_iter().map(move |(step, values)| ((rank, step), values))
-    });
-    pulled.collect()
+    let workers_done = cluster.workers.iter().all(|worker| worker.is_done(job));
+    let ended = workers_done && cluster.servers.iter().all(|server| server.over);
+    assert!(ended, "deadlock, after {:?}", cluster.deaths);
+    let rows = cluster.rows();
+    let records = cluster.workers.into_iter().flat_map(|worker| worker.records.into_values());
+    Trace { turns: cluster.now, deaths: cluster.deaths, records: records.collect(), rows }
 }
 
 #[derive(Clone, Copy)]
 enum Actor {
     Worker(usize),
+    Server(usize),
     Port(usize),
     Pipe(usize),
     /// The way to the coordinator and the way back, of a worker.
@@ -60,17 +71,10 @@ enum Actor {
 }
 
 #[derive(Default)]
-struct Worker {
-    scheduler: Scheduler,
-    awake: Awake,
-    notices: VecDeque<Notice>,
-    tables: Vec<Arc<TableState>>,
-    /// Counts the inits, the program's steps and the close. A step's number is its ticket.
-    next: usize,
-    unfinished: BTreeSet<Ticket>,
-    blocked_on: BTreeSet<Ticket>,
-    inputs: Vec<Vec<i64>>,
-    outputs: BTreeMap<usize, Vec<i64>>,
+struct Server {
+    orders: VecDeque<Notice>,
+    /// It has died, or its job has ended.
+    over: bool,
 }
 
 /// A lane's end of a link.
@@ -83,14 +87,25 @@ struct Port {
 
 struct Cluster<'a> {
     job: &'a Job,
-    /// Workers are its first members, and servers follow.
+    /// A scheduler's, which does not die. Servers are its first members, and workers follow.
     coordinator: Coordinator,
+    /// The members whose connections it has seen close.
+    disconnected: BTreeSet<usize>,
+    servers: Vec<Server>,
+    /// Every process that there has been.
     workers: Vec<Worker>,
+    /// The dead ones that are to be followed by another.
+    restarting: BTreeSet<usize>,
     homes: Vec<Home>,
     lanes: Vec<Lane>,
-    ports: Vec<Port>,
-    pipes: Vec<Arc<Mutex<Pipe>>>,
-    ended: bool,
+    tables: BTreeMap<Key, Arc<TableInfo>>,
+    ports: Vec<Option<Port>>,
+    /// Each with the worker that writes to it, if one does.
+    pipes: Vec<(Option<usize>, Arc<Mutex<Pipe>>)>,
+    newcomers: Vec<Actor>,
+    deaths: Vec<Death>,
+    /// The turns in which something moved.
+    now: u64,
 }
 
 impl<'a> Cluster<'a> {
@@ -101,278 +116,280 @@ impl<'a> Cluster<'a> {
                 (0..job.lanes[server as usize]).map(move |lane| Home { server, lane })
             })
             .collect();
-        let lanes = homes.iter().map(|_| Lane::new(Updaters::default(), false)).collect();
-        let workers = (0..count)
-            .map(|_| Worker { awake: Arc::new(true.into()), ..Worker::default() })
-            .collect();
-        let coordinator = Coordinator::new(0, count, servers);
         let mut cluster = Cluster {
             job,
-            coordinator,
-            workers,
+            coordinator: Coordinator::new(0, count, servers),
+            disconnected: BTreeSet::new(),
+            servers: job.lanes.iter().map(|_| Server::default()).collect(),
+            workers: Vec::new(),
+            restarting: BTreeSet::new(),
+            lanes: homes.iter().map(|_| Lane::new(Updaters::default(), false)).collect(),
             homes,
-            lanes,
+            tables: BTreeMap::new(),
             ports: Vec::new(),
             pipes: Vec::new(),
-            ended: false,
+            newcomers: (0..job.lanes.len()).map(Actor::Server).collect(),
+            deaths: Vec::new(),
+            now: 0,
         };
+        (0..job.programs.len()).for_each(|rank| cluster.start_worker(rank, 0));
         for (id, &lanes) in (0..).zip(&job.lanes) {
             let endpoint = Endpoint::nowhere(lanes);
-            cluster.join(count + id, Part::Server { id: Some(id), endpoint, shards: Vec::new() });
+            let part = Part::Server { id: Some(id), endpoint, shards: Vec::new() };
+            cluster.request(id as usize, join(part));
         }
-        for rank in 0..count {
-            cluster.join(rank, Part::Worker { rank: Some(rank), mode: job.mode });
-            (0..cluster.lanes.len()).for_each(|lane| cluster.connect(rank, lane));
-        }
+        // A process that dies before it has joined is only one that is late.
+        (0..job.programs.len()).for_each(|process| _ = cluster.speak(process));
         cluster
     }
 
-    fn join(&mut self, member: u32, part: Part) {
-        self.request(member as usize, Request::Join(Join { workers: None, servers: None, part }));
+    fn seat(&self, rank: usize) -> Option<Seat> {
+        Seat::of(rank as u32, self.job.programs.len() as u32, self.job.mode)
     }
 
-    fn seat(&self, rank: u32) -> Option<Seat> {
-        Seat::of(rank, self.workers.len() as u32, self.job.mode)
+    fn start_worker(&mut self, rank: usize, first_step: usize) {
+        let process = self.workers.len();
+        let mut worker = Worker::new(process, rank, first_step);
+        let part = Part::Worker { rank: Some(rank as u32), mode: self.job.mode };
+        worker.scheduler.requests.push_back(join(part));
+        self.newcomers
+            .extend([Actor::Worker, Actor::Requests, Actor::Notices].map(|of| of(process)));
+        for (lane, home) in self.homes.iter().enumerate() {
+            let awake = Awake::new(true.into());
+            let ([near, far], [out, back]) =
+                link::pair(self.job.ring, [worker.awake.clone(), awake.clone()]);
+            let server = Peer { role: Role::Server, rank: home.server, address: String::new() };
+            worker.scheduler.handle(Mail::Route(Route::new(near, server, None)));
+            let seat = self.seat(rank);
+            let port = Port { lane, client: self.lanes[lane].connect(seat), channel: far, awake };
+            let pipe = self.pipes.len();
+            self.newcomers.extend([
+                Actor::Port(self.ports.len()),
+                Actor::Pipe(pipe),
+                Actor::Pipe(pipe + 1),
+            ]);
+            self.ports.push((!self.servers[home.server as usize].over).then_some(port));
+            self.pipes.extend([(Some(process), out), (None, back)]);
+        }
+        self.workers.push(worker);
     }
 
-    fn connect(&mut self, rank: u32, lane: usize) {
-        let (seat, awake) = (self.seat(rank), Awake::new(true.into()));
-        let worker = &mut self.workers[rank as usize];
-        let ([near, far], pipes) = link::pair(self.job.ring, [worker.awake.clone(), awake.clone()]);
-        let server =
-            Peer { role: Role::Server, rank: self.homes[lane].server, address: String::new() };
-        worker.scheduler.handle(Mail::Route(Route::new(near, server, None)));
-        self.ports.push(Port { lane, client: self.lanes[lane].connect(seat), channel: far, awake });
-        self.pipes.extend(pipes);
+    /// What a dying worker had on its way may be lost, from any point on.
+    fn kill(&mut self, death: Death, random: &mut Rng) {
+        self.deaths.push(Death { turn: self.now, ..death });
+        if death.role == Role::Server {
+            return self.stop_server(death.rank);
+        }
+        let worker = self.workers.iter_mut().rfind(|worker| worker.rank == death.rank).unwrap();
+        let mut requests = std::mem::take(&mut worker.scheduler).requests;
+        requests.truncate(random.usize(..=requests.len()));
+        (worker.scheduler.requests, worker.life) = (requests, Life::Over);
+        let pipes = self.pipes.iter().filter(|(writer, _)| *writer == Some(worker.process));
+        pipes.for_each(|(_, pipe)| lock(pipe).cut(random));
+        self.restarting.extend(death.restarts.then_some(worker.process));
     }
 
-    fn actors(&self) -> impl Iterator<Item = Actor> + use<> {
-        let of_worker = |rank| [Actor::Worker(rank), Actor::Requests(rank), Actor::Notices(rank)];
-        let workers = (0..self.workers.len()).flat_map(of_worker);
-        workers
-            .chain((0..self.ports.len()).map(Actor::Port))
-            .chain((0..self.pipes.len()).map(Actor::Pipe))
+    fn stop_server(&mut self, server: usize) {
+        self.servers[server].over = true;
+        for port in &mut self.ports {
+            port.take_if(|port| self.homes[port.lane].server as usize == server);
+        }
     }
 
     /// Says whether the actor had anything to do.
     fn turn(&mut self, actor: Actor, random: &mut Rng) -> bool {
-        match actor {
-            Actor::Worker(rank) => {
-                let may_call = self.may_call(rank);
-                self.workers[rank].turn(self.job, rank, may_call)
-            }
+        let moved = match actor {
+            Actor::Worker(process) => self.run_worker(process, random),
+            Actor::Server(server) => self.obey(server),
             Actor::Port(port) => self.serve(port),
-            Actor::Pipe(pipe) => lock(&self.pipes[pipe]).deliver(random.usize(1..=self.job.ring)),
-            Actor::Requests(rank) => {
-                let request = self.workers[rank].scheduler.requests.pop_front();
-                request.map(|request| self.request(rank, request)).is_some()
+            Actor::Pipe(pipe) => lock(&self.pipes[pipe].1).deliver(random.usize(1..=self.job.ring)),
+            Actor::Requests(process) => self.speak(process),
+            Actor::Notices(process) => {
+                let notice = self.workers[process].notices.pop_front();
+                notice.map(|notice| self.notify(process, notice, random)).is_some()
             }
-            Actor::Notices(rank) => {
-                let notice = self.workers[rank].notices.pop_front();
-                notice.map(|notice| self.notify(rank, notice, random)).is_some()
-            }
-        }
+        };
+        self.now += u64::from(moved);
+        moved
     }
 
-    fn may_call(&self, rank: usize) -> bool {
-        let inits = self.job.tables.len();
-        let step = self.workers[rank]
-            .next
-            .checked_sub(inits)
-            .and_then(|step| self.job.programs[rank].get(step));
-        let trails = matches!(step, Some(&Step::Trail((leader, step))) if self.workers[leader].next <= inits + step);
-        self.workers[rank].blocked_on.is_empty() && !trails
+    fn run_worker(&mut self, process: usize, random: &mut Rng) -> bool {
+        let (worker, job) = (&self.workers[process], self.job);
+        let step = job.programs[worker.rank].get(worker.step(job));
+        // After a death, the leader may never get there.
+        let trails = matches!(step, Some(&Step::Trail((leader, step)))
+            if self.deaths.is_empty() && worker.next >= job.tables.len()
+                && self.workers[leader].next <= job.tables.len() + step);
+        let worker = &mut self.workers[process];
+        // The verdict on a server that is really dead may come too late.
+        let killed = |peer: &Peer| {
+            self.deaths
+                .iter()
+                .any(|death| (death.role, death.rank) == (peer.role, peer.rank as usize))
+        };
+        if let Some(error) =
+            worker.broken.take_if(|error| error.peer().is_some_and(killed) && random.bool())
+        {
+            worker.scheduler.fail(error);
+        }
+        worker.turn(job, self.now, trails)
     }
 
     fn serve(&mut self, index: usize) -> bool {
-        let port = &mut self.ports[index];
-        if !port.awake.load(Relaxed) {
+        let Some(port) = self.ports[index].as_mut().filter(|port| port.awake.load(Relaxed)) else {
             return false;
-        }
+        };
         let (number, lane) = (port.lane, &mut self.lanes[port.lane]);
-        if !lane.serve(port.client, &mut port.channel).unwrap() {
-            port.awake.store(port.channel.arm(lane.is_listening(port.client)).is_none(), Relaxed);
+        match lane.serve(port.client, &mut port.channel) {
+            Ok(true) => {}
+            Ok(false) => port
+                .awake
+                .store(port.channel.arm(lane.is_listening(port.client)).is_none(), Relaxed),
+            Err(error) => {
+                assert_eq!(error.kind(), std::io::ErrorKind::UnexpectedEof, "{error}");
+                lane.disconnect(port.client);
+                self.ports[index] = None;
+            }
         }
         if lane.take_broadcast() {
-            let told =
-                self.ports.iter().filter(|port| port.lane == number && lane.has_notes(port.client));
+            let ports = self.ports.iter().flatten();
+            let told = ports.filter(|port| port.lane == number && lane.has_notes(port.client));
             told.for_each(|port| port.awake.store(true, Relaxed));
         }
         true
     }
 
-    /// Servers obey at once; workers hear later.
+    /// Passes on a worker's next request, or else the end of its connection.
+    fn speak(&mut self, process: usize) -> bool {
+        let (member, worker) = (self.servers.len() + process, &mut self.workers[process]);
+        if let Some(request) = worker.scheduler.requests.pop_front() {
+            self.request(member, request);
+            return true;
+        }
+        let (rank, step) = (worker.rank, worker.step(self.job));
+        if (worker.life == Life::Over || worker.scheduler.has_failed()) && self.disconnect(member) {
+            return true;
+        }
+        let restarts = self.restarting.remove(&process);
+        if restarts {
+            self.start_worker(rank, step.min(self.job.programs[rank].len()));
+        }
+        restarts
+    }
+
     fn request(&mut self, member: usize, request: Request) {
         self.coordinator.handle(member as u64, "", request);
+        self.post_notices();
+    }
+
+    /// Says whether it is news.
+    fn disconnect(&mut self, member: usize) -> bool {
+        let news = self.disconnected.insert(member);
+        if news {
+            self.coordinator.disconnect(member as u64);
+            self.post_notices();
+        }
+        news
+    }
+
+    fn post_notices(&mut self) {
         while let Some((member, notice)) = self.coordinator.poll() {
-            match ((member as usize).checked_sub(self.workers.len()), notice) {
-                (None, notice) => self.workers[member as usize].notices.push_back(notice),
-                (Some(server), Notice::Create(table)) => {
-                    for (slice, home) in table
-                        .placement
-                        .homes()
-                        .iter()
-                        .enumerate()
-                        .filter(|(_, home)| home.server as usize == server)
-                    {
-                        let (weights, _) = build(
-                            &table,
-                            slice,
-                            false,
-                            None,
-                            &Updaters::default(),
-                            &Gpus::new(false),
-                        )
-                        .unwrap();
-                        let lane = self.lane_at(home);
-                        self.lanes[lane].install(weights);
-                    }
-                    self.coordinator.handle(member, "", Request::Done(Ok(())));
-                }
-                (Some(_), Notice::Ended(result)) => self.ended = result.map(|()| true).unwrap(),
-                (Some(_), _) => {}
+            match (member as usize).checked_sub(self.servers.len()) {
+                Some(process) => self.workers[process].notices.push_back(notice),
+                None => self.servers[member as usize].orders.push_back(notice),
             }
         }
+    }
+
+    fn obey(&mut self, server: usize) -> bool {
+        if self.servers[server].over {
+            return self.disconnect(server);
+        }
+        match self.servers[server].orders.pop_front() {
+            Some(Notice::Create(table)) => {
+                let homes = table.placement.homes().iter().enumerate();
+                for (slice, home) in homes.filter(|(_, home)| home.server as usize == server) {
+                    let (updaters, gpus, lane) =
+                        (Updaters::default(), Gpus::new(false), self.lane_at(home));
+                    let (weights, _) = build(&table, slice, false, None, &updaters, &gpus).unwrap();
+                    self.lanes[lane].install(weights);
+                }
+                self.tables.insert(table.spec.key.clone(), table);
+                self.request(server, Request::Done(Ok(())));
+            }
+            Some(Notice::Ended(result)) => {
+                assert!(result.is_ok() || !self.deaths.is_empty(), "{result:?}");
+                self.stop_server(server);
+            }
+            order => return order.is_some(),
+        }
+        true
     }
 
     fn lane_at(&self, home: &Home) -> usize {
         self.homes.iter().position(|other| other == home).unwrap()
     }
 
-    fn notify(&mut self, rank: usize, notice: Notice, random: &mut Rng) {
-        let mail = match notice {
-            Notice::Create(info) => {
-                // Each slice is read directly or through its lane, as a coin decides.
-                let lanes = info.placement.homes().iter().map(|home| self.lane_at(home));
-                let slices = lanes
-                    .map(|lane| {
-                        Remote::new(
-                            lane,
-                            self.lanes[lane].reader(info.id).filter(|_| random.bool()),
-                        )
-                    })
+    fn notify(&mut self, process: usize, notice: Notice, random: &mut Rng) {
+        let worker = &mut self.workers[process];
+        worker.awake.store(true, Relaxed);
+        match (worker.life, notice) {
+            (Life::Over, _) => {}
+            (Life::Joining, Notice::Welcome(welcome)) => {
+                worker.life = Life::Running;
+                welcome.tables.into_iter().for_each(|table| self.open(process, table, random));
+            }
+            (Life::Joining, Notice::Ended(_)) => {
+                (worker.life, worker.scheduler) = (Life::Over, Default::default());
+            }
+            (Life::Joining, notice) => panic!("{notice:?} came before the welcome"),
+            (Life::Running, Notice::Create(table)) => self.open(process, table, random),
+            (Life::Running, notice) => {
+                worker.broken.take_if(|_| matches!(notice, Notice::Ended(_)));
+                worker.scheduler.handle(Mail::Notice(notice));
+            }
+        }
+    }
+
+    /// Each slice is read directly or through its lane, as a coin decides.
+    fn open(&mut self, process: usize, info: Arc<TableInfo>, random: &mut Rng) {
+        let lanes = info.placement.homes().iter().map(|home| self.lane_at(home));
+        let remote =
+            |lane| Remote::new(lane, self.lanes[lane].reader(info.id).filter(|_| random.bool()));
+        let (slices, shared) = (lanes.map(remote).collect(), self.seat(0).is_some());
+        let (worker, table) = (&mut self.workers[process], TableState::new(info));
+        worker.tables.insert(table.info.spec.key.clone(), table.clone());
+        worker.scheduler.handle(Mail::Open(Queue::new(table, slices, shared)));
+    }
+
+    fn rows(&self) -> BTreeMap<(usize, usize), Vec<i64>> {
+        let mut rows = BTreeMap::new();
+        for (index, table) in self.tables.values().enumerate() {
+            for (slice, home) in table.placement.homes().iter().enumerate() {
+                let Some(weights) = self.lanes[self.lane_at(home)].weights(table.id) else {
+                    continue;
+                };
+                let values: Vec<i64> = weights
+                    .published()
+                    .unwrap()
+                    .bytes()
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|&bytes| i64::from_ne_bytes(bytes))
                     .collect();
-                let table = TableState::new(info);
-                self.workers[rank].tables.push(table.clone());
-                Mail::Open(Queue::new(table, slices, self.seat(rank as u32).is_some()))
+                for (place, values) in (0..).zip(values.chunks(weights.width.max(1))) {
+                    rows.insert(
+                        (index, table.placement.row(slice, place) as usize),
+                        values.to_vec(),
+                    );
+                }
             }
-            notice => Mail::Notice(notice),
-        };
-        self.workers[rank].scheduler.handle(mail);
-        self.workers[rank].awake.store(true, Relaxed);
+        }
+        rows
     }
 }
 
-impl Worker {
-    fn turn(&mut self, job: &Job, rank: usize, may_call: bool) -> bool {
-        if may_call && self.call(job, rank) {
-            self.awake.store(true, Relaxed);
-        } else if !self.awake.load(Relaxed) {
-            return false;
-        }
-        if !self.scheduler.step().unwrap() {
-            let sleeps = self.scheduler.arm().fold(true, |sleeps, sleep| sleeps & sleep.is_some());
-            self.awake.store(!sleeps, Relaxed);
-        }
-        for finished in std::mem::take(&mut self.scheduler.finished) {
-            finished.result.unwrap();
-            self.unfinished.remove(&finished.ticket);
-            if self.blocked_on.remove(&finished.ticket) {
-                self.scheduler.handle(Mail::Watch(finished.ticket, false));
-                self.awake.store(true, Relaxed);
-            }
-        }
-        true
-    }
-
-    /// Makes the next call, if there is one. Every wait is reported, and none may pass for a deadlock.
-    fn call(&mut self, job: &Job, rank: usize) -> bool {
-        let (ticket, program) = (self.next as Ticket, &job.programs[rank]);
-        let (mail, blocks) =
-            match self.next.checked_sub(job.tables.len()).map(|step| (step, program.get(step))) {
-                None => (Some(Mail::Meet(ticket, Some(init(job, self.next)))), true),
-                Some((step, Some(Step::Call(call)))) => {
-                    (Some(Mail::Op(self.op(job, step, call))), call.blocks)
-                }
-                Some((_, Some(Step::Barrier))) => {
-                    (Some(Mail::Meet(ticket, Some(Purpose::Barrier))), true)
-                }
-                Some((_, Some(Step::Wait | Step::Trail(_)))) => (None, false),
-                Some((step, None)) if step == program.len() => {
-                    (Some(Mail::Meet(ticket, None)), true)
-                }
-                Some(_) => return false,
-            };
-        self.next += 1;
-        match mail {
-            Some(mail) => {
-                self.unfinished.insert(ticket);
-                self.blocked_on.extend(blocks.then_some(ticket));
-                self.scheduler.handle(mail);
-            }
-            None => self.blocked_on.clone_from(&self.unfinished),
-        }
-        self.blocked_on.iter().for_each(|&ticket| self.scheduler.handle(Mail::Watch(ticket, true)));
-        true
-    }
-
-    fn op(&mut self, job: &Job, step: usize, call: &Call) -> Op {
-        // The buffers stay in the worker, unmoved on the heap, until the job has ended.
-        let (state, table, loan) =
-            (&self.tables[call.table], &job.tables[call.table], Loan::until_finished());
-        let action = (!call.inputs.is_empty()).then_some(if call.writes {
-            Action::Write
-        } else {
-            Action::Push
-        });
-        let mut op = Op::new(state.clone(), Box::default(), action, call.priority);
-        op.ticket = self.next as Ticket;
-        for (ids, numbers) in &call.inputs {
-            let values: Vec<i64> = numbers
-                .iter()
-                .flat_map(|number| (1..=table.width as i64).map(move |column| number * column))
-                .collect();
-            op.inputs.push(Input::new(&Tensor::from(&values), &loan).unwrap());
-            op.plan.ids.extend(ids.iter().flatten());
-            self.inputs.push(values);
-        }
-        if let Some(ids) = &call.pull {
-            let out = self.outputs.entry(step).or_insert(vec![
-                -1;
-                ids.as_ref()
-                    .map_or(table.rows, Vec::len)
-                    * table.width
-            ]);
-            op.outputs.push(Output::new(out.into(), &loan).unwrap());
-            op.plan.ids.extend(ids.iter().flatten());
-        }
-        match (call.inputs.first(), &call.pull) {
-            (Some((Some(_), _)), _) => op.plan.sort(&state.info, call.writes),
-            (None, Some(Some(_))) => op.plan.list(&state.info),
-            _ => op.plan.all(&state.info),
-        }
-        op
-    }
-}
-
-fn init(job: &Job, index: usize) -> Purpose {
-    let table = &job.tables[index];
-    let (spread, book) = match &table.partition {
-        Partition::Auto => (Spread::Auto, None),
-        Partition::Range => (Spread::Range, None),
-        Partition::Hash => (Spread::Hash, None),
-        Partition::Book(book) => (Spread::Book { hash: 0 }, Some(book.clone())),
-    };
-    let spec = TableSpec {
-        key: (index as i64).into(),
-        dtype: DType::I64,
-        shape: vec![table.rows, table.width],
-        context: crate::Context::Cpu,
-        source: Source::Fill(Fill::Constant(0.0)),
-        rule: if table.adds { Rule::Add } else { Rule::Assign },
-        own_rule: true,
-        mean: false,
-        spread,
-    };
-    Purpose::Init { spec, exist_ok: false, book }
+fn join(part: Part) -> Request {
+    Request::Join(Join { workers: None, servers: None, part })
 }

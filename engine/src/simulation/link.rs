@@ -22,7 +22,12 @@ pub struct Pipe {
     landed: VecDeque<u8>,
     /// The bytes that were committed and not yet released.
     used: usize,
+    /// The writer's end is gone, and whether the reader can tell yet.
+    closed: bool,
+    ended: bool,
     reader: Option<Awake>,
+    /// The reader again, even if it sleeps only for credit.
+    mourner: Option<Awake>,
     writer: Option<Awake>,
 }
 
@@ -34,7 +39,21 @@ impl Pipe {
         if len > 0 {
             wake(&mut self.reader);
         }
-        len > 0
+        let ends = self.closed && len == 0 && !std::mem::replace(&mut self.ended, true);
+        if ends {
+            wake(&mut self.mourner);
+        }
+        len > 0 || ends
+    }
+
+    /// Loses some of the last bytes, as the death of their writer can.
+    pub fn cut(&mut self, random: &mut fastrand::Rng) {
+        self.flying.truncate(random.usize(..=self.flying.len()));
+    }
+
+    /// What a link says when it has nothing to give.
+    fn check(&self) -> io::Result<()> {
+        if self.ended { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
     }
 }
 
@@ -71,6 +90,12 @@ pub fn pair(ring: usize, awake: [Awake; 2]) -> ([Channel; 2], [Arc<Mutex<Pipe>>;
     ([end(0), end(1)], pipes)
 }
 
+impl Drop for SimulatedLink {
+    fn drop(&mut self) {
+        lock(&self.outgoing).closed = true;
+    }
+}
+
 impl Link for SimulatedLink {
     fn capacity(&self) -> usize {
         self.received.capacity()
@@ -80,7 +105,7 @@ impl Link for SimulatedLink {
         let used = lock(&self.outgoing).used;
         if used + len > self.capacity() {
             self.refused_at = used;
-            return Ok(None);
+            return lock(&self.incoming).check().map(|()| None);
         }
         Ok(Some(self.reserved.resize(len)))
     }
@@ -92,10 +117,12 @@ impl Link for SimulatedLink {
     }
 
     fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
-        let landed = &mut lock(&self.incoming).landed;
+        let mut incoming = lock(&self.incoming);
+        let landed = &mut incoming.landed;
         self.received.space(landed.len()).unwrap().copy_from_slice(landed.make_contiguous());
         self.received.push(std::mem::take(landed).len());
-        Ok(self.received.bytes().get(..len))
+        let bytes = self.received.bytes().get(..len);
+        if bytes.is_none() { incoming.check().map(|()| None) } else { Ok(bytes) }
     }
 
     fn arrived(&self) -> usize {
@@ -110,7 +137,7 @@ impl Link for SimulatedLink {
     }
 
     fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        self.peek(0)?;
+        self.peek(1)?;
         let len = self.arrived().min(target.len());
         target[..len].copy_from_slice(&self.received.bytes()[..len]);
         if len > 0 {
@@ -132,7 +159,9 @@ impl Link for SimulatedLink {
         let (mut incoming, mut outgoing) = (lock(&self.incoming), lock(&self.outgoing));
         incoming.reader = interest.data.then(|| self.awake.clone());
         outgoing.writer = interest.credit.then(|| self.awake.clone());
-        let news = (interest.data && !incoming.landed.is_empty())
+        incoming.mourner = Some(self.awake.clone());
+        let news = incoming.ended
+            || (interest.data && !incoming.landed.is_empty())
             || (interest.credit && outgoing.used < self.refused_at);
         (!news).then(|| NEVER_POLLED.sleep())
     }

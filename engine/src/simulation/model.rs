@@ -1,7 +1,9 @@
 //! What the contract allows each pull to return, worked out without links, lanes or chunks.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
+use super::cluster::Trace;
 use super::program::{Call, Ids, Job, Place, Step};
 use crate::protocol::WHOLE_ROW_BYTES;
 
@@ -11,34 +13,46 @@ struct Version {
     calls: Vec<Place>,
 }
 
-pub fn check(job: &Job, pulled: &BTreeMap<Place, Vec<i64>>) {
+pub fn check(job: &Job, trace: &Trace) {
+    let succeeded = trace.records.iter().filter(|record| record.succeeded().is_some());
+    let pulled: BTreeMap<Place, _> = succeeded
+        .filter_map(|record| Some(((record.rank, record.step?), &record.pulled)))
+        .collect();
+    let numbers =
+        |versions: &[Version]| Vec::from_iter(versions.iter().map(|version| version.value));
     for (index, table) in job.tables.iter().enumerate().filter(|(_, table)| table.width > 0) {
         let history = history(job, index);
         for (place, call) in calls(job, index) {
-            let Some(ids) = &call.pull else { continue };
-            for (row, values) in
-                rows(ids, table.rows).into_iter().zip(pulled[&place].chunks(table.width))
-            {
-                let allowed = allowed(job, place, &history[row]);
-                let is = |column: usize, version: &Version| {
-                    values[column] == version.value * (column as i64 + 1)
-                };
-                let good = match table.width * size_of::<i64>() > WHOLE_ROW_BYTES {
-                    true => (0..table.width)
-                        .all(|column| allowed.iter().any(|version| is(column, version))),
-                    false => allowed
-                        .iter()
-                        .any(|version| (0..table.width).all(|column| is(column, version))),
-                };
-                let allowed: Vec<i64> = allowed.iter().map(|version| version.value).collect();
-                assert!(
-                    good,
-                    "step {place:?} read {} in row {row} of table {index}, not one of {allowed:?}",
-                    values[0]
-                );
+            let (Some(ids), Some(pulled)) = (&call.pull, pulled.get(&place)) else { continue };
+            for (row, values) in rows(ids, table.rows).into_iter().zip(pulled.chunks(table.width)) {
+                let allowed = numbers(allowed(job, place, &history[row]));
+                check_row(format_args!("step {place:?}"), (index, row), values, &allowed);
             }
         }
+        for (&(_, row), values) in trace.rows.range((index, 0)..(index + 1, 0)) {
+            let first = if trace.deaths.is_empty() { history[row].len() - 1 } else { 0 };
+            check_row("the end", (index, row), values, &numbers(&history[row][first..]));
+        }
     }
+}
+
+/// A row is all of one number, unless it is so wide that it changes in pieces.
+pub fn check_row(
+    reader: impl Display,
+    (table, row): (usize, usize),
+    values: &[i64],
+    allowed: &[i64],
+) {
+    let is = |column: usize, number: i64| values[column] == number * (column as i64 + 1);
+    let good = match size_of_val(values) > WHOLE_ROW_BYTES {
+        true => (0..values.len()).all(|column| allowed.iter().any(|&number| is(column, number))),
+        false => allowed.iter().any(|&number| (0..values.len()).all(|column| is(column, number))),
+    };
+    let first = values[0];
+    assert!(
+        good,
+        "{reader} read {first} in row {row} of table {table}, not all one of {allowed:?}"
+    );
 }
 
 /// A pull sees its worker's earlier calls and none of its later ones, and all before a barrier.
@@ -104,7 +118,7 @@ fn calls(job: &Job, table: usize) -> impl Iterator<Item = (Place, &Call)> {
     })
 }
 
-fn rows(ids: &Ids, all: usize) -> Vec<usize> {
+pub fn rows(ids: &Ids, all: usize) -> Vec<usize> {
     ids.as_ref()
         .map_or_else(|| (0..all).collect(), |ids| ids.iter().map(|&id| id as usize).collect())
 }

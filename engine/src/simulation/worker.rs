@@ -1,0 +1,210 @@
+//! A worker's process: it makes its program's calls, and records how each one ends.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rowire_kernels::{DType, Fill, Tensor};
+
+use super::link::Awake;
+use super::program::{Call, Job, Partition, Step};
+use crate::error::{Error, Result};
+use crate::protocol::control::{Notice, Purpose};
+use crate::protocol::key::Key;
+use crate::protocol::table::{Rule, Source, Spread, TableSpec};
+use crate::worker::Ticket;
+use crate::worker::loan::{Input, Loan, Output};
+use crate::worker::op::{Action, Op};
+use crate::worker::queue::TableState;
+use crate::worker::scheduler::{Mail, Scheduler};
+
+/// One call.
+pub struct Record {
+    pub process: usize,
+    pub rank: usize,
+    /// `None` for an init. The close comes after the program's last step.
+    pub step: Option<usize>,
+    /// In turns of the whole cluster.
+    pub began: u64,
+    pub ended: Option<(u64, Result<()>)>,
+    pub pulled: Vec<i64>,
+}
+
+impl Record {
+    /// The turn in which it ended well.
+    pub fn succeeded(&self) -> Option<u64> {
+        self.ended.as_ref().and_then(|(turn, result)| result.is_ok().then_some(*turn))
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Life {
+    #[default]
+    Joining,
+    Running,
+    /// It was killed, or turned away.
+    Over,
+}
+
+#[derive(Default)]
+pub struct Worker {
+    pub process: usize,
+    pub rank: usize,
+    pub life: Life,
+    pub scheduler: Scheduler,
+    pub awake: Awake,
+    pub notices: VecDeque<Notice>,
+    pub tables: BTreeMap<Key, Arc<TableState>>,
+    /// Counts the inits, the program's steps and the close. A step's number is its ticket.
+    pub next: usize,
+    /// The step with which it goes on after the inits.
+    pub first_step: usize,
+    /// A link has failed. As a driver does, it waits for the coordinator's verdict.
+    pub broken: Option<Error>,
+    pub records: BTreeMap<Ticket, Record>,
+    blocked_on: BTreeSet<Ticket>,
+    inputs: Vec<Vec<i64>>,
+}
+
+impl Worker {
+    pub fn new(process: usize, rank: usize, first_step: usize) -> Worker {
+        Worker { process, rank, first_step, awake: Arc::new(true.into()), ..Worker::default() }
+    }
+
+    /// The step that it is about to take.
+    pub fn step(&self, job: &Job) -> usize {
+        self.next.saturating_sub(job.tables.len()).max(self.first_step)
+    }
+
+    pub fn is_done(&self, job: &Job) -> bool {
+        let closed = self.step(job) > job.programs[self.rank].len();
+        self.life == Life::Over || (closed && self.unfinished().next().is_none())
+    }
+
+    fn unfinished(&self) -> impl Iterator<Item = Ticket> {
+        self.records.iter().filter(|(_, record)| record.ended.is_none()).map(|(&ticket, _)| ticket)
+    }
+
+    pub fn turn(&mut self, job: &Job, now: u64, trails: bool) -> bool {
+        if self.life != Life::Running || self.broken.is_some() {
+            return false;
+        }
+        if !trails && self.blocked_on.is_empty() && self.call(job, now) {
+            self.awake.store(true, Relaxed);
+        } else if !self.awake.load(Relaxed) {
+            return false;
+        }
+        match self.scheduler.step() {
+            Ok(true) => {}
+            Ok(false) => {
+                let sleeps =
+                    self.scheduler.arm().fold(true, |sleeps, sleep| sleeps & sleep.is_some());
+                self.awake.store(!sleeps, Relaxed);
+            }
+            Err(error) => self.broken = Some(error),
+        }
+        for finished in std::mem::take(&mut self.scheduler.finished) {
+            let record = self.records.get_mut(&finished.ticket).unwrap();
+            // Without its tables, a program can only close.
+            if record.step.is_none() && finished.result.is_err() {
+                self.next = job.tables.len() + job.programs[self.rank].len();
+            }
+            let earlier = record.ended.replace((now, finished.result.map(drop)));
+            assert!(earlier.is_none(), "a call ended twice");
+            if self.blocked_on.remove(&finished.ticket) {
+                self.scheduler.handle(Mail::Watch(finished.ticket, false));
+                self.awake.store(true, Relaxed);
+            }
+        }
+        true
+    }
+
+    /// Makes the next call, if there is one. Every wait is reported, and none may pass for a deadlock.
+    fn call(&mut self, job: &Job, now: u64) -> bool {
+        let step = (self.next >= job.tables.len()).then(|| self.step(job));
+        self.next = step.map_or(self.next, |step| job.tables.len() + step);
+        let Worker { process, rank, .. } = *self;
+        let (ticket, program) = (self.next as Ticket, &job.programs[rank]);
+        let mut record =
+            Record { process, rank, step, began: now, ended: None, pulled: Vec::new() };
+        let (mail, blocks) = match step.map(|step| program.get(step)) {
+            None => (Some(Mail::Meet(ticket, Some(init(job, self.next)))), true),
+            Some(Some(Step::Call(call))) => {
+                (Some(Mail::Op(self.op(job, &mut record, call))), call.blocks)
+            }
+            Some(Some(Step::Barrier)) => (Some(Mail::Meet(ticket, Some(Purpose::Barrier))), true),
+            Some(Some(Step::Wait | Step::Trail(_))) => (None, false),
+            Some(None) if step == Some(program.len()) => (Some(Mail::Meet(ticket, None)), true),
+            Some(None) => return false,
+        };
+        self.next += 1;
+        match mail {
+            Some(mail) => {
+                self.records.insert(ticket, record);
+                self.blocked_on.extend(blocks.then_some(ticket));
+                self.scheduler.handle(mail);
+            }
+            None => self.blocked_on = self.unfinished().collect(),
+        }
+        self.blocked_on.iter().for_each(|&ticket| self.scheduler.handle(Mail::Watch(ticket, true)));
+        true
+    }
+
+    fn op(&mut self, job: &Job, record: &mut Record, call: &Call) -> Op {
+        // The buffers stay in the worker, unmoved on the heap, until the job has ended.
+        let (state, table, loan) = (
+            &self.tables[&Key::from(call.table as i64)],
+            &job.tables[call.table],
+            Loan::until_finished(),
+        );
+        let action = (!call.inputs.is_empty()).then_some(if call.writes {
+            Action::Write
+        } else {
+            Action::Push
+        });
+        let mut op = Op::new(state.clone(), Box::default(), action, call.priority);
+        op.ticket = self.next as Ticket;
+        for (ids, numbers) in &call.inputs {
+            let values: Vec<i64> = numbers
+                .iter()
+                .flat_map(|number| (1..=table.width as i64).map(move |column| number * column))
+                .collect();
+            op.inputs.push(Input::new(&Tensor::from(&values), &loan).unwrap());
+            op.plan.ids.extend(ids.iter().flatten());
+            self.inputs.push(values);
+        }
+        if let Some(ids) = &call.pull {
+            record.pulled = vec![-1; ids.as_ref().map_or(table.rows, Vec::len) * table.width];
+            op.outputs.push(Output::new((&mut record.pulled).into(), &loan).unwrap());
+            op.plan.ids.extend(ids.iter().flatten());
+        }
+        match (call.inputs.first(), &call.pull) {
+            (Some((Some(_), _)), _) => op.plan.sort(&state.info, call.writes),
+            (None, Some(Some(_))) => op.plan.list(&state.info),
+            _ => op.plan.all(&state.info),
+        }
+        op
+    }
+}
+
+fn init(job: &Job, index: usize) -> Purpose {
+    let table = &job.tables[index];
+    let (spread, book) = match &table.partition {
+        Partition::Auto => (Spread::Auto, None),
+        Partition::Range => (Spread::Range, None),
+        Partition::Hash => (Spread::Hash, None),
+        Partition::Book(book) => (Spread::Book { hash: 0 }, Some(book.clone())),
+    };
+    let spec = TableSpec {
+        key: (index as i64).into(),
+        dtype: DType::I64,
+        shape: vec![table.rows, table.width],
+        context: crate::Context::Cpu,
+        source: Source::Fill(Fill::Constant(0.0)),
+        rule: if table.adds { Rule::Add } else { Rule::Assign },
+        own_rule: true,
+        mean: false,
+        spread,
+    };
+    Purpose::Init { spec, exist_ok: false, book }
+}
