@@ -39,6 +39,7 @@ pub(super) struct Worker {
     pub waits: Rounds,
     /// What it will have pushed at the barrier that it is blocked on its way to.
     pub heading: Option<Rounds>,
+    retakes: bool,
     /// The tables that were made before it retook its rank, until it is level with the others.
     pub missed: BTreeSet<Key>,
 }
@@ -193,13 +194,7 @@ impl Coordinator {
         let Some(Part::Server { endpoint, shards, .. }) = member.unranked.take() else {
             let worker = &mut self.workers[rank as usize];
             let retakes = matches!(worker.presence, Presence::Lost(_));
-            let missed =
-                self.catalog.tables().filter(|_| retakes).map(|table| table.spec.key.clone());
-            *worker = Worker {
-                presence: Presence::Here(id),
-                missed: missed.collect(),
-                ..Worker::default()
-            };
+            *worker = Worker { presence: Presence::Here(id), retakes, ..Worker::default() };
             return;
         };
         (self.servers[rank as usize], self.shards[rank as usize]) = (Some((id, endpoint)), shards);
@@ -218,13 +213,19 @@ impl Coordinator {
         let idle = self.changes.is_empty() && matches!(self.stage, Stage::Idle);
         self.open |= idle && self.servers.iter().all(Option::is_some);
         let ready = self.members.iter_mut().filter(|(_, member)| {
-            self.open && !member.welcomed && (member.role.is_none() || member.rank.is_some())
+            // A worker that retakes a rank also waits for a table that its forerunner asked for.
+            let seated = member.rank.is_some() && idle;
+            self.open && !member.welcomed && (member.role.is_none() || seated)
         });
         let ready = ready.map(|(&id, member)| {
             member.welcomed = true;
             (id, member.rank)
         });
         for (member, rank) in ready.collect::<Vec<_>>() {
+            let worker = rank.map(|rank| &mut self.workers[rank as usize]);
+            if let Some(worker) = worker.filter(|worker| worker.retakes) {
+                worker.missed = self.catalog.tables().map(|table| table.spec.key.clone()).collect();
+            }
             self.send_welcome(member, rank);
         }
     }

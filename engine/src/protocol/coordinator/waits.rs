@@ -45,12 +45,13 @@ impl Coordinator {
                 self.tell(member, Notice::Doomed { table, round, error });
             }
         }
-        let absence = self.workers.iter().find_map(|worker| match &worker.presence {
-            Presence::Left { peer, .. } => Some(Error::lost(peer, "has left the job")),
-            Presence::Lost(error) => Some(error.clone()),
+        let absences = self.workers.iter().filter_map(|worker| match &worker.presence {
+            Presence::Left { peer, .. } => Some((true, Error::lost(peer, "has left the job"))),
+            Presence::Lost(error) => Some((false, error.clone())),
             Presence::Awaited | Presence::Here(_) => None,
         });
-        absence.inspect(|error| self.fail_meeting(error));
+        // A death is named first, since it may be why others have left.
+        absences.min_by_key(|&(left, _)| left).inspect(|(_, error)| self.fail_meeting(error));
     }
 
     /// If worker `rank` keeps `waiter` from ever seeing `round`: the first round it lacks, and why.
