@@ -121,18 +121,17 @@ fn members(members: &[Member], most: usize) -> Vec<String> {
     let rows = fold(members, most, |member| (member.role, member.state)).into_iter().map(|group| {
         let addresses = group.iter().filter_map(|member| member.address.as_deref());
         let hosts: BTreeSet<_> = addresses.filter_map(|at| Some(at.rsplit_once(':')?.0)).collect();
-        let (address, state) = match (&group[..], hosts.first()) {
-            ([one], _) => (one.address.clone().unwrap_or_default(), one.state.to_string()),
-            ([first, ..], host) => (
-                host.filter(|_| hosts.len() == 1)
-                    .map_or(counted(hosts.len(), "host"), |&host| host.into()),
-                format!("{} ({})", first.state, group.len()),
-            ),
-            ([], _) => Default::default(),
+        let address = match Vec::from_iter(hosts)[..] {
+            _ if group.len() == 1 => group[0].address.clone().unwrap_or_default(),
+            [] => String::new(),
+            [host] => host.to_owned(),
+            ref hosts => counted(hosts.len(), "host"),
         };
+        let count = if group.len() > 1 { format!(" ({})", group.len()) } else { String::new() };
         let why = group[0].why.as_ref().map_or(String::new(), |why| format!(": {why}"));
+        let state = format!("{}{count}{why}", group[0].state);
         let ranks = ranges(group.iter().filter_map(|member| member.rank));
-        [group[0].role.to_string(), ranks, address, state + &why]
+        [group[0].role.to_string(), ranks, address, state]
     });
     columns(["MEMBER", "RANK", "ADDRESS", "STATE"], rows)
 }
