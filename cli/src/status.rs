@@ -130,7 +130,7 @@ fn members(members: &[Member], most: usize) -> Vec<String> {
         let count = if group.len() > 1 { format!(" ({})", group.len()) } else { String::new() };
         let why = group[0].why.as_ref().map_or(String::new(), |why| format!(": {why}"));
         let state = format!("{}{count}{why}", group[0].state);
-        let ranks = ranges(group.iter().filter_map(|member| member.rank));
+        let ranks = brief(group.iter().filter_map(|member| member.rank));
         [group[0].role.to_string(), ranks, address, state]
     });
     columns(["MEMBER", "RANK", "ADDRESS", "STATE"], rows)
@@ -141,12 +141,12 @@ fn links(links: &[Link], most: usize) -> Vec<String> {
     let groups = fold(links, most, |link| (link.worker.is_none(), link.transport.clone()));
     let rows = groups.into_iter().map(|group| {
         let nics: BTreeSet<_> = group.iter().filter_map(|link| link.nic.as_deref()).collect();
-        let workers = ranges(group.iter().filter_map(|link| link.worker));
+        let workers = brief(group.iter().filter_map(|link| link.worker));
         let [pushes, pushed, written, pulled] = rates(group.iter().map(|link| link.rate));
         [
             group.len().to_string(),
             if workers.is_empty() { "guest".to_owned() } else { workers },
-            ranges(group.iter().map(|link| link.server)),
+            brief(group.iter().map(|link| link.server)),
             ranges(group.iter().map(|link| link.lane)),
             format!("{} {}", group[0].transport, Vec::from_iter(nics).join(",")).trim().to_owned(),
             pushes,
@@ -271,6 +271,12 @@ fn ranges(numbers: impl Iterator<Item = u32>) -> String {
         _ => run[0].to_string(),
     });
     Vec::from_iter(runs).join(",")
+}
+
+/// The first few [`ranges`], for a folded row.
+fn brief(numbers: impl Iterator<Item = u32>) -> String {
+    let all = ranges(numbers);
+    all.match_indices(',').nth(7).map_or(all.clone(), |(end, _)| format!("{},...", &all[..end]))
 }
 
 /// Names and reasons come from other processes, and must not steer a terminal.

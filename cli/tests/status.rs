@@ -289,6 +289,21 @@ fn where_no_job_answers_it_fails_and_says_so() {
 }
 
 #[test]
+fn a_job_with_a_token_shows_itself_only_to_those_who_have_it() {
+    let mut job = Job::new(1, 1);
+    job.config = job.config.token("the right one");
+    job.serve(0);
+    let _store = job.worker(Kind::DistAsync, 0);
+    let with = |token| {
+        rowire(&format!("status --root {}", job.root)).env("ROWIRE_TOKEN", token).output().unwrap()
+    };
+    fails(job.status(""), 1, "token");
+    fails(with("another"), 1, "token");
+    let shown = String::from_utf8(with("the right one").stdout).unwrap();
+    assert!(shown.contains("shm") && !shown.contains("silent"), "{shown}");
+}
+
+#[test]
 fn a_job_is_found_by_its_file_or_its_list_and_shows_its_scheduler() {
     let (folder, listed) = (tempfile::tempdir().unwrap(), Job::new(1, 1));
     let [root, list] = ["root", "list"].map(|name| folder.path().join(name).display().to_string());
