@@ -7,6 +7,7 @@
 mod bench;
 mod bench_child;
 mod doctor;
+mod export;
 mod launch;
 mod serve;
 mod status;
@@ -34,6 +35,7 @@ enum Command {
     Bench(Box<bench::Args>),
     #[command(name = bench_child::NAME, hide = true)]
     BenchChild(bench_child::Args),
+    Export(export::Args),
     Doctor(doctor::Args),
     #[command(name = doctor::probe::NAME, hide = true)]
     DoctorProbe(doctor::probe::Args),
@@ -65,6 +67,7 @@ pub fn main(program: Vec<OsString>, args: impl IntoIterator<Item = OsString>) ->
         Command::Status(args) => status::run(&args),
         Command::Bench(args) => bench::run(program, &args),
         Command::BenchChild(args) => bench_child::run(&args),
+        Command::Export(args) => export::run(&args),
         Command::Doctor(args) => doctor::run(program, &args),
         Command::DoctorProbe(args) => doctor::probe::run(&args),
     }

@@ -37,7 +37,7 @@ pub enum ErrorKind {
     Invalid,
     /// A setting is wrong, or contradicts another process's.
     Config,
-    /// The workers did not all make the same `init`, `delete` or `barrier` call.
+    /// The workers did not all make the same `init`, `delete`, `save`, `load` or `barrier` call.
     Disagreement,
     /// A barrier and a round wait on each other.
     Deadlock,
@@ -57,6 +57,10 @@ pub enum ErrorKind {
     Io,
     /// The store is closed, or its job has ended.
     Closed,
+    /// The folder holds no checkpoint.
+    NoCheckpoint,
+    /// A file of the checkpoint is missing, cut or altered, or is from a later version.
+    BadCheckpoint,
 }
 
 /// A process's part in a job.

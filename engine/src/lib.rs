@@ -25,6 +25,7 @@
 #![deny(unsafe_code)]
 
 mod api;
+mod checkpoint;
 mod cluster;
 mod config;
 mod error;
@@ -43,6 +44,7 @@ pub use api::{
     Adagrad, Adam, Call, Init, LinkInfo, Optimizer, Partition, Pending, Pinned, Reduce, Server,
     Sgd, Shard, Store, Table, Traffic, Update, connect, create, serve,
 };
+pub use checkpoint::export::Checkpoint;
 pub use config::{Config, Kind, Rendezvous, Transport};
 pub use error::{Error, ErrorKind, Peer, Result, Role};
 pub use protocol::key::Key;

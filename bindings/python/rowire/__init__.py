@@ -15,6 +15,7 @@ Start at `create` for a worker, `serve` for a server and `connect` for a guest.
 
 from . import _native
 from ._errors import (
+    BadCheckpoint,
     BadRowId,
     BadSetting,
     BadShape,
@@ -26,6 +27,7 @@ from ._errors import (
     Error,
     GpuError,
     KeyExists,
+    NoCheckpoint,
     OutOfMemory,
     PeerLost,
     ServerError,
@@ -45,6 +47,7 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "BadCheckpoint",
     "BadRowId",
     "BadSetting",
     "BadShape",
@@ -57,6 +60,7 @@ __all__ = [
     "GpuError",
     "KeyExists",
     "Link",
+    "NoCheckpoint",
     "Normal",
     "Optimizer",
     "OutOfMemory",

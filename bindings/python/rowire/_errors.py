@@ -37,7 +37,7 @@ class BadSetting(Error, ValueError):
 
 
 class Disagreement(Error, ValueError):
-    """The workers did not all make the same `init`, `delete` or `barrier` call."""
+    """The workers did not all make the same `init`, `delete`, `save`, `load` or `barrier` call."""
 
 
 class Deadlock(Error):
@@ -76,3 +76,11 @@ class GpuError(Error, RuntimeError):
 
 class Closed(Error):
     """The store is closed, its job has ended, or it belongs to another process."""
+
+
+class NoCheckpoint(Error, FileNotFoundError):
+    """The folder holds no checkpoint."""
+
+
+class BadCheckpoint(Error, ValueError):
+    """A file of the checkpoint is missing, cut or altered, or is from a later version."""

@@ -189,6 +189,26 @@ class Store(_native.Store):
 
     _set_updater = set_updater
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write every table, with its rule and optimizer state, to a folder that the servers share.
+
+        Every worker calls it, and it is a barrier. On return the checkpoint is on the disk. Until
+        then, and if the save fails, the folder's previous checkpoint stays loadable.
+        """
+        self._save(_folder_name("save", folder))
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Create or overwrite the tables of a checkpoint, whatever number of servers saved it.
+
+        Every worker calls it, and it is a barrier. A table that exists with the saved shape and
+        dtype keeps its partition, its device and its handles.
+
+        Raises:
+            NoCheckpoint: Nothing has been saved in the folder.
+            BadCheckpoint: A file is missing, cut or altered. No table has changed.
+        """
+        self._load(_folder_name("load", folder))
+
     def empty(self, shape: Any, dtype: Any = "float32") -> Any:
         """Return an array in page-aligned memory, locked in place where the limit allows.
 
@@ -235,6 +255,13 @@ def _check_options(fill: object, update: object, reduce: object) -> None:
         raise BadType(f"fill must be a number, a rowire.Uniform or a rowire.Normal, not {fill!r}")
     if reduce not in ("sum", "mean"):
         raise BadValue(f'reduce must be "sum" or "mean", not {reduce!r}')
+
+
+def _folder_name(call: str, folder: str | os.PathLike[str]) -> str:
+    try:
+        return os.fsdecode(folder)
+    except TypeError:
+        raise BadType(f"{call} takes the path of a folder, not {folder!r}") from None
 
 
 def _sorted_unique(ids: Any, rows: int, stream: Any) -> Any:

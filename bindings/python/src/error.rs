@@ -80,6 +80,8 @@ fn exception(py: Python<'_>, error: &rowire::Error) -> PyResult<PyErr> {
         ErrorKind::OutOfMemory => "OutOfMemory",
         ErrorKind::Gpu => "GpuError",
         ErrorKind::Closed => "Closed",
+        ErrorKind::NoCheckpoint => "NoCheckpoint",
+        ErrorKind::BadCheckpoint => "BadCheckpoint",
         _ => "Error",
     };
     let exception = py.import(ERRORS)?.call_method1(class, (error.to_string(),))?;

@@ -1,5 +1,7 @@
 //! The base of `rowire.Store`.
 
+use std::path::PathBuf;
+
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -199,6 +201,14 @@ impl Store {
     /// End a pool of servers that has no workers, and close this guest.
     fn shutdown(&self, py: Python<'_>) -> Result<()> {
         without_gil(py, || self.0.shutdown())
+    }
+
+    fn _save(&self, py: Python<'_>, folder: PathBuf) -> Result<()> {
+        without_gil(py, || self.0.save(folder))
+    }
+
+    fn _load(&self, py: Python<'_>, folder: PathBuf) -> Result<()> {
+        without_gil(py, || self.0.load(folder))
     }
 
     fn _close(&self, py: Python<'_>) -> Result<()> {

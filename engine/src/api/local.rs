@@ -1,16 +1,19 @@
 //! A local store: the coordinator and one lane, run by whichever thread makes a call.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use rowire_transport::device::Gpus;
 
 use super::session::{Identity, Reach, Session};
+use crate::checkpoint::clerk::{Clerk, Site};
+use crate::cluster::spawn;
 use crate::config::{Config, Kind};
 use crate::error::{Error, Peer, Result, Role};
 use crate::lock;
 use crate::protocol::channel::Channel;
 use crate::protocol::control::{Endpoint, Join, Mode, Notice, Part, Request};
 use crate::protocol::coordinator::{Coordinator, MemberId};
+use crate::protocol::table::{TableId, TableInfo};
 use crate::server::build::build;
 use crate::server::lane::Lane;
 use crate::server::updater::Updaters;
@@ -43,16 +46,18 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
                 Request::Join(Join { workers: None, servers: None, part }),
             );
         }
-        let (lane, updaters, catalog, driver) =
-            (lane.clone(), updaters.clone(), catalog.clone(), driver.clone());
-        Ok(Box::new(LocalControl {
-            coordinator,
-            lane,
-            updaters,
+        let site = LocalSite {
+            coordinator: coordinator.into(),
+            lane: lane.clone(),
+            updaters: updaters.clone(),
             gpus: gpus.clone(),
-            catalog,
-            driver,
-        }))
+            catalog: catalog.clone(),
+            driver: driver.clone(),
+            clerk: Weak::new(),
+        };
+        let clerk =
+            Arc::new_cyclic(|clerk| Clerk::new(LocalSite { clerk: clerk.clone(), ..site }, 0));
+        Ok(Box::new(LocalControl(clerk)))
     })?;
     let server = Peer { role: Role::Server, rank: 0, address: HERE.to_owned() };
     driver.post(Mail::Route(Route::new(Channel::new(Box::new(link)), server, None)));
@@ -67,37 +72,82 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
     Ok(Session::new(identity, driver, catalog, Reach::Local(lane), Some(updaters), None, gpus))
 }
 
-struct LocalControl {
-    coordinator: Coordinator,
+struct LocalControl(Arc<Clerk<LocalSite>>);
+
+impl Control for LocalControl {
+    fn send(&mut self, request: Request) {
+        self.0.site.handle(WORKER, request);
+    }
+
+    fn hang_up(&mut self) {
+        self.0.stop();
+    }
+}
+
+struct LocalSite {
+    coordinator: Mutex<Coordinator>,
     lane: Arc<Mutex<Lane>>,
     updaters: Updaters,
     gpus: Arc<Gpus>,
     catalog: Arc<Catalog>,
     driver: Arc<Driver>,
+    clerk: Weak<Clerk<LocalSite>>,
 }
 
-impl Control for LocalControl {
-    fn send(&mut self, request: Request) {
-        self.coordinator.handle(WORKER, HERE, request);
-        while let Some((member, notice)) = self.coordinator.poll() {
+impl LocalSite {
+    fn handle(&self, from: MemberId, request: Request) {
+        let mut coordinator = lock(&self.coordinator);
+        coordinator.handle(from, HERE, request);
+        while let Some((member, notice)) = coordinator.poll() {
             let done = match (member, notice) {
                 (WORKER, notice) => {
                     self.catalog.deliver(notice, &self.driver);
                     continue;
                 }
-                (_, Notice::Create(table)) => {
-                    build(&table, 0, false, None, &self.updaters, &self.gpus)
-                        .map(|(weights, _)| lock(&self.lane).install(weights))
-                }
-                (_, Notice::Delete(table)) => {
-                    lock(&self.lane).remove(table);
-                    Ok(())
+                (_, Notice::Create(table)) => self.create(&table),
+                (_, Notice::Delete(table)) => self.delete(table),
+                // On a thread of its own, so that the caller can be interrupted.
+                (_, Notice::Task(task)) if let Some(clerk) = self.clerk.upgrade() => {
+                    match spawn("clerk", move || clerk.carry_out(&task)) {
+                        Ok(_) => continue,
+                        Err(error) => Err(error),
+                    }
                 }
                 _ => continue,
             };
-            self.coordinator.handle(SERVER, HERE, Request::Done(done));
+            coordinator.handle(SERVER, HERE, Request::Done(done));
         }
     }
+}
 
-    fn hang_up(&mut self) {}
+impl Site for LocalSite {
+    fn lanes(&self) -> u32 {
+        1
+    }
+
+    fn on_lane<T: Send + 'static>(
+        &self,
+        _: u32,
+        task: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        task(&mut lock(&self.lane))
+    }
+
+    fn create(&self, table: &Arc<TableInfo>) -> Result<()> {
+        let built = build(table, 0, false, None, &self.updaters, &self.gpus);
+        built.map(|(weights, _)| lock(&self.lane).install(weights))
+    }
+
+    fn delete(&self, table: TableId) -> Result<()> {
+        lock(&self.lane).remove(table);
+        Ok(())
+    }
+
+    fn updaters(&self) -> &Updaters {
+        &self.updaters
+    }
+
+    fn tell(&self, request: Request) {
+        self.handle(SERVER, request);
+    }
 }

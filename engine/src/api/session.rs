@@ -113,7 +113,10 @@ impl Session {
         self.check_process()?;
         self.driver.check_caller()?;
         let Some(_turn) = self.meeting.take(&self.driver.patience)? else {
-            bail!(Invalid, "this thread is in the middle of a barrier, an init or a delete");
+            bail!(
+                Invalid,
+                "this thread is in the middle of a barrier, an init, a delete, a save or a load"
+            );
         };
         meetings()
     }

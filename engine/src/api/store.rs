@@ -1,13 +1,16 @@
 //! The handle of a store.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::session::Session;
 use super::{Call, Optimizer, Pending, Table};
 use crate::config::{Kind, Transport};
 use crate::error::{Result, bail};
 use crate::lock;
+use crate::protocol::checkpoint::Folder;
 use crate::protocol::control::Purpose;
 use crate::protocol::key::Key;
 use crate::protocol::table::Rule;
@@ -138,6 +141,57 @@ impl Store {
             .map_err(|error| error.within(format_args!("delete of {key}")))
     }
 
+    /// Writes every table, with its rule and optimizer state, to a folder that all servers share.
+    /// Every worker calls it, and it is a barrier.
+    ///
+    /// On return the checkpoint is on the disk. Until then, and if the save fails, the folder's
+    /// previous checkpoint stays loadable. `docs/checkpoints.md` has the whole story.
+    ///
+    /// ```
+    /// # use rowire::*;
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// let store = create(Kind::Local, &Config::default())?;
+    /// let table = store.init("w", Init::value(&[1.0f32, 2.0]))?;
+    /// store.save(&folder)?;
+    /// table.write(&[0.0f32, 0.0])?;
+    /// store.load(&folder)?;
+    /// let mut out = [0.0f32; 2];
+    /// table.pull(&mut out)?;
+    /// assert_eq!(out, [1.0, 2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.checkpoint(folder.as_ref(), "saving", Purpose::Save)
+            .map_err(|error| error.within("save"))
+    }
+
+    /// Creates or overwrites the tables of a checkpoint, whatever number of servers saved it. Every
+    /// worker calls it, and it is a barrier.
+    ///
+    /// A table that exists with the saved shape and dtype keeps its partition, its device and its
+    /// handles. A damaged checkpoint, or one that does not fit, is refused before any table changes.
+    pub fn load(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.checkpoint(folder.as_ref(), "loading", Purpose::Load)
+            .map_err(|error| error.within("load"))
+    }
+
+    fn checkpoint(
+        &self,
+        folder: &Path,
+        doing: &'static str,
+        purpose: fn(Folder) -> Purpose,
+    ) -> Result<()> {
+        let folder: PathBuf = match std::path::absolute(folder) {
+            Ok(folder) => folder.components().collect(),
+            Err(why) => bail!(Invalid, "{folder:?} is not the name of a folder: {why}"),
+        };
+        let meet = || self.session.meet(purpose(Folder(folder.into()))).map(drop);
+        self.session.in_turn(|| match self.rank() {
+            None | Some(0) => self.session.driver.meter.show(doing, meet),
+            Some(_) => meet(),
+        })
+    }
+
     /// Sets the optimizer from each table's next round on, as this worker counts them. In a sync
     /// job, every worker calls it at the same point.
     ///
@@ -149,7 +203,7 @@ impl Store {
         rule.check(crate::DType::F32)?;
         self.set_default(rule, |table| {
             let has_optimizer = matches!(*lock(&table.rule), Rule::Optimizer(_));
-            table.info.spec.dtype.is_float() && (!table.info.spec.own_rule || has_optimizer)
+            table.info.spec.dtype.is_float() && (!table.own_rule.load(Relaxed) || has_optimizer)
         })
     }
 
@@ -182,7 +236,7 @@ impl Store {
             );
         };
         updaters.insert(NAME, Updater(Arc::new(updater)));
-        self.set_default(Rule::Named(NAME.to_owned()), |table| !table.info.spec.own_rule)
+        self.set_default(Rule::Named(NAME.to_owned()), |table| !table.own_rule.load(Relaxed))
     }
 
     fn set_default(

@@ -16,6 +16,7 @@ use super::hub::Hub;
 use super::line::Line;
 use super::listeners::Listeners;
 use super::search;
+use crate::checkpoint::clerk::{Clerk, Site};
 use crate::config::{Config, Plan, Transport};
 use crate::error::{Error, Result, Role, bail};
 use crate::lock;
@@ -73,11 +74,14 @@ impl Lanes {
     }
 
     /// Runs `task` on a lane's thread, and waits for it.
-    fn run(&self, lane: u32, task: impl FnOnce(&mut Lane) + Send + 'static) -> Result<()> {
+    fn run<T: Send + 'static>(
+        &self,
+        lane: u32,
+        task: impl FnOnce(&mut Lane) -> T + Send + 'static,
+    ) -> Result<T> {
         let (done, finished) = mpsc::channel();
         self.threads[lane as usize].0.send(Command::Run(Box::new(move |lane| {
-            task(lane);
-            done.send(()).ok();
+            done.send(task(lane)).ok();
         })));
         finished.recv().or_else(|_| bail!(Server, "lane {lane} has stopped"))
     }
@@ -177,18 +181,32 @@ impl Host {
         let (id, patience) = (welcome.rank.unwrap_or_default(), patience.endless());
         let _exporter = self.rooms.window().export(&self.config, id)?;
         tracing::info!("server {id} listens at {}", self.address);
-        let mut wait = patience.begin();
-        loop {
-            let done = match self.line.next(&mut wait)? {
-                Some(Notice::Create(table)) => {
-                    self.create(id, &table, brought.get(&table.spec.key))
-                }
-                Some(Notice::Delete(table)) => self.delete(table),
-                Some(Notice::Ended(result)) => return result,
-                _ => continue,
+        let clerk = Clerk::new(Seated { host: self, id }, id);
+        std::thread::scope(|scope| {
+            let (clerk, mut wait) = (&clerk, patience.begin());
+            let ended = loop {
+                let done = match self.line.next(&mut wait) {
+                    Ok(Some(Notice::Create(table))) => {
+                        self.create(id, &table, brought.get(&table.spec.key))
+                    }
+                    Ok(Some(Notice::Delete(table))) => self.delete(table),
+                    // This thread stays free to hear of the job's end.
+                    Ok(Some(Notice::Task(task))) => {
+                        let thread = std::thread::Builder::new().name("rowire-clerk".into());
+                        match thread.spawn_scoped(scope, move || clerk.carry_out(&task)) {
+                            Ok(_) => continue,
+                            Err(error) => Err(Error::io("start a thread", error)),
+                        }
+                    }
+                    Ok(Some(Notice::Ended(result))) => break result,
+                    Ok(_) => continue,
+                    Err(error) => break Err(error),
+                };
+                clerk.site.tell(Request::Done(done));
             };
-            self.line.send(Request::Done(done));
-        }
+            clerk.stop();
+            ended
+        })
     }
 
     /// Makes this server's slices side by side, while the lanes go on serving.
@@ -238,5 +256,41 @@ impl Host {
         lock(&self.rooms.files).retain(|&(id, _), _| id != table);
         (0..self.rooms.lanes.len() as u32)
             .try_for_each(|lane| self.lanes.run(lane, move |lane| lane.remove(table)))
+    }
+}
+
+/// A server that has been given its id.
+struct Seated<'a> {
+    host: &'a Host,
+    id: u32,
+}
+
+impl Site for Seated<'_> {
+    fn lanes(&self) -> u32 {
+        self.host.lanes.threads.len() as u32
+    }
+
+    fn on_lane<T: Send + 'static>(
+        &self,
+        lane: u32,
+        task: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.host.lanes.run(lane, task)?
+    }
+
+    fn create(&self, table: &Arc<TableInfo>) -> Result<()> {
+        self.host.create(self.id, table, None)
+    }
+
+    fn delete(&self, table: TableId) -> Result<()> {
+        self.host.delete(table)
+    }
+
+    fn updaters(&self) -> &Updaters {
+        &self.host.lanes.updaters
+    }
+
+    fn tell(&self, request: Request) {
+        self.host.line.clone().send(request);
     }
 }

@@ -26,7 +26,7 @@ use crate::error::{Error, Result};
 const RING_BUDGET: usize = 256 << 20;
 
 /// A number that no other job or server has.
-fn nonce() -> Result<u64> {
+pub(crate) fn nonce() -> Result<u64> {
     random().map(u64::from_ne_bytes).map_err(|error| Error::io("get random bytes", error))
 }
 

@@ -7,6 +7,7 @@ use rowire_kernels::DType;
 use rowire_transport::verbs::Rail;
 use serde::{Deserialize, Serialize};
 
+use super::checkpoint::{Folder, Progress, Report, Task};
 use super::key::Key;
 use super::table::{Rule, TableId, TableInfo, TableSpec};
 use crate::error::{Error, Peer, Result};
@@ -44,8 +45,9 @@ pub(crate) enum Request {
     },
     /// The member cannot go on.
     Quit(Error),
-    /// A server has carried out a `Create` or a `Delete`.
+    /// A server has carried out a `Create`, a `Delete` or a `Task`.
     Done(Result<()>),
+    Report(Report),
 }
 
 /// From the coordinator.
@@ -77,6 +79,16 @@ pub(crate) enum Notice {
     Missing(String),
     /// The job is over, or will not have this member.
     Ended(Result<()>),
+    /// To a server, a step of a save or a load.
+    Task(Arc<Task>),
+    /// To those who wait for a save or a load.
+    Progress(Progress),
+    /// A load overwrites the table, and gives it this rule.
+    Reloaded {
+        table: TableId,
+        rule: Rule,
+        own_rule: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -178,6 +190,8 @@ pub(crate) enum Purpose {
     MayPush,
     /// Guests only: ends a pool of servers.
     Shutdown,
+    Save(Folder),
+    Load(Folder),
 }
 
 /// How a meeting ended well.

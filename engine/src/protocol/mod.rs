@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod channel;
+pub(crate) mod checkpoint;
 pub(crate) mod control;
 pub(crate) mod coordinator;
 pub(crate) mod frame;

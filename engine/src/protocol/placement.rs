@@ -19,7 +19,7 @@ pub(crate) struct Home {
 }
 
 /// A table's slices. A lane holds at most one, and only an empty table has an empty one.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Placement {
     homes: Vec<Home>,
     /// Each slice's first position, and then the number of rows.
@@ -27,7 +27,7 @@ pub(crate) struct Placement {
     order: Order,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 enum Order {
     Natural,
     /// Each block of as many rows as slices gives one row to each slice, turned by a hash of the

@@ -165,6 +165,11 @@ impl Rule {
         Ok(())
     }
 
+    /// Whether both are the same kind of optimizer.
+    pub fn shares_state_with(&self, next: &Rule) -> bool {
+        matches!((self, next), (Rule::Optimizer(ours), Rule::Optimizer(next)) if ours.shares_state_with(next))
+    }
+
     /// Whether a round with no rows changes the table's state.
     pub fn counts_empty_rounds(&self) -> bool {
         matches!(

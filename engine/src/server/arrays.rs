@@ -1,6 +1,7 @@
 //! A slice's values and optimizer state in host memory: the twin of a GPU's `Resident`.
 
 use std::io;
+use std::ops::Range;
 
 use rowire_kernels::{Buffer, DType, Pick, Tensor, TensorMut, cpu};
 use rowire_transport::device::Change;
@@ -21,11 +22,20 @@ pub(super) struct Arrays {
     /// The weights of a 16-bit slice under an optimizer, as `float32`.
     master: Option<Memory>,
     moments: [Option<Memory>; 2],
+    /// What a load will put in the place of the master weights and the moments.
+    spare: [Option<Memory>; 3],
 }
 
 impl Arrays {
     pub fn new(values: Published, dtype: DType, width: usize) -> Arrays {
-        Arrays { dtype, width, values, master: None, moments: [None, None] }
+        Arrays {
+            dtype,
+            width,
+            values,
+            master: None,
+            moments: [None, None],
+            spare: Default::default(),
+        }
     }
 
     /// Gives an optimizer state arrays of `lens` elements; with `keep`, only those that it lacks.
@@ -51,6 +61,47 @@ impl Arrays {
         (self.master, self.moments) = Default::default();
     }
 
+    /// The master weights and the moments, which the next methods number from 0.
+    fn state(&self) -> [Option<&Memory>; 3] {
+        [self.master.as_ref(), self.moments[0].as_ref(), self.moments[1].as_ref()]
+    }
+
+    fn state_mut(&mut self) -> [&mut Option<Memory>; 3] {
+        let [first, second] = &mut self.moments;
+        [&mut self.master, first, second]
+    }
+
+    pub fn state_bytes(&self) -> [Option<usize>; 3] {
+        self.state().map(|array| array.map(|array| array.len()))
+    }
+
+    pub fn read_state(&self, index: usize, bytes: Range<usize>, out: &mut [u8]) {
+        self.state()[index].inspect(|array| out.copy_from_slice(&array[bytes]));
+    }
+
+    pub fn write_state(&mut self, index: usize, at: Pick<'_>, packed: &[u8]) {
+        let dtype = self.dtype.summed();
+        self.state_mut()[index].iter_mut().for_each(|array| cpu::scatter(dtype, array, at, packed));
+    }
+
+    /// Makes the spare arrays so many `bytes` of zeros.
+    pub fn set_aside(&mut self, bytes: [Option<usize>; 3]) -> io::Result<()> {
+        for (spare, bytes) in self.spare.iter_mut().zip(bytes) {
+            if spare.as_ref().map(|spare| spare.len()) != bytes {
+                *spare = bytes.map(Memory::new).transpose()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the state by the spare arrays, except where it is to `keep` its own.
+    pub fn adopt_spare(&mut self, keep: [bool; 3]) {
+        let spare = std::mem::take(&mut self.spare);
+        for ((array, spare), keep) in self.state_mut().into_iter().zip(spare).zip(keep) {
+            *array = array.take().filter(|_| keep).or(spare);
+        }
+    }
+
     /// Replaces the values at `at`.
     pub fn write(&mut self, at: Pick<'_>, packed: &[u8], scratch: &mut Scratch) {
         let dtype = self.dtype;
@@ -71,7 +122,7 @@ impl Arrays {
         divisor: u32,
         scratch: &mut Scratch,
     ) {
-        let Arrays { dtype, width, ref mut values, ref mut master, ref mut moments } = *self;
+        let Arrays { dtype, width, ref mut values, ref mut master, ref mut moments, .. } = *self;
         let (all, mut sums) = (Pick::span(0..at.len()), packed);
         if given != dtype.summed() || divisor > 1 {
             let wide = scratch.sums.resize(at.len() * dtype.summed().size());

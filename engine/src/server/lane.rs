@@ -116,6 +116,10 @@ impl Lane {
         Some(&self.slices.get(&table)?.weights)
     }
 
+    pub fn slice(&mut self, table: TableId) -> Option<&mut Slice> {
+        self.slices.get_mut(&table)
+    }
+
     /// Takes a whole write, or a whole round, that did not come in frames.
     pub fn change(
         &mut self,
@@ -155,7 +159,7 @@ impl Lane {
             SliceSample {
                 key: weights.table.spec.key.clone(),
                 bytes: (weights.len() * weights.dtype().size()) as u64,
-                rule: rule_name(&weights.kind_of_rule()),
+                rule: rule_name(&weights.rule),
                 rounds: next - 1,
                 missing,
                 traffic: slice.traffic,

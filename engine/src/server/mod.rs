@@ -9,6 +9,7 @@ pub(crate) mod lane;
 mod loans;
 mod round;
 mod slice;
+pub(crate) mod state;
 pub(crate) mod thread;
 pub(crate) mod updater;
 pub(crate) mod weights;

@@ -1,13 +1,15 @@
 //! A lane's part of one table, and the rounds that the workers of a sync job share on it.
 
 use std::io;
+use std::sync::Arc;
 
 use super::round::{Part, Round, Workshop};
 use super::updater::Updaters;
 use super::weights::Weights;
 use crate::error::Error;
+use crate::protocol::checkpoint::RuleState;
 use crate::protocol::control::Seat;
-use crate::protocol::table::Rule;
+use crate::protocol::table::{Rule, TableInfo};
 use crate::protocol::{OPEN_ROUNDS, violation};
 
 /// What a round's workers are to be told.
@@ -20,7 +22,7 @@ pub(super) enum News {
     Failed(Error),
 }
 
-pub(super) struct Slice {
+pub(crate) struct Slice {
     pub weights: Weights,
     pub traffic: crate::status::Traffic<u64>,
     /// The shared rounds applied so far.
@@ -52,7 +54,12 @@ impl Slice {
         index.map(|index| index as usize).ok_or_else(|| violation("a round out of turn"))
     }
 
-    pub fn push(&mut self, seat: Seat, part: Part<'_>, shop: &mut Workshop) -> io::Result<()> {
+    pub(super) fn push(
+        &mut self,
+        seat: Seat,
+        part: Part<'_>,
+        shop: &mut Workshop,
+    ) -> io::Result<()> {
         let index = self.index_of(part.header.round, OPEN_ROUNDS)?;
         while self.open <= index {
             self.rounds[self.open].open(seat.workers as usize, seat.ordered, &self.weights, shop);
@@ -78,8 +85,24 @@ impl Slice {
         Ok(())
     }
 
+    /// What the next round will start from, under the rule that it will follow.
+    pub fn rule_state(&self) -> RuleState {
+        let next = self.rules.iter().find(|&&(from, ..)| from == self.applied + 1);
+        self.weights.state_under(next.map(|(.., rule)| rule))
+    }
+
+    /// Takes on a saved rule, in place of the present one and of any that is scheduled.
+    pub fn restart(
+        &mut self,
+        table: Arc<TableInfo>,
+        saved: &RuleState,
+        updaters: &Updaters,
+    ) -> Result<(), Error> {
+        self.weights.restart(table, saved, updaters).map(|()| self.rules.clear())
+    }
+
     /// Applies what can be applied of the shared rounds.
-    pub fn advance(
+    pub(super) fn advance(
         &mut self,
         shop: &mut Workshop,
         updaters: &Updaters,

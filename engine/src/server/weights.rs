@@ -16,7 +16,7 @@ pub(super) enum Storage {
     Gpu(Resident),
 }
 
-enum Method {
+pub(super) enum Method {
     Assign,
     Add,
     /// With the rounds since this kind of optimizer took over.
@@ -26,11 +26,12 @@ enum Method {
 
 pub(crate) struct Weights {
     pub table: Arc<TableInfo>,
-    slice: usize,
+    pub slice: usize,
     pub rows: usize,
     pub width: usize,
-    storage: Storage,
-    method: Method,
+    pub(super) storage: Storage,
+    pub(super) rule: Rule,
+    pub(super) method: Method,
 }
 
 impl Weights {
@@ -42,8 +43,9 @@ impl Weights {
         updaters: &Updaters,
     ) -> Result<Weights> {
         let (rows, width) = (table.placement.positions(slice).len(), table.spec.width());
+        let (rule, method) = (Rule::Assign, Method::Assign);
         let mut weights =
-            Weights { table: table.clone(), slice, rows, width, storage, method: Method::Assign };
+            Weights { table: table.clone(), slice, rows, width, storage, rule, method };
         weights.set_rule(&table.spec.rule, updaters)?;
         Ok(weights)
     }
@@ -60,16 +62,6 @@ impl Weights {
     pub fn published(&self) -> Option<&Published> {
         let Storage::Host(arrays) = &self.storage else { return None };
         Some(&arrays.values)
-    }
-
-    /// The kind of rule that is in force. An updater's name is not kept.
-    pub fn kind_of_rule(&self) -> Rule {
-        match self.method {
-            Method::Assign => Rule::Assign,
-            Method::Add => Rule::Add,
-            Method::Optimizer(optimizer, _) => Rule::Optimizer(optimizer),
-            Method::Updater(_) => Rule::Named(String::new()),
-        }
     }
 
     pub fn has_updater(&self) -> bool {
@@ -91,6 +83,7 @@ impl Weights {
                 return rule.check(self.dtype()).and_then(|()| self.set_optimizer(*optimizer));
             }
         };
+        self.rule = rule.clone();
         match &mut self.storage {
             Storage::Host(arrays) => arrays.free_state(),
             Storage::Gpu(resident) => resident.free_state(),
@@ -110,6 +103,7 @@ impl Weights {
                 .map_err(|error| Error::io("allocate optimizer state", error))?,
             Storage::Gpu(resident) => resident.reserve_state(lens, keep).map_err(Error::gpu)?,
         }
+        self.rule = Rule::Optimizer(optimizer);
         self.method = Method::Optimizer(optimizer, steps.unwrap_or(0));
         Ok(())
     }

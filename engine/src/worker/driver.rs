@@ -20,6 +20,7 @@ use super::Ticket;
 use super::op::{Op, Plan};
 use super::queue::TableState;
 use super::scheduler::{Finished, Mail, Scheduler};
+use crate::checkpoint::meter::Meter;
 use crate::config::Patience;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
@@ -112,6 +113,7 @@ pub(crate) struct Driver {
     #[allow(clippy::vec_box, reason = "ops hold plans by box, to stay small")]
     plans: Mutex<(Vec<Box<Plan>>, usize)>,
     pub patience: Patience,
+    pub meter: Meter,
 }
 
 impl Driver {
@@ -121,9 +123,18 @@ impl Driver {
         control: impl FnOnce(&Arc<Driver>) -> Result<Box<dyn Control>>,
     ) -> Result<Arc<Driver>> {
         let doorbell = Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?;
-        let (desk, changed, work, knock, asleep, plans) = Default::default();
-        let driver =
-            Arc::new(Driver { desk, changed, work, knock, asleep, doorbell, plans, patience });
+        let (desk, changed, work, knock, asleep, plans, meter) = Default::default();
+        let driver = Arc::new(Driver {
+            desk,
+            changed,
+            work,
+            knock,
+            asleep,
+            doorbell,
+            plans,
+            patience,
+            meter,
+        });
         let (scheduler, mail, spinner) = Default::default();
         let baton = Baton { scheduler, control: Some(control(&driver)?), mail, spinner };
         lock(&driver.desk).baton = Some(Box::new(baton));
@@ -302,10 +313,14 @@ impl Driver {
             return (desk, Ok(()));
         }
         desk.mail.push(Mail::Watch(ticket, true));
-        let mut result = Ok(());
+        let (mut result, mut notes) = (Ok(()), self.meter.notes());
         while result.is_ok() && !desk.is_done(ticket) {
             self.alert(&desk, false);
             drop(desk);
+            // A save or a load is waited for as long as it moves.
+            if std::mem::replace(&mut notes, self.meter.notes()) != notes {
+                wait = self.patience.begin();
+            }
             let checked = wait.check();
             desk = lock(&self.desk);
             match checked {

@@ -34,7 +34,7 @@ impl Meeting {
     pub fn waits_for(&self, op: &Op) -> (bool, bool) {
         match self.purpose {
             _ if op.number > self.number || self.stage != Stage::Draining => (false, false),
-            None | Some(Purpose::Delete(_) | Purpose::Shutdown) => (true, true),
+            None | Some(Purpose::Delete(_) | Purpose::Load(_) | Purpose::Shutdown) => (true, true),
             Some(Purpose::CatchUp | Purpose::MayPush) => (false, false),
             Some(_) => {
                 (op.sending != Sending::Done || !(op.pushes() || op.action.is_none()), false)

@@ -24,8 +24,10 @@ use crate::server::lane::Lane;
 #[derive(Debug)]
 pub(crate) struct TableState {
     pub info: Arc<TableInfo>,
-    /// The rule that this worker last set.
+    /// The rule that this worker last set, or that was loaded since.
     pub rule: Mutex<Rule>,
+    /// The spec's, which a load can change.
+    pub own_rule: AtomicBool,
     /// The scheduler has been given its queue.
     pub open: AtomicBool,
     pub deleted: AtomicBool,
@@ -40,6 +42,7 @@ impl TableState {
         let (open, deleted, failure) = Default::default();
         Arc::new(TableState {
             rule: Mutex::new(info.spec.rule.clone()),
+            own_rule: info.spec.own_rule.into(),
             counted: info.spec.rule.counts_empty_rounds().into(),
             info,
             open,

@@ -146,6 +146,7 @@ impl Scheduler {
             Notice::Delete(table) => self.remove(table, &deleted()),
             Notice::Ended(result) => self.fail(result.err().unwrap_or_else(job_ended)),
             Notice::Welcome(_) | Notice::Create(_) | Notice::Counted(_) => {}
+            Notice::Task(_) | Notice::Progress(_) | Notice::Reloaded { .. } => {}
         }
     }
 

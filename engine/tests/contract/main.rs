@@ -21,6 +21,7 @@ mod order;
 mod rounds;
 mod same_answer;
 
+mod checkpoints;
 mod guests;
 mod in_place;
 mod oracle;

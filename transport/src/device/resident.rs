@@ -1,5 +1,6 @@
 //! A slice that lives in GPU memory, and is updated there.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use rowire_kernels::cuda::{DeviceMemory, Result, Rows, Span};
@@ -53,6 +54,8 @@ pub struct Resident {
     /// The weights of a 16-bit slice under an optimizer, as `float32`.
     master: Option<DeviceMemory>,
     moments: [Option<DeviceMemory>; 2],
+    /// What a load will put in the place of the master weights and the moments.
+    spare: [Option<DeviceMemory>; 3],
     workspace: Arc<Mutex<DeviceMemory>>,
 }
 
@@ -76,6 +79,7 @@ impl Resident {
             values,
             master: None,
             moments: [None, None],
+            spare: Default::default(),
         })
     }
 
@@ -102,6 +106,55 @@ impl Resident {
     /// Frees what [`Resident::reserve_state`] gave.
     pub fn free_state(&mut self) {
         (self.master, self.moments) = Default::default();
+    }
+
+    fn state(&self) -> [Option<Span>; 3] {
+        let arrays = [&self.master, &self.moments[0], &self.moments[1]];
+        arrays.map(|array| array.as_ref().map(DeviceMemory::span))
+    }
+
+    /// The sizes of the master weights and the moments, which the next methods number from 0.
+    pub fn state_bytes(&self) -> [Option<usize>; 3] {
+        self.state().map(|array| array.map(|array| array.len))
+    }
+
+    /// Copies some `bytes` of an array of state to the host.
+    pub fn read_state(&self, index: usize, bytes: Range<usize>, out: &mut [u8]) -> Result<()> {
+        let Some(span) = self.state()[index] else { return Ok(()) };
+        let whole = Placed { device: self.device.clone(), span };
+        Work::new(&self.gpus).download(out, &whole.slice(bytes))
+    }
+
+    /// Replaces the `at` part of an array of state. Its rows are distinct.
+    pub fn write_state(&mut self, index: usize, at: Pick<'_>, packed: &[u8]) -> Result<()> {
+        let Some(array) = self.state()[index] else { return Ok(()) };
+        let (dtype, all) = (self.dtype.summed(), Rows::span(0..at.len()));
+        assert!(at.hull().end * dtype.size() <= array.len);
+        self.in_workspace(|work| {
+            let (_, packed) = self.admit(work, Values::Host(dtype, packed))?;
+            let to = work.rows(&self.device, at)?;
+            // SAFETY: the spans are ours or the work's, and the rows were checked against the array.
+            unsafe { work.on(&self.device).copy(dtype, array, to, packed, all) }
+        })
+    }
+
+    /// Makes the spare arrays so many `bytes` of zeros.
+    pub fn set_aside(&mut self, bytes: [Option<usize>; 3]) -> Result<()> {
+        for (spare, bytes) in self.spare.iter_mut().zip(bytes) {
+            if spare.as_ref().map(|spare| spare.span().len) != bytes {
+                *spare = bytes.map(|bytes| zeros(&self.device, bytes)).transpose()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the state by the spare arrays, except where it is to `keep` its own.
+    pub fn adopt_spare(&mut self, keep: [bool; 3]) {
+        let ([first, second], spare) = (&mut self.moments, std::mem::take(&mut self.spare));
+        let state = [&mut self.master, first, second];
+        for ((array, spare), keep) in state.into_iter().zip(spare).zip(keep) {
+            *array = array.take().filter(|_| keep).or(spare);
+        }
     }
 
     /// Copies the `at` part to the host.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Result, bail};
+use crate::protocol::checkpoint::Target;
 use crate::protocol::key::Key;
 use crate::protocol::limits::check_room_for_table;
 use crate::protocol::placement::{Home, Placement};
@@ -40,6 +41,11 @@ impl Catalog {
 
     pub fn insert(&mut self, table: Arc<TableInfo>) {
         self.weigh(&table, usize::saturating_add);
+        self.tables.insert(table.spec.key.clone(), table);
+    }
+
+    /// Replaces the description of a table that keeps its id and its placement.
+    pub fn amend(&mut self, table: Arc<TableInfo>) {
         self.tables.insert(table.spec.key.clone(), table);
     }
 
@@ -93,9 +99,37 @@ impl Catalog {
             bail!(Invalid, "the job has used up its table ids")
         };
         self.next_id = id;
-        let divisor = if spec.mean { workers.max(1) as u32 } else { 1 };
-        Ok(Arc::new(TableInfo { id, spec: spec.clone(), placement, divisor }))
+        Ok(describe(id, spec.clone(), placement, workers))
     }
+
+    /// Finds a place for each saved table. One that exists with its shape and dtype keeps its own.
+    pub fn plan_load(
+        &mut self,
+        saved: Vec<(TableSpec, Option<Vec<u16>>)>,
+        lanes: &[u32],
+        workers: usize,
+    ) -> Result<Vec<Target>> {
+        let load = self.load.clone();
+        let targets = saved.into_iter().map(|(spec, book)| {
+            let is_alike = |old: &TableSpec| (old.dtype, &old.shape) == (spec.dtype, &spec.shape);
+            if let Some(old) = self.get(&spec.key).filter(|old| is_alike(&old.spec)) {
+                let spec = TableSpec { context: old.spec.context, spread: old.spec.spread, ..spec };
+                let table = describe(old.id, spec, old.placement.clone(), workers);
+                return Ok(Target { table, exists: true });
+            }
+            let table = self.plan(&spec, book.as_deref(), lanes, workers)?;
+            self.weigh(&table, usize::saturating_add);
+            Ok(Target { table, exists: false })
+        });
+        let targets = targets.collect();
+        self.load = load;
+        targets
+    }
+}
+
+fn describe(id: TableId, spec: TableSpec, placement: Placement, workers: usize) -> Arc<TableInfo> {
+    let divisor = if spec.mean { workers.max(1) as u32 } else { 1 };
+    Arc::new(TableInfo { id, spec, placement, divisor })
 }
 
 /// Refuses a partition book that does not give each of `rows` rows one of `servers` servers.

@@ -1,24 +1,27 @@
-//! Making and deleting tables, one at a time.
+//! Making, deleting, saving and loading tables, one change at a time.
 
 use std::sync::Arc;
 
-use super::meeting::describe;
+use super::meeting::{OpenRounds, describe};
 use super::{Coordinator, MemberId};
 use crate::error::{Error, ErrorKind, Result, bail};
+use crate::protocol::checkpoint::Task;
 use crate::protocol::control::{Notice, Outcome, Purpose};
 use crate::protocol::table::{Shape, Source, TableInfo};
 
-/// An agreed `init` or `delete`, and those who wait for it.
+/// An agreed `init`, `delete`, `save` or `load`, and those who wait for it.
 pub(super) struct Change {
     purpose: Purpose,
-    callers: Vec<(MemberId, u64)>,
-    /// A caller has gone, so no initial value will be written.
-    abandoned: bool,
+    pub callers: Vec<(MemberId, u64)>,
+    /// A caller has gone, so no initial value will be written, and no load carried through.
+    pub abandoned: bool,
+    /// A load learns only from the manifest which of these it would disturb.
+    pub open: OpenRounds,
 }
 
 impl Change {
-    pub fn new(purpose: Purpose, callers: Vec<(MemberId, u64)>) -> Change {
-        Change { purpose, callers, abandoned: false }
+    pub fn new(purpose: Purpose, callers: Vec<(MemberId, u64)>, open: OpenRounds) -> Change {
+        Change { purpose, callers, abandoned: false, open }
     }
 
     fn is_for(&self, member: MemberId) -> bool {
@@ -27,7 +30,7 @@ impl Change {
 
     /// A table of shards. If it cannot be made, the job cannot start.
     pub fn unasked(purpose: Purpose) -> Change {
-        Change::new(purpose, Vec::new())
+        Change::new(purpose, Vec::new(), OpenRounds::default())
     }
 }
 
@@ -42,6 +45,13 @@ pub(super) enum Stage {
     },
     /// The callers know of the table, and one of them is writing its initial value.
     Writing(Arc<TableInfo>),
+}
+
+impl Stage {
+    /// The servers that are at work.
+    pub fn waiting(&self) -> &[MemberId] {
+        if let Stage::Ordered { waiting, .. } = self { waiting } else { &[] }
+    }
 }
 
 impl Coordinator {
@@ -72,8 +82,7 @@ impl Coordinator {
                     }
                     Some(_) => {}
                     None => {
-                        let lanes: Vec<u32> =
-                            self.servers.iter().flatten().map(|(_, at)| at.lanes).collect();
+                        let lanes = self.lanes();
                         let table =
                             self.catalog.plan(spec, book.as_deref(), &lanes, self.workers.len())?;
                         self.order(Notice::Create(table.clone()), Some(table), Ok(()));
@@ -87,13 +96,35 @@ impl Coordinator {
                 self.announce(&Notice::Delete(table.id));
                 self.order(Notice::Delete(table.id), None, Ok(()));
             }
+            Purpose::Save(folder) => self.assign(Task::Begin(folder.clone()), Ok(())),
+            Purpose::Load(folder) => {
+                let (folder, servers) = (folder.clone(), self.servers.len() as u32);
+                self.assign(Task::Inspect { folder, servers }, Ok(()));
+            }
             _ => {}
         }
         Ok(())
     }
 
+    /// How many each server has.
+    pub(super) fn lanes(&self) -> Vec<u32> {
+        self.servers.iter().flatten().map(|(_, endpoint)| endpoint.lanes).collect()
+    }
+
     fn order(&mut self, order: Notice, made: Option<Arc<TableInfo>>, result: Result<()>) {
-        let waiting: Vec<_> = self.servers.iter().flatten().map(|&(member, _)| member).collect();
+        self.order_first(self.servers.len(), order, made, result);
+    }
+
+    /// Gives an order to the first so many `servers`.
+    pub(super) fn order_first(
+        &mut self,
+        servers: usize,
+        order: Notice,
+        made: Option<Arc<TableInfo>>,
+        result: Result<()>,
+    ) {
+        let waiting: Vec<_> =
+            self.servers[..servers].iter().flatten().map(|&(member, _)| member).collect();
         waiting.iter().for_each(|&server| self.tell(server, order.clone()));
         self.stage = Stage::Ordered { waiting, made, result };
     }
@@ -128,7 +159,9 @@ impl Coordinator {
             }
             None => {}
         }
-        if let Some(change) = self.changes.pop_front() {
+        if let Some(result) = self.advance_errand(result)
+            && let Some(change) = self.changes.pop_front()
+        {
             self.complete(&change, result);
         }
     }

@@ -1,9 +1,13 @@
 //! Barriers of every kind: waiting for all workers, and seeing that they agree.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use super::changes::{Change, given_up};
 use super::{Coordinator, MemberId};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::control::{Notice, Outcome, Purpose, Rounds};
+use crate::protocol::table::{TableId, TableInfo};
 
 /// A member at a meeting.
 pub(super) struct Arrival {
@@ -11,6 +15,25 @@ pub(super) struct Arrival {
     pub id: u64,
     pub purpose: Purpose,
     pub pushed: Rounds,
+}
+
+/// For each table with an open round: worker 0's pushes, and the rank and pushes of one that differs.
+#[derive(Default)]
+pub(super) struct OpenRounds(BTreeMap<TableId, (u64, usize, u64)>);
+
+impl OpenRounds {
+    pub fn check<'a>(&self, tables: impl IntoIterator<Item = &'a Arc<TableInfo>>) -> Result<()> {
+        for table in tables {
+            if let Some((ours, rank, theirs)) = self.0.get(&table.id) {
+                bail!(
+                    Disagreement,
+                    "a round is open: worker 0 has pushed {ours} times, and worker {rank} {theirs}, to {}",
+                    table.spec.key
+                );
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Coordinator {
@@ -56,17 +79,16 @@ impl Coordinator {
     /// Everyone has come.
     fn conclude(&mut self, mut arrivals: Vec<Arrival>) {
         let callers: Vec<_> = arrivals.iter().map(|arrival| (arrival.member, arrival.id)).collect();
-        let agreed = self.check_agreement(&arrivals);
+        let open = self.open_rounds(&arrivals);
+        let agreed = self.check_agreement(&arrivals, &open);
         let purpose = arrivals.swap_remove(0).purpose;
         match (agreed, purpose) {
             (Ok(()), Purpose::Publish) => {
                 self.publish();
                 self.answer(&callers, &Ok(Outcome::Done));
             }
-            (Ok(()), purpose @ (Purpose::Init { .. } | Purpose::Delete(_))) => {
-                self.changes.push_back(Change::new(purpose, callers));
-            }
-            (Ok(()), _) => self.answer(&callers, &Ok(Outcome::Done)),
+            (Ok(()), Purpose::Barrier) => self.answer(&callers, &Ok(Outcome::Done)),
+            (Ok(()), purpose) => self.changes.push_back(Change::new(purpose, callers, open)),
             (Err(error), _) => {
                 self.answer(&callers, &Err(error));
                 self.abandon_changes(callers[0].0);
@@ -74,7 +96,7 @@ impl Coordinator {
         }
     }
 
-    fn check_agreement(&self, arrivals: &[Arrival]) -> Result<()> {
+    fn check_agreement(&self, arrivals: &[Arrival], open: &OpenRounds) -> Result<()> {
         let first = &arrivals[0];
         for (rank, other) in arrivals.iter().enumerate().skip(1) {
             let (ours, theirs) = (describe(&first.purpose), describe(&other.purpose));
@@ -87,20 +109,30 @@ impl Coordinator {
             {
                 bail!(Disagreement, "workers 0 and {rank} disagree on the {difference}");
             }
-            if let Purpose::Delete(key) = &first.purpose
-                && self.mode.is_some_and(|mode| mode.sync)
-                && let Some(table) = self.catalog.get(key)
-                && let [ours, theirs] =
-                    [first, other].map(|at| *at.pushed.get(&table.id).unwrap_or(&0))
-                && ours != theirs
-            {
-                bail!(
-                    Disagreement,
-                    "a round is open: worker 0 has pushed {ours} times, and worker {rank} {theirs}"
-                );
+        }
+        match &first.purpose {
+            Purpose::Delete(key) => open.check(self.catalog.get(key)),
+            Purpose::Save(_) => open.check(self.catalog.tables()),
+            _ => Ok(()),
+        }
+    }
+
+    fn open_rounds(&self, arrivals: &[Arrival]) -> OpenRounds {
+        let (first, mut open) = (&arrivals[0], OpenRounds::default());
+        let matters =
+            matches!(first.purpose, Purpose::Delete(_) | Purpose::Save(_) | Purpose::Load(_));
+        if matters && self.mode.is_some_and(|mode| mode.sync) {
+            for (rank, other) in arrivals.iter().enumerate().skip(1) {
+                for &table in first.pushed.keys().chain(other.pushed.keys()) {
+                    let [ours, theirs] =
+                        [first, other].map(|at| *at.pushed.get(&table).unwrap_or(&0));
+                    if ours != theirs {
+                        open.0.entry(table).or_insert((ours, rank, theirs));
+                    }
+                }
             }
         }
-        Ok(())
+        open
     }
 
     pub(super) fn answer(&mut self, callers: &[(MemberId, u64)], result: &Result<Outcome>) {
@@ -131,6 +163,8 @@ pub(super) fn describe(purpose: &Purpose) -> String {
         Purpose::Init { spec, .. } => format!("init({}, exist_ok)", spec.key),
         Purpose::Publish => "init".to_owned(),
         Purpose::Delete(key) => format!("delete({key})"),
+        Purpose::Save(folder) => format!("save({folder:?})"),
+        Purpose::Load(folder) => format!("load({folder:?})"),
         other => format!("{other:?}").to_lowercase(),
     }
 }

@@ -341,7 +341,10 @@ impl Coordinator {
         }
         if let Stage::Ordered { waiting, .. } = &self.stage {
             let ranks = waiting.iter().filter_map(|&server| Some(self.peer(server)?.rank));
-            return format!("{} to make or delete a table", name_all(Role::Server, ranks));
+            return format!(
+                "{} to make, delete, save or load tables",
+                name_all(Role::Server, ranks)
+            );
         }
         let absent = (0..).zip(&self.workers).filter(|(_, worker)| worker.arrival.is_none());
         name_all(Role::Worker, absent.map(|(rank, _)| rank))

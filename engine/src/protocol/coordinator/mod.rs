@@ -4,6 +4,7 @@
 
 mod catalog;
 mod changes;
+mod errand;
 mod meeting;
 mod members;
 mod shards;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, VecDeque};
 use self::catalog::Catalog;
 pub(crate) use self::catalog::check_book;
 use self::changes::{Change, Stage};
+use self::errand::Errand;
 use self::meeting::Arrival;
 use self::members::{Member, Worker};
 use super::control::{Endpoint, Mode, Notice, Request, ShardSpec};
@@ -35,6 +37,8 @@ pub(crate) struct Coordinator {
     /// Changes to the catalog, made one at a time; `stage` belongs to the first.
     changes: VecDeque<Change>,
     stage: Stage,
+    /// Set while the first change is a save or a load.
+    errand: Option<Errand>,
     /// Guests that asked to push before any worker had joined.
     asking: Vec<Arrival>,
     /// Every server has joined, and holds its shards.
@@ -56,6 +60,7 @@ impl Coordinator {
             catalog: Catalog::default(),
             changes: VecDeque::new(),
             stage: Stage::Idle,
+            errand: None,
             asking: Vec::new(),
             open: false,
             ended: None,
@@ -88,6 +93,7 @@ impl Coordinator {
             }
             (Request::Who, _) => self.tell(from, Notice::Missing(self.missing())),
             (Request::Quit(cause), _) => self.remove(from, format_args!("failed: {cause}")),
+            (Request::Report(report), _) => self.take_report(from, report),
             (Request::Done(result), _) => self.server_done(from, result),
             (Request::Stalled { .. } | Request::Leave { .. }, None) => {}
         }

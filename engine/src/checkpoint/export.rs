@@ -1,0 +1,191 @@
+//! One saved table as one plain file, with its rows in the order of their ids.
+
+use std::fmt;
+use std::fs::Permissions;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use rowire_kernels::{Buffer, DType, Pick, cpu};
+
+use super::file::{self, Entry, Pages};
+use super::layout::{BLOCK, Block, Layout};
+use super::meter::Meter;
+use super::reader::{Ids, Reader, not_a_partition};
+use crate::error::{Error, Result, bail};
+use crate::protocol::checkpoint::Progress;
+use crate::protocol::key::Key;
+use crate::protocol::table::{Shape, TableSpec};
+
+/// A folder that [`Store::save`](crate::Store::save) wrote, read without a job.
+///
+/// ```
+/// # use rowire::*;
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let folder = folder.path();
+/// let store = create(Kind::Local, &Config::default())?;
+/// store.init("bias", Init::value(&[0.5f32, 1.5]))?;
+/// store.save(folder)?;
+///
+/// let checkpoint = Checkpoint::open(folder)?;
+/// assert_eq!(checkpoint.keys(), ["bias".into()]);
+/// checkpoint.export("bias", folder.join("bias.npy"))?;
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Checkpoint(Reader);
+
+/// A listed slice, of which the rows before `next` have been exported.
+struct Cursor<'a> {
+    ids: Ids<'a>,
+    values: Pages<'a>,
+    rows: usize,
+    next: usize,
+}
+
+impl Checkpoint {
+    /// Reads the manifest.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Checkpoint> {
+        Reader::open(folder.as_ref()).map(Checkpoint)
+    }
+
+    /// The keys of the saved tables.
+    pub fn keys(&self) -> Vec<Key> {
+        self.0.manifest.tables.iter().map(|table| table.spec.key.clone()).collect()
+    }
+
+    /// Streams a table's values into a `.safetensors` or a `.npy` file, which appears only once it
+    /// is complete. NumPy has no `bfloat16`, so there such a table becomes `float32`, exactly.
+    pub fn export(&self, key: impl Into<Key>, to: impl AsRef<Path>) -> Result<()> {
+        let (key, to, tables) = (key.into(), to.as_ref(), &self.0.manifest.tables);
+        let Some(number) = tables.iter().position(|table| table.spec.key == key) else {
+            bail!(UnknownKey, "the checkpoint has no table {key}");
+        };
+        let spec = &tables[number].spec;
+        let (header, widens) = match to.extension().and_then(|extension| extension.to_str()) {
+            Some("safetensors") => (safetensors_header(spec)?, false),
+            Some("npy") => (npy_header(spec), spec.dtype == DType::BF16),
+            _ => bail!(Invalid, "the name {to:?} must end in .safetensors or .npy"),
+        };
+        let failed = |error| Error::io(format!("write {to:?}"), error);
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(".rowire-export-").permissions(Permissions::from_mode(0o666));
+        let mut file = builder.tempfile_in(to.parent().unwrap_or(to)).map_err(failed)?;
+        file.write_all(&header).map_err(failed)?;
+
+        let (meter, mut wide) = (Meter::default(), Buffer::default());
+        let mut progress = Progress { done: 0, total: spec.bytes() as u64 };
+        let mut write = |values: &[u8]| {
+            progress.done += values.len() as u64;
+            meter.note(progress);
+            if widens {
+                cpu::sum(spec.dtype, wide.resize(2 * values.len()), &[values], false);
+            }
+            file.write_all(if widens { &wide } else { values }).map_err(failed)
+        };
+        meter.show("exporting", || match tables[number].listed {
+            true => self.merge(number, &mut write),
+            false => self.concatenate(number, &mut write),
+        })?;
+        file.as_file().sync_all().map_err(failed)?;
+        file.persist(to).map(drop).map_err(|refusal| failed(refusal.error))
+    }
+
+    fn concatenate(&self, number: usize, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let (saved, mut buffer) = (&self.0.manifest.tables[number], Buffer::default());
+        let layout = Layout::of_values(&saved.spec, false);
+        for &slice in &saved.slices {
+            let mut values = self.0.field(number, slice, &layout.fields[0])?;
+            let len = slice.rows * layout.row_bytes();
+            for at in (0..len).step_by(BLOCK) {
+                values.read(at, buffer.resize(BLOCK.min(len - at)))?;
+                write(&buffer)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ids ascend within each slice, so a block of the table takes the next few rows of each.
+    fn merge(&self, number: usize, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let saved = &self.0.manifest.tables[number];
+        let layout = Layout::of_values(&saved.spec, false);
+        let (field, size) = (&layout.fields[0], saved.spec.dtype.size());
+        let cursors = saved.slices_from().map(|(before, slice)| {
+            let (ids, values) =
+                (self.0.ids(number, before, slice)?, self.0.field(number, slice, field)?);
+            Ok(Cursor { ids, values, rows: slice.rows, next: 0 })
+        });
+        let mut cursors = cursors.collect::<Result<Vec<_>>>()?;
+        let (mut merged, mut packed, mut ids) = (Buffer::default(), Buffer::default(), Vec::new());
+        for block in layout.blocks(0..saved.spec.rows(), BLOCK) {
+            let merged = merged.resize(layout.span(field, &block).len() * size);
+            let mut seen = vec![false; block.rows.len()];
+            for cursor in &mut cursors {
+                cursor.ids_below(block.rows.end as u64, &mut ids)?;
+                for id in &mut ids {
+                    *id = id.wrapping_sub(block.rows.start as u64);
+                    match seen.get_mut(*id as usize) {
+                        Some(seen @ false) => *seen = true,
+                        _ => return Err(not_a_partition(&saved.spec)),
+                    }
+                }
+                let rows = cursor.next..cursor.next + ids.len();
+                let span = layout.span(field, &Block { rows, ..block.clone() });
+                cursor.values.read(span.start * size, packed.resize(span.len() * size))?;
+                cpu::scatter(field.dtype, merged, Pick::rows(&ids, block.columns.len()), &packed);
+                cursor.next += if block.columns.end == layout.width { ids.len() } else { 0 };
+                // There may be more slices than a process can have open files.
+                cursor.ids.pages.iter_mut().chain([&mut cursor.values]).for_each(Pages::close);
+            }
+            if seen.contains(&false) {
+                return Err(not_a_partition(&saved.spec));
+            }
+            write(merged)?;
+        }
+        Ok(())
+    }
+}
+
+impl Cursor<'_> {
+    /// Sets `ids` to those from `next` on that are below `end`.
+    fn ids_below(&mut self, end: u64, ids: &mut Vec<u64>) -> Result<()> {
+        const STEP: usize = 512;
+        let mut more = Vec::new();
+        ids.clear();
+        for start in (self.next..self.rows).step_by(STEP) {
+            self.ids.read(start..self.rows.min(start + STEP), &mut more)?;
+            ids.extend(more.iter().take_while(|&&id| id < end));
+            if more.last() >= Some(&end) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Checkpoint").field(&self.keys()).finish()
+    }
+}
+
+fn safetensors_header(spec: &TableSpec) -> Result<Vec<u8>> {
+    let name = match &spec.key {
+        Key::Int(key) => key.to_string(),
+        // The format keeps this name for itself.
+        Key::Name(name) if &**name == "__metadata__" => "values".to_owned(),
+        Key::Name(name) => name.to_string(),
+    };
+    file::header([&Entry { name, dtype: spec.dtype, shape: spec.shape.clone() }])
+}
+
+/// Version 1.0 of NumPy's format.
+fn npy_header(spec: &TableSpec) -> Vec<u8> {
+    let dtype = if spec.dtype == DType::BF16 { DType::F32 } else { spec.dtype };
+    // NumPy's code for a kind is the first letter of its name: bool, float, int or uint.
+    let (kind, size, shape) = (&dtype.name()[..1], dtype.size(), Shape(&spec.shape));
+    let fields = format!("{{'descr': '<{kind}{size}', 'fortran_order': False, 'shape': {shape}}}");
+    let (magic, mut fields) = (b"\x93NUMPY\x01\x00", fields.into_bytes());
+    let prefix = magic.len() + size_of::<u16>();
+    fields.resize((prefix + fields.len() + 1).next_multiple_of(64) - prefix - 1, b' ');
+    [&magic[..], &(fields.len() as u16 + 1).to_le_bytes(), &fields, b"\n"].concat()
+}

@@ -1,0 +1,307 @@
+//! Safetensors files that are written and read in pieces.
+//!
+//! The first tensor holds a CRC-32 for each page of every other one, and the manifest holds one for
+//! the header and that tensor. So every byte is covered, and any part can be checked alone.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io;
+use std::num::NonZeroU64;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rowire_kernels::DType;
+use rustix::fs::{Advice, FallocateFlags};
+use rustix::io::Errno;
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::protocol::checkpoint::SavedFile;
+
+/// The bytes under one checksum.
+const PAGE: usize = 256 << 10;
+const CHECKSUMS: &str = "checksums";
+/// The limit of the safetensors libraries.
+const LONGEST_HEADER: usize = 100_000_000;
+/// The disk is set to work each time that a tensor has grown by this much.
+const WRITE_BEHIND: u64 = 8 << 20;
+
+/// A tensor's entry in a header.
+pub(super) struct Entry {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
+    fn info(&self, start: usize) -> Result<TensorInfo> {
+        let dtype = match self.dtype {
+            DType::F32 => Dtype::F32,
+            DType::F16 => Dtype::F16,
+            DType::BF16 => Dtype::BF16,
+            DType::F64 => Dtype::F64,
+            DType::I8 => Dtype::I8,
+            DType::I16 => Dtype::I16,
+            DType::I32 => Dtype::I32,
+            DType::I64 => Dtype::I64,
+            DType::U8 => Dtype::U8,
+            DType::U16 => Dtype::U16,
+            DType::U32 => Dtype::U32,
+            DType::U64 => Dtype::U64,
+            DType::Bool => Dtype::BOOL,
+            other => bail!(DType, "safetensors has no {other}"),
+        };
+        let data_offsets = (start, start + self.bytes());
+        Ok(TensorInfo { dtype, shape: self.shape.clone(), data_offsets })
+    }
+}
+
+/// What comes before the data of `entries`, in this order.
+pub(super) fn header<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Result<Vec<u8>> {
+    let (mut tensors, mut start) = (Vec::new(), 0);
+    for entry in entries {
+        tensors.push((entry.name.clone(), entry.info(start)?));
+        start += entry.bytes();
+    }
+    let refuse = |why: &dyn Display| Error::new(ErrorKind::Invalid, format!("no header: {why}"));
+    let metadata = Metadata::new(None, tensors).map_err(|why| refuse(&why))?;
+    let mut json = serde_json::to_vec(&metadata).map_err(|why| refuse(&why))?;
+    if json.len() > LONGEST_HEADER {
+        bail!(Invalid, "a lane holds more tables than a safetensors file can; use more threads");
+    }
+    json.resize(json.len().next_multiple_of(8), b' ');
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+}
+
+/// Takes the bytes of each tensor in order, and the tensors in any.
+pub(super) struct Writer {
+    file: File,
+    path: PathBuf,
+    bytes: u64,
+    header: Vec<u8>,
+    checksums: Vec<u32>,
+    streams: Vec<Stream>,
+}
+
+#[derive(Clone, Default)]
+struct Stream {
+    start: u64,
+    written: u64,
+    /// How much of that the disk has been told of.
+    flushed: u64,
+    first_page: usize,
+}
+
+impl Writer {
+    pub fn create(path: PathBuf, entries: &[Entry]) -> Result<Writer> {
+        // The widest elements come first, so that every tensor is aligned.
+        let mut order: Vec<usize> = (0..entries.len()).collect();
+        order.sort_by_key(|&index| std::cmp::Reverse(entries[index].dtype.size()));
+        let pages: usize = entries.iter().map(|entry| entry.bytes().div_ceil(PAGE)).sum();
+        let shape = vec![pages.next_multiple_of(2)];
+        let checksums = Entry { name: CHECKSUMS.to_owned(), dtype: DType::U32, shape };
+        let header = header([&checksums].into_iter().chain(order.iter().map(|&at| &entries[at])))?;
+
+        let mut streams = vec![Stream::default(); entries.len()];
+        let (mut bytes, mut first_page) = ((header.len() + checksums.bytes()) as u64, 0);
+        for index in order {
+            streams[index] = Stream { start: bytes, first_page, ..Stream::default() };
+            bytes += entries[index].bytes() as u64;
+            first_page += entries[index].bytes().div_ceil(PAGE);
+        }
+        let failed = |error| Error::io(format!("write {bytes} bytes to {path:?}"), error);
+        let file = File::create_new(&path).map_err(failed)?;
+        // A full disk shows now, and not an hour later. Not every file system can reserve.
+        if let Err(full @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) =
+            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)
+        {
+            return Err(failed(full.into()));
+        }
+        Ok(Writer { file, path, bytes, header, checksums: vec![0; checksums.shape[0]], streams })
+    }
+
+    pub fn append(&mut self, tensor: usize, mut bytes: &[u8]) -> Result<()> {
+        let stream = &mut self.streams[tensor];
+        let wrote = self.file.write_all_at(bytes, stream.start + stream.written);
+        wrote.map_err(|error| Error::io(format!("write to {:?}", self.path), error))?;
+        while !bytes.is_empty() {
+            let (page, used) = (stream.written as usize / PAGE, stream.written as usize % PAGE);
+            let (part, rest) = bytes.split_at(bytes.len().min(PAGE - used));
+            let checksum = &mut self.checksums[stream.first_page + page];
+            let mut hasher = crc32fast::Hasher::new_with_initial(*checksum);
+            hasher.update(part);
+            (*checksum, bytes) = (hasher.finalize(), rest);
+            stream.written += part.len() as u64;
+        }
+        if stream.written - stream.flushed >= WRITE_BEHIND {
+            // Linux starts to write these pages, and does not wait for them.
+            let len = NonZeroU64::new(stream.written - stream.flushed);
+            let start = stream.start + stream.flushed;
+            rustix::fs::fadvise(&self.file, start, len, Advice::DontNeed).ok();
+            stream.flushed = stream.written;
+        }
+        Ok(())
+    }
+
+    /// Writes the head, and waits until all is on the disk.
+    pub fn finish(self, name: String, server: u32) -> Result<SavedFile> {
+        let head = [&self.header[..], bytemuck::cast_slice(&self.checksums)].concat();
+        let synced = self.file.write_all_at(&head, 0).and_then(|()| self.file.sync_all());
+        synced.map_err(|error| Error::io(format!("write to {:?}", self.path), error))?;
+        let (bytes, head_crc) = (self.bytes, crc32fast::hash(&head));
+        Ok(SavedFile { name, server, bytes, head: head.len() as u64, head_crc })
+    }
+}
+
+/// The checked head of a file.
+pub(super) struct Index {
+    path: PathBuf,
+    /// Where the data begins.
+    base: u64,
+    /// Each with the place of its first checksum.
+    tensors: HashMap<String, (TensorInfo, usize)>,
+    checksums: Vec<u32>,
+}
+
+impl Index {
+    pub fn read(folder: &Path, saved: &SavedFile) -> Result<Index> {
+        let path = folder.join(&saved.name);
+        let (file, bytes) = open(&path)?;
+        if bytes != saved.bytes {
+            return Err(bad(
+                &path,
+                format!("has {bytes} bytes, but was saved with {}", saved.bytes),
+            ));
+        }
+        let unlike = || bad(&path, "is not the file that the manifest describes");
+        if saved.head > 2 * LONGEST_HEADER as u64 + bytes / 1024 {
+            return Err(unlike());
+        }
+        let mut head = vec![0; saved.head as usize];
+        read_checked(&file, &path, 0, &mut head, saved.head_crc)?;
+        Index::parse(path.clone(), &head, bytes).ok_or_else(unlike)
+    }
+
+    fn parse(path: PathBuf, head: &[u8], bytes: u64) -> Option<Index> {
+        let (len, rest) = head.split_first_chunk()?;
+        let (json, checksums) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
+        let metadata: Metadata = serde_json::from_slice(json).ok()?;
+        let base = (head.len() - checksums.len()) as u64;
+        let (mut tensors, mut pages) = (HashMap::new(), 0);
+        for name in metadata.offset_keys().into_iter().filter(|name| name != CHECKSUMS) {
+            let info = metadata.info(&name)?;
+            tensors.insert(name, (info.clone(), pages));
+            pages += (info.data_offsets.1 - info.data_offsets.0).div_ceil(PAGE);
+        }
+        let fits = metadata.data_len() as u64 == bytes - base && pages <= checksums.len() / 4;
+        let checksums = checksums.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+        fits.then(|| Index { path, base, tensors, checksums: checksums.collect() })
+    }
+
+    /// Opens the tensor that `entry` describes.
+    pub fn tensor(&self, entry: &Entry) -> Result<Pages<'_>> {
+        let (wanted, found) = (entry.info(0)?, self.tensors.get(&entry.name));
+        let Some((info, first_page)) =
+            found.filter(|(info, _)| (info.dtype, &info.shape) == (wanted.dtype, &wanted.shape))
+        else {
+            return Err(self.bad(format!("lacks the tensor {} of the manifest", entry.name)));
+        };
+        Ok(Pages {
+            path: &self.path,
+            start: self.base + info.data_offsets.0 as u64,
+            len: entry.bytes(),
+            checksums: &self.checksums[*first_page..],
+            file: None,
+            page: Vec::new(),
+            held: None,
+        })
+    }
+
+    pub fn bad(&self, what: impl Display) -> Error {
+        bad(&self.path, what)
+    }
+}
+
+/// A tensor in a file. No byte comes out of it unchecked.
+pub(super) struct Pages<'a> {
+    path: &'a Path,
+    start: u64,
+    len: usize,
+    checksums: &'a [u32],
+    file: Option<File>,
+    /// The last page of which only a part was wanted, and its number.
+    page: Vec<u8>,
+    held: Option<usize>,
+}
+
+impl Pages<'_> {
+    /// Fills `out` from the tensor's byte `at` on.
+    pub fn read(&mut self, mut at: usize, mut out: &mut [u8]) -> Result<()> {
+        while !out.is_empty() {
+            let file = match &self.file {
+                Some(file) => file,
+                None => self.file.insert(open(self.path)?.0),
+            };
+            let (page, skip) = (at / PAGE, at % PAGE);
+            let (start, len) =
+                (self.start + (page * PAGE) as u64, PAGE.min(self.len - page * PAGE));
+            let (part, rest) = out.split_at_mut(out.len().min(len - skip));
+            if part.len() == len {
+                read_checked(file, self.path, start, part, self.checksums[page])?;
+            } else {
+                if self.held.take() != Some(page) {
+                    self.page.resize(len, 0);
+                    read_checked(file, self.path, start, &mut self.page, self.checksums[page])?;
+                }
+                self.held = Some(page);
+                part.copy_from_slice(&self.page[skip..][..part.len()]);
+            }
+            (at, out) = (at + part.len(), rest);
+        }
+        Ok(())
+    }
+
+    /// Gives up the descriptor until the next read.
+    pub fn close(&mut self) {
+        self.file = None;
+    }
+}
+
+/// Opens a regular file, and returns its size too. Opening a pipe would wait for a writer.
+pub(super) fn open_regular(path: &Path) -> io::Result<(File, u64)> {
+    if !std::fs::metadata(path)?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let file = File::open(path)?;
+    let bytes = file.metadata()?.len();
+    Ok((file, bytes))
+}
+
+fn open(path: &Path) -> Result<(File, u64)> {
+    open_regular(path).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => bad(path, "is missing"),
+        _ => Error::io(format!("open {path:?}"), error),
+    })
+}
+
+fn read_checked(file: &File, path: &Path, at: u64, out: &mut [u8], checksum: u32) -> Result<()> {
+    file.read_exact_at(out, at).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => bad(path, "was cut short"),
+        _ => Error::io(format!("read {path:?}"), error),
+    })?;
+    if crc32fast::hash(out) != checksum {
+        let end = at + out.len() as u64;
+        return Err(bad(path, format!("was altered: bytes {at} to {end} fail their checksum")));
+    }
+    Ok(())
+}
+
+fn bad(path: &Path, what: impl Display) -> Error {
+    let message = format!("{path:?} {what}; restore it from a copy, or load another checkpoint");
+    Error::new(ErrorKind::BadCheckpoint, message)
+}

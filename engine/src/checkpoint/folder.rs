@@ -1,0 +1,128 @@
+//! The folder of a checkpoint: the names in it, and replacing one checkpoint by the next.
+//!
+//! Every save names its files by a random number, so it touches none of the last checkpoint's. The
+//! rename of its manifest is the one moment at which the folder changes its meaning.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::manifest::Manifest;
+use crate::error::{Error, Result, bail};
+
+pub(super) const MANIFEST: &str = "rowire-manifest.json";
+
+pub(super) fn file_name(save: u64, server: u32, lane: u32) -> String {
+    format!("rowire-{save:016x}-{server}-{lane}.safetensors")
+}
+
+/// The manifest until it is committed.
+fn draft_name(save: u64) -> String {
+    format!("rowire-{save:016x}.draft")
+}
+
+/// The save that made a file, if its name is exactly one of those above.
+fn save_of(name: &str) -> Option<u64> {
+    let mut words = name.split(['-', '.']).skip(1);
+    let save = u64::from_str_radix(words.next()?, 16).ok()?;
+    let mut number = || words.next()?.parse().ok();
+    (name == draft_name(save) || name == file_name(save, number()?, number()?)).then_some(save)
+}
+
+/// Refuses a folder that is not the one in which server 0 has begun `save`.
+pub(super) fn check_shared(folder: &Path, save: u64) -> Result<()> {
+    // Opening the folder makes an NFS client forget which names it lacked.
+    match File::open(folder).and_then(|_| File::open(folder.join(draft_name(save)))) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(unshared(folder, error)),
+    }
+}
+
+pub(super) fn unshared(folder: &Path, why: impl std::fmt::Display) -> Error {
+    let message = format!(
+        "it does not see what server 0 sees in {folder:?} ({why}); use a folder that all servers share"
+    );
+    Error::new(crate::ErrorKind::Invalid, message)
+}
+
+pub(super) fn sync(folder: &Path) -> Result<()> {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        // Some network file systems have nothing to sync in a folder, and say so.
+        Err(error) if error.kind() != io::ErrorKind::InvalidInput => {
+            Err(Error::io(format!("sync {folder:?}"), error))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A save in progress. Unless it is committed, dropping it removes its files.
+pub(super) struct Draft {
+    pub save: u64,
+    folder: PathBuf,
+    /// Keeps another job's save from taking our files for leftovers.
+    lock: File,
+}
+
+impl Draft {
+    pub fn begin(folder: &Path) -> Result<Draft> {
+        let missing = folder.ancestors().take_while(|folder| !folder.exists()).count();
+        let failed = |error| Error::io(format!("write to the folder {folder:?}"), error);
+        fs::create_dir_all(folder).map_err(failed)?;
+        folder.ancestors().skip(1).take(missing).try_for_each(sync)?;
+        let lock = File::open(folder).map_err(failed)?;
+        // A file system without locks does not stop a save.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!(Invalid, "another job is saving to {folder:?}; give each job its own folder");
+        }
+        let draft = Draft { save: crate::cluster::nonce()?, folder: folder.to_owned(), lock };
+        File::create_new(draft.path()).map_err(failed)?;
+        Ok(draft)
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.join(draft_name(self.save))
+    }
+
+    /// The files of `manifest` are on the disk already, and so are their names.
+    pub fn commit(self, manifest: &Manifest) -> Result<()> {
+        let json = manifest.to_json();
+        // The last checkpoint must not give way to one that cannot be loaded.
+        super::manifest::parse(json.as_bytes())?;
+        for file in &manifest.files {
+            super::file::Index::read(&self.folder, file)?;
+        }
+        let (draft, path) = (self.path(), self.folder.join(MANIFEST));
+        let write = || {
+            let mut file = File::options().write(true).open(&draft)?;
+            file.write_all(json.as_bytes())?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)
+        };
+        write().map_err(|error| Error::io(format!("write {path:?}"), error))?;
+        sync(&self.folder)?;
+        self.remove(|save| save != self.save);
+        Ok(())
+    }
+
+    /// Removes the files of some saves. What stays costs only space, until the next save.
+    fn remove(&self, condemned: impl Fn(u64) -> bool) {
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            if entry.file_name().to_str().and_then(save_of).is_some_and(&condemned)
+                && let Err(error) = fs::remove_file(entry.path())
+            {
+                tracing::warn!("cannot remove {:?}: {error}", entry.path());
+            }
+        }
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // The draft's name is the only sure sign that the rename has not happened.
+        if self.path().exists() {
+            self.remove(|save| save == self.save);
+        }
+        // Closing is not enough while a forked child has the descriptor.
+        self.lock.unlock().ok();
+    }
+}

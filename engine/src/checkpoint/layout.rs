@@ -1,0 +1,107 @@
+//! The arrays that a saved table has, and the blocks in which they move.
+
+use std::ops::Range;
+
+use rowire_kernels::DType;
+
+use crate::protocol::checkpoint::RuleState;
+use crate::protocol::table::{Rule, TableSpec};
+use crate::server::state::Array;
+
+/// A block of all arrays together stays in the cache, and holds up a lane for well under a
+/// millisecond.
+pub(super) const BLOCK: usize = 1 << 20;
+
+/// One array of a table.
+#[derive(Clone, Copy)]
+pub(super) struct Field {
+    pub array: Array,
+    pub dtype: DType,
+    /// It has one element a row, whatever the table's width.
+    pub rowwise: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Layout {
+    /// The values come first.
+    pub fields: Vec<Field>,
+    pub width: usize,
+    /// Each row's id is saved with it.
+    listed: bool,
+}
+
+/// Some whole rows, or some columns of one.
+#[derive(Clone)]
+pub(super) struct Block {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Layout {
+    pub fn new(spec: &TableSpec, state: &RuleState, listed: bool) -> Layout {
+        let rowwise = matches!(state.rule, Rule::Optimizer(optimizer) if optimizer.is_rowwise());
+        let present = (0..3).filter(|&index| state.arrays[index]).map(|index| Field {
+            array: Array::State(index),
+            dtype: spec.dtype.summed(),
+            rowwise: rowwise && index > 0,
+        });
+        let mut layout = Layout::of_values(spec, listed);
+        layout.fields.extend(present);
+        layout
+    }
+
+    pub fn of_values(spec: &TableSpec, listed: bool) -> Layout {
+        let values = Field { array: Array::Values, dtype: spec.dtype, rowwise: false };
+        Layout { fields: vec![values], width: spec.width(), listed }
+    }
+
+    /// What a row takes in a file. A table has at most 2⁵⁶ elements, so all of them fit a `usize`.
+    pub fn row_bytes(&self) -> usize {
+        let fields = self.fields.iter().map(|field| self.stride(field) * field.dtype.size());
+        fields.sum::<usize>() + if self.listed { size_of::<u64>() } else { 0 }
+    }
+
+    /// The elements in a row of `field`.
+    pub fn stride(&self, field: &Field) -> usize {
+        if field.rowwise { 1 } else { self.width }
+    }
+
+    /// Cuts `rows` into blocks of about `bytes`. A row that is updated whole is never cut.
+    pub fn blocks(&self, rows: Range<usize>, bytes: usize) -> impl Iterator<Item = Block> + use<> {
+        let (width, row_bytes) = (self.width, self.row_bytes());
+        let end = if row_bytes == 0 { rows.start } else { rows.end };
+        let height = (bytes / row_bytes.max(size_of::<u64>())).max(1);
+        let breadth = bytes.max(crate::protocol::WHOLE_ROW_BYTES) / self.fields[0].dtype.size();
+        (rows.start..end).step_by(height).flat_map(move |row| {
+            (0..width.max(1)).step_by(breadth).map(move |column| Block {
+                rows: row..end.min(row + height),
+                columns: column..width.min(column + breadth),
+            })
+        })
+    }
+
+    /// The columns of `field` in a block. A row-wise one goes with the first piece of its row.
+    pub fn columns(&self, field: &Field, block: &Block) -> Range<usize> {
+        match field.rowwise {
+            true => 0..usize::from(block.columns.start == 0),
+            false => block.columns.clone(),
+        }
+    }
+
+    /// The elements of `field` in a block.
+    pub fn span(&self, field: &Field, block: &Block) -> Range<usize> {
+        let columns = self.columns(field, block);
+        let start = block.rows.start * self.stride(field) + columns.start;
+        start..start + block.rows.len() * columns.len()
+    }
+}
+
+/// The name in a file of an array, or with `None` of the row ids, of the `table`th table.
+pub(super) fn tensor_name(table: usize, array: Option<Array>) -> String {
+    let name = match array {
+        None => "ids",
+        Some(Array::Values) => "values",
+        Some(Array::State(index)) => super::v1::STATE[index],
+    };
+    format!("{table}.{name}")
+}

@@ -1,0 +1,184 @@
+//! The manifest: which tables a checkpoint holds, and in which files.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::Layout;
+use super::v1;
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::protocol::checkpoint::{RuleState, SavedFile};
+use crate::protocol::table::{Rule, Spread, TableSpec};
+
+const FORMAT: &str = "rowire-checkpoint";
+const VERSION: u64 = 1;
+/// Room for about two million slices.
+pub(crate) const LARGEST: usize = 64 << 20;
+/// So that counting on cannot overflow.
+const MOST_STEPS: u64 = 1 << 62;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Manifest {
+    pub(super) files: Vec<SavedFile>,
+    pub(super) tables: Vec<SavedTable>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct SavedTable {
+    pub spec: TableSpec,
+    pub state: RuleState,
+    /// Each slice lists the ids of its rows. Otherwise the slices follow one another.
+    pub listed: bool,
+    pub slices: Vec<SavedSlice>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct SavedSlice {
+    pub file: usize,
+    pub rows: usize,
+}
+
+/// What the manifest of every version has.
+#[derive(Deserialize)]
+struct Preamble {
+    format: String,
+    version: u64,
+}
+
+/// Reads a manifest. In one that passes, every index is in range, no size overflows, and every file
+/// has a plain name and room for its rows.
+pub(crate) fn parse(bytes: &[u8]) -> Result<Manifest> {
+    if bytes.len() > LARGEST {
+        bail!(BadCheckpoint, "a manifest may have at most {LARGEST} bytes");
+    }
+    let malformed = |error: serde_json::Error| {
+        let why = error.to_string();
+        Error::new(ErrorKind::BadCheckpoint, format!("it is cut or malformed: {why:.200}"))
+    };
+    match serde_json::from_slice(bytes).map_err(malformed)? {
+        Preamble { format, .. } if format != FORMAT => {
+            bail!(BadCheckpoint, "it is not the manifest of a Rowire checkpoint")
+        }
+        Preamble { version: VERSION, .. } => {}
+        Preamble { version, .. } => bail!(
+            BadCheckpoint,
+            "it has format version {version}, but this Rowire knows only version {VERSION}; upgrade Rowire"
+        ),
+    }
+    let v1::Manifest { files, tables } = serde_json::from_slice(bytes).map_err(malformed)?;
+    let manifest = Manifest {
+        files: files.into_iter().map(SavedFile::from).collect(),
+        tables: tables.into_iter().map(v1::Table::translate).collect::<Result<_>>()?,
+    };
+    manifest.check()?;
+    let body = body(bytes);
+    if bytes[body.len()..] != *last_line(body).as_bytes() {
+        bail!(BadCheckpoint, "it was altered: its checksum does not match");
+    }
+    Ok(manifest)
+}
+
+/// The checksum of a manifest, which tells it from others.
+pub(super) fn seal(bytes: &[u8]) -> u32 {
+    crc32fast::hash(body(bytes))
+}
+
+/// All but the last line.
+fn body(bytes: &[u8]) -> &[u8] {
+    let lines = &bytes[..bytes.len().saturating_sub(1)];
+    &bytes[..lines.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1)]
+}
+
+fn last_line(body: &[u8]) -> String {
+    format!("\"crc32\": {}}}\n", crc32fast::hash(body))
+}
+
+impl Manifest {
+    /// A line for each file and each table.
+    pub fn to_json(&self) -> String {
+        fn lines(items: impl Iterator<Item = impl Serialize>) -> String {
+            let lines = items.map(|item| serde_json::to_string(&item).unwrap_or_default());
+            lines.map(|line| format!("\n  {line}")).collect::<Vec<_>>().join(",")
+        }
+        let body = format!(
+            "{{\"format\": \"{FORMAT}\", \"version\": {VERSION},\n\"files\": [{}\n],\n\"tables\": [{}\n],\n",
+            lines(self.files.iter().map(v1::File::from)),
+            lines(self.tables.iter().map(v1::Table::from)),
+        );
+        let last = last_line(body.as_bytes());
+        body + &last
+    }
+
+    fn check(&self) -> Result<()> {
+        let (mut names, mut keys) = (BTreeSet::new(), BTreeSet::new());
+        for SavedFile { name, server, bytes, head, .. } in &self.files {
+            let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+            if name.len() > 255 || !name.ends_with(".safetensors") || !name.bytes().all(is_plain) {
+                bail!(BadCheckpoint, "{name:.64?} is not the plain name of a safetensors file");
+            }
+            if !names.insert(name) {
+                bail!(BadCheckpoint, "it lists {name} twice");
+            }
+            if *server >= u16::MAX.into() || *bytes > i64::MAX as u64 || head > bytes {
+                bail!(BadCheckpoint, "the numbers of {name} are impossible");
+            }
+        }
+        let mut room: Vec<u64> = self.files.iter().map(|file| file.bytes - file.head).collect();
+        for (number, table) in self.tables.iter().enumerate() {
+            if let Err(why) = table.check(&mut room) {
+                bail!(BadCheckpoint, "table number {number}: {why}");
+            }
+            if !keys.insert(&table.spec.key) {
+                bail!(BadCheckpoint, "it lists the table {} twice", table.spec.key);
+            }
+        }
+        match room.iter().position(|&left| left > 0) {
+            Some(file) => bail!(BadCheckpoint, "{} is larger than its rows", self.files[file].name),
+            None => Ok(()),
+        }
+    }
+}
+
+impl SavedTable {
+    pub fn layout(&self) -> Layout {
+        Layout::new(&self.spec, &self.state, self.listed)
+    }
+
+    /// Each slice, with the number of rows in those before it.
+    pub fn slices_from(&self) -> impl Iterator<Item = (usize, SavedSlice)> {
+        self.slices.iter().scan(0, |before, &slice| {
+            Some((std::mem::replace(before, *before + slice.rows), slice))
+        })
+    }
+
+    /// Takes its rows out of the `room` in each file.
+    fn check(&self, room: &mut [u64]) -> Result<()> {
+        let SavedTable { spec, state, slices, .. } = self;
+        spec.check()?;
+        let optimizes = matches!(state.rule, Rule::Optimizer(_));
+        let has_master = optimizes && spec.dtype != spec.dtype.summed();
+        let possible = [has_master, optimizes, state.rule.counts_empty_rounds()];
+        if state.arrays.iter().zip(possible).any(|(&present, possible)| present && !possible) {
+            bail!(BadCheckpoint, "it has state that its rule has no use for");
+        }
+        if state.steps > MOST_STEPS {
+            bail!(BadCheckpoint, "it cannot have taken {} steps", state.steps);
+        }
+        if matches!(spec.spread, Spread::Book { .. }) && spec.rows() > u32::MAX as usize {
+            bail!(BadCheckpoint, "it has too many rows for a partition book");
+        }
+        let rows = slices.iter().try_fold(0usize, |rows, slice| rows.checked_add(slice.rows));
+        if rows != Some(spec.rows()) || slices.is_empty() {
+            bail!(BadCheckpoint, "its slices do not add up to its {} rows", spec.rows());
+        }
+        let (row_bytes, mut files) = (self.layout().row_bytes(), BTreeSet::new());
+        for &SavedSlice { file, rows } in slices {
+            let left = room.get(file).and_then(|room| room.checked_sub((rows * row_bytes) as u64));
+            match left.filter(|_| files.insert(file)) {
+                Some(left) => room[file] = left,
+                None => bail!(BadCheckpoint, "file number {file} has no room for its slice"),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! A checkpoint that is open for reading.
+
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use rowire_kernels::DType;
+
+use super::file::{Entry, Index, Pages, open_regular};
+use super::folder::MANIFEST;
+use super::layout::{Field, tensor_name};
+use super::manifest::{self, Manifest, SavedSlice};
+use crate::error::{Error, Result, bail};
+use crate::protocol::table::TableSpec;
+
+pub(super) struct Reader {
+    folder: PathBuf,
+    pub manifest: Manifest,
+    pub seal: u32,
+    indexes: Vec<OnceLock<Result<Index>>>,
+}
+
+/// The entry of `rows` rows of a field of the `table`th table.
+pub(super) fn field_entry(table: usize, spec: &TableSpec, field: &Field, rows: usize) -> Entry {
+    let row_shape = if field.rowwise { &[] } else { spec.row_shape() };
+    let (name, shape) = (tensor_name(table, Some(field.array)), [&[rows], row_shape].concat());
+    Entry { name, dtype: field.dtype, shape }
+}
+
+pub(super) fn ids_entry(table: usize, rows: usize) -> Entry {
+    Entry { name: tensor_name(table, None), dtype: DType::I64, shape: vec![rows] }
+}
+
+impl Reader {
+    pub fn open(folder: &Path) -> Result<Reader> {
+        let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
+        let limit = manifest::LARGEST as u64 + 1;
+        match open_regular(&path).and_then(|(file, _)| file.take(limit).read_to_end(&mut bytes)) {
+            Ok(_) => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                bail!(NoCheckpoint, "there is no checkpoint: {path:?} is missing")
+            }
+            Err(error) => return Err(Error::io(format!("read {path:?}"), error)),
+        }
+        let manifest = manifest::parse(&bytes).map_err(|why| why.within(format!("{path:?}")))?;
+        let indexes = manifest.files.iter().map(|_| OnceLock::new()).collect();
+        Ok(Reader { folder: folder.to_owned(), manifest, seal: manifest::seal(&bytes), indexes })
+    }
+
+    pub fn index(&self, file: usize) -> Result<&Index> {
+        let read = || Index::read(&self.folder, &self.manifest.files[file]);
+        self.indexes[file].get_or_init(read).as_ref().map_err(Error::clone)
+    }
+
+    pub fn field(&self, table: usize, slice: SavedSlice, field: &Field) -> Result<Pages<'_>> {
+        let spec = &self.manifest.tables[table].spec;
+        self.index(slice.file)?.tensor(&field_entry(table, spec, field, slice.rows))
+    }
+
+    /// The ids of a slice that has `before` rows before it.
+    pub fn ids(&self, table: usize, before: usize, slice: SavedSlice) -> Result<Ids<'_>> {
+        let (saved, index) = (&self.manifest.tables[table], self.index(slice.file)?);
+        let pages =
+            saved.listed.then(|| index.tensor(&ids_entry(table, slice.rows))).transpose()?;
+        Ok(Ids { index, pages, before, limit: saved.spec.rows() as u64 })
+    }
+}
+
+/// The ids of a saved slice's rows.
+pub(super) struct Ids<'a> {
+    index: &'a Index,
+    pub pages: Option<Pages<'a>>,
+    before: usize,
+    limit: u64,
+}
+
+impl Ids<'_> {
+    /// Sets `ids` to those of some `rows`. They ascend, and are the table's.
+    pub fn read(&mut self, rows: Range<usize>, ids: &mut Vec<u64>) -> Result<()> {
+        ids.clear();
+        let Some(pages) = &mut self.pages else {
+            ids.extend(rows.map(|row| (self.before + row) as u64));
+            return Ok(());
+        };
+        ids.resize(rows.len(), 0);
+        pages.read(rows.start * size_of::<u64>(), bytemuck::cast_slice_mut(ids))?;
+        if !ids.is_sorted_by(|low, high| low < high) || ids.last() >= Some(&self.limit) {
+            return Err(self.index.bad("has row ids that are out of order or out of range"));
+        }
+        Ok(())
+    }
+}
+
+/// For listed slices that do not hold each row once.
+pub(super) fn not_a_partition(spec: &TableSpec) -> Error {
+    let message = format!("the files do not hold each row of {} once", spec.key);
+    Error::new(crate::ErrorKind::BadCheckpoint, message)
+}

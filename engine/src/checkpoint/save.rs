@@ -1,0 +1,153 @@
+//! From lanes to files, and from the servers' reports to a manifest.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rowire_kernels::Buffer;
+
+use super::clerk::{Clerk, Site};
+use super::file::Writer;
+use super::folder;
+use super::layout::{BLOCK, Layout};
+use super::manifest::{Manifest, SavedSlice, SavedTable};
+use super::reader::{field_entry, ids_entry};
+use crate::error::{Result, bail};
+use crate::protocol::checkpoint::{RuleState, Written, WrittenSlice};
+use crate::protocol::table::{TableId, TableInfo};
+
+/// A slice to save.
+struct Part {
+    /// Its table's number in the checkpoint.
+    number: usize,
+    table: Arc<TableInfo>,
+    slice: usize,
+    rows: usize,
+    state: RuleState,
+    layout: Layout,
+    listed: bool,
+}
+
+impl<S: Site> Clerk<S> {
+    /// Writes this server's files side by side.
+    pub(super) fn write(&self, folder: &Path, save: u64, ids: &[TableId]) -> Result<Vec<Written>> {
+        folder::check_shared(folder, save)?;
+        let written = self.for_each_lane(|lane| {
+            let parts = self.parts(lane, ids.to_vec())?;
+            self.expect(parts.iter().map(|part| part.rows * part.layout.row_bytes()).sum());
+            (!parts.is_empty()).then(|| self.write_file(folder, save, lane, parts)).transpose()
+        })?;
+        folder::sync(folder)?;
+        Ok(written.into_iter().flatten().collect())
+    }
+
+    fn parts(&self, lane: u32, ids: Vec<TableId>) -> Result<Vec<Arc<Part>>> {
+        self.site.on_lane(lane, move |lane| {
+            let parts = ids.into_iter().enumerate().filter_map(|(number, id)| {
+                let slice = lane.slice(id)?;
+                let (state, weights) = (slice.rule_state(), &slice.weights);
+                let (table, slice, rows) = (weights.table.clone(), weights.slice, weights.rows);
+                let listed = !table.placement.is_natural();
+                let layout = Layout::new(&table.spec, &state, listed);
+                Some(Arc::new(Part { number, table, slice, rows, state, layout, listed }))
+            });
+            Ok(parts.collect())
+        })
+    }
+
+    fn write_file(
+        &self,
+        folder: &Path,
+        save: u64,
+        lane: u32,
+        parts: Vec<Arc<Part>>,
+    ) -> Result<Written> {
+        let (mut entries, mut firsts) = (Vec::new(), Vec::new());
+        for Part { number, table, rows, layout, listed, .. } in parts.iter().map(Arc::as_ref) {
+            firsts.push(entries.len());
+            let fields = layout.fields.iter();
+            entries.extend(fields.map(|field| field_entry(*number, &table.spec, field, *rows)));
+            entries.extend(listed.then(|| ids_entry(*number, *rows)));
+        }
+        let name = folder::file_name(save, self.server, lane);
+        let (mut writer, mut buffers) = (Writer::create(folder.join(&name), &entries)?, None);
+        for (part, first) in parts.iter().zip(firsts) {
+            self.write_part(lane, part, &mut buffers, |at, bytes| {
+                writer.append(first + at, bytes)
+            })?;
+        }
+        let slices = parts.iter().map(|part| WrittenSlice {
+            place: (part.number, part.slice),
+            spec: part.table.spec.clone(),
+            state: part.state.clone(),
+            rows: part.rows,
+            listed: part.listed,
+        });
+        Ok(Written { file: writer.finish(name, self.server)?, slices: slices.collect() })
+    }
+
+    /// Gives `append` the bytes of each field, and then the ids, a block at a time.
+    fn write_part(
+        &self,
+        lane: u32,
+        part: &Arc<Part>,
+        buffers: &mut Option<[Buffer; 4]>,
+        mut append: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (fields, mut ids) = (part.layout.fields.len(), Vec::new());
+        for block in part.layout.blocks(0..part.rows, BLOCK) {
+            ids.clear();
+            if part.listed && block.columns.start == 0 {
+                let id = |row| part.table.placement.row(part.slice, row as u64);
+                ids.extend(block.rows.clone().map(id));
+            }
+            let (part, mut copies) = (part.clone(), buffers.take().unwrap_or_default());
+            // The lane copies all arrays between two frames, so each row is in step with its state.
+            let copies = buffers.insert(self.site.on_lane(lane, move |lane| {
+                let weights = lane.slice_under(&part.table, &part.state)?;
+                for (field, copy) in part.layout.fields.iter().zip(&mut copies) {
+                    let span = part.layout.span(field, &block);
+                    let copy = copy.resize(span.len() * field.dtype.size());
+                    weights.read_array(field.array, span, copy)?;
+                }
+                Ok(copies)
+            })?);
+            let ids = (!ids.is_empty()).then(|| bytemuck::cast_slice(&ids));
+            for (at, bytes) in copies[..fields].iter().map(|copy| &**copy).chain(ids).enumerate() {
+                append(at, bytes)?;
+                self.advance(bytes.len())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn assemble(written: &[Written]) -> Result<Manifest> {
+    let mut written: Vec<&Written> = written.iter().collect();
+    written.sort_by_key(|written| (written.file.server, &written.file.name));
+    let slices = written.iter().enumerate();
+    let mut slices: Vec<(usize, &WrittenSlice)> =
+        slices.flat_map(|(file, of)| of.slices.iter().map(move |slice| (file, slice))).collect();
+    slices.sort_by_key(|(_, slice)| slice.place);
+    let tables = slices.chunk_by(|(_, ours), (_, theirs)| ours.place.0 == theirs.place.0);
+    Ok(Manifest {
+        files: written.iter().map(|written| written.file.clone()).collect(),
+        tables: tables.map(assemble_table).collect::<Result<_>>()?,
+    })
+}
+
+fn assemble_table(slices: &[(usize, &WrittenSlice)]) -> Result<SavedTable> {
+    let WrittenSlice { spec, state, listed, .. } = slices[0].1;
+    let states = slices.iter().map(|(_, slice)| &slice.state);
+    if states.clone().any(|other| !(state.covers(other) && other.covers(state))) {
+        bail!(
+            Server,
+            "the slices of {} have different optimizers; set one, and save again",
+            spec.key
+        );
+    }
+    // Slices differ where a round passed some of them by, or came while they were being saved.
+    let steps = states.map(|state| state.steps).max().unwrap_or_default();
+    let slices = slices.iter().map(|&(file, slice)| SavedSlice { file, rows: slice.rows });
+    let (spec, state) = (spec.clone(), RuleState { steps, ..state.clone() });
+    Ok(SavedTable { spec, state, listed: *listed, slices: slices.collect() })
+}

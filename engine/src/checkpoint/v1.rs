@@ -1,0 +1,208 @@
+//! Version 1 of the manifest, as JSON. These types are the format, so they never change.
+
+use rowire_kernels::{Context, Fill, Method};
+use serde::{Deserialize, Serialize};
+
+use super::manifest::{SavedSlice, SavedTable};
+use crate::error::{Result, bail};
+use crate::protocol::checkpoint::{RuleState, SavedFile};
+use crate::protocol::table::{Source, Spread, TableSpec};
+use crate::protocol::{key, table};
+
+/// The names of [`RuleState::arrays`].
+pub(super) const STATE: [&str; 3] = ["master", "moment1", "moment2"];
+
+#[derive(Deserialize)]
+pub(super) struct Manifest {
+    pub files: Vec<File>,
+    pub tables: Vec<Table>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct File {
+    name: String,
+    server: u32,
+    bytes: u64,
+    head_bytes: u64,
+    head_crc32: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Table {
+    key: Key,
+    dtype: String,
+    shape: Vec<usize>,
+    gpu: Option<u32>,
+    partition: Partition,
+    mean: bool,
+    rule: Rule,
+    own_rule: bool,
+    steps: u64,
+    state: Vec<String>,
+    ids: bool,
+    slices: Vec<Slice>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Key {
+    Int(i64),
+    Name(String),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Partition {
+    Auto,
+    Range,
+    Hash,
+    Book,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+enum Rule {
+    Assign,
+    Add,
+    Updater(String),
+    Optimizer { method: Step, lr: f64, grad_scale: f64, clip: Option<f64>, weight_decay: f64 },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+enum Step {
+    Sgd { momentum: f64 },
+    Adagrad { eps: f64, rowwise: bool },
+    Adam { beta1: f64, beta2: f64, eps: f64, decoupled: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Slice {
+    file: usize,
+    rows: usize,
+}
+
+impl From<&SavedFile> for File {
+    fn from(file: &SavedFile) -> File {
+        let SavedFile { name, server, bytes, head, head_crc } = file.clone();
+        File { name, server, bytes, head_bytes: head, head_crc32: head_crc }
+    }
+}
+
+impl From<File> for SavedFile {
+    fn from(File { name, server, bytes, head_bytes, head_crc32 }: File) -> SavedFile {
+        SavedFile { name, server, bytes, head: head_bytes, head_crc: head_crc32 }
+    }
+}
+
+impl From<&SavedTable> for Table {
+    fn from(SavedTable { spec, state, listed, slices }: &SavedTable) -> Table {
+        let present = STATE.iter().zip(state.arrays).filter(|(_, present)| *present);
+        Table {
+            key: match &spec.key {
+                key::Key::Int(key) => Key::Int(*key),
+                key::Key::Name(key) => Key::Name(key.to_string()),
+            },
+            dtype: spec.dtype.name().to_owned(),
+            shape: spec.shape.clone(),
+            gpu: if let Context::Cuda(ordinal) = spec.context { Some(ordinal) } else { None },
+            partition: match spec.spread {
+                Spread::Auto => Partition::Auto,
+                Spread::Range => Partition::Range,
+                Spread::Hash => Partition::Hash,
+                Spread::Book { .. } => Partition::Book,
+            },
+            mean: spec.mean,
+            rule: Rule::from(&state.rule),
+            own_rule: spec.own_rule,
+            steps: state.steps,
+            state: present.map(|(name, _)| name.to_string()).collect(),
+            ids: *listed,
+            slices: slices.iter().map(|&SavedSlice { file, rows }| Slice { file, rows }).collect(),
+        }
+    }
+}
+
+impl Table {
+    /// The result is yet to be checked.
+    pub fn translate(self) -> Result<SavedTable> {
+        let Ok(dtype) = self.dtype.parse() else {
+            bail!(BadCheckpoint, "there is no dtype {:.64?}", self.dtype)
+        };
+        let mut arrays = [false; 3];
+        for name in &self.state {
+            match STATE.iter().position(|known| known == name) {
+                Some(index) => arrays[index] = true,
+                None => bail!(BadCheckpoint, "there is no optimizer state {name:.64?}"),
+            }
+        }
+        let state = RuleState { rule: self.rule.into(), steps: self.steps, arrays };
+        let spec = TableSpec {
+            key: match self.key {
+                Key::Int(key) => key.into(),
+                Key::Name(key) => key.into(),
+            },
+            dtype,
+            shape: self.shape,
+            context: self.gpu.map_or(Context::Cpu, Context::Cuda),
+            source: Source::Fill(Fill::Constant(0.0)),
+            rule: state.rule.clone(),
+            own_rule: self.own_rule,
+            mean: self.mean,
+            spread: match self.partition {
+                Partition::Auto => Spread::Auto,
+                Partition::Range => Spread::Range,
+                Partition::Hash => Spread::Hash,
+                Partition::Book => Spread::Book { hash: 0 },
+            },
+        };
+        let slices = self.slices.iter().map(|&Slice { file, rows }| SavedSlice { file, rows });
+        Ok(SavedTable { spec, state, listed: self.ids, slices: slices.collect() })
+    }
+}
+
+impl From<&table::Rule> for Rule {
+    fn from(rule: &table::Rule) -> Rule {
+        let rowire_kernels::Optimizer { method, lr, grad_scale, clip, weight_decay } = match rule {
+            table::Rule::Assign => return Rule::Assign,
+            table::Rule::Add => return Rule::Add,
+            table::Rule::Named(name) => return Rule::Updater(name.clone()),
+            table::Rule::Optimizer(optimizer) => *optimizer,
+        };
+        let method = match method {
+            Method::Sgd { momentum } => Step::Sgd { momentum },
+            Method::Adagrad { eps, rowwise } => Step::Adagrad { eps, rowwise },
+            Method::Adam { beta1, beta2, eps, decoupled } => {
+                Step::Adam { beta1, beta2, eps, decoupled }
+            }
+        };
+        let clip = clip.is_finite().then_some(clip);
+        Rule::Optimizer { method, lr, grad_scale, clip, weight_decay }
+    }
+}
+
+impl From<Rule> for table::Rule {
+    fn from(rule: Rule) -> table::Rule {
+        match rule {
+            Rule::Assign => table::Rule::Assign,
+            Rule::Add => table::Rule::Add,
+            Rule::Updater(name) => table::Rule::Named(name),
+            Rule::Optimizer { method, lr, grad_scale, clip, weight_decay } => {
+                let method = match method {
+                    Step::Sgd { momentum } => Method::Sgd { momentum },
+                    Step::Adagrad { eps, rowwise } => Method::Adagrad { eps, rowwise },
+                    Step::Adam { beta1, beta2, eps, decoupled } => {
+                        Method::Adam { beta1, beta2, eps, decoupled }
+                    }
+                };
+                let clip = clip.unwrap_or(f64::INFINITY);
+                let optimizer =
+                    rowire_kernels::Optimizer { method, lr, grad_scale, clip, weight_decay };
+                table::Rule::Optimizer(optimizer)
+            }
+        }
+    }
+}
