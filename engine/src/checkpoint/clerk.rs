@@ -41,7 +41,7 @@ pub(crate) struct Clerk<S> {
     pub(super) server: u32,
     open: Mutex<Option<Open>>,
     /// With the time of the last report.
-    progress: Mutex<(Progress, Instant)>,
+    progress: Mutex<(Progress, Option<Instant>)>,
     stopped: AtomicBool,
 }
 
@@ -53,8 +53,13 @@ enum Open {
 
 impl<S: Site> Clerk<S> {
     pub fn new(site: S, server: u32) -> Clerk<S> {
-        let progress = Mutex::new((Progress::default(), Instant::now()));
-        Clerk { site, server, open: Mutex::default(), progress, stopped: false.into() }
+        Clerk {
+            site,
+            server,
+            open: Mutex::default(),
+            progress: Mutex::default(),
+            stopped: false.into(),
+        }
     }
 
     /// Does a task, which may take long, and tells the coordinator how it went.
@@ -73,7 +78,7 @@ impl<S: Site> Clerk<S> {
     fn attempt(&self, task: &Task) -> Result<Option<Report>> {
         let mut open = lock(&self.open);
         if !matches!(task, Task::Overwrite { .. }) {
-            lock(&self.progress).0 = Progress::default();
+            *lock(&self.progress) = Default::default();
         }
         match (task, open.take_if(|_| !matches!(task, Task::Write { .. }))) {
             (Task::Begin(folder), _) => {
@@ -120,8 +125,8 @@ impl<S: Site> Clerk<S> {
     pub(super) fn advance(&self, bytes: usize) -> Result<()> {
         let (progress, reported) = &mut *lock(&self.progress);
         progress.done += bytes as u64;
-        if reported.elapsed() >= BETWEEN_REPORTS {
-            *reported = Instant::now();
+        if reported.is_none_or(|reported| reported.elapsed() >= BETWEEN_REPORTS) {
+            *reported = Some(Instant::now());
             self.report(Report::Progress(*progress));
         }
         if self.stopped.load(Relaxed) { Err(job_ended()) } else { Ok(()) }

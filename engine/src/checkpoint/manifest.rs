@@ -52,8 +52,8 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Manifest> {
         bail!(BadCheckpoint, "a manifest may have at most {LARGEST} bytes");
     }
     let malformed = |error: serde_json::Error| {
-        let why = error.to_string();
-        Error::new(ErrorKind::BadCheckpoint, format!("it is cut or malformed: {why:.200}"))
+        let why = format!("it is cut or malformed: {}", start_of(&error.to_string()));
+        Error::new(ErrorKind::BadCheckpoint, why)
     };
     match serde_json::from_slice(bytes).map_err(malformed)? {
         Preamble { format, .. } if format != FORMAT => {
@@ -76,6 +76,11 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Manifest> {
         bail!(BadCheckpoint, "it was altered: its checksum does not match");
     }
     Ok(manifest)
+}
+
+/// As much of a manifest's text as an error should repeat.
+pub(super) fn start_of(text: &str) -> &str {
+    &text[..text.floor_char_boundary(200)]
 }
 
 /// The checksum of a manifest, which tells it from others.
@@ -114,7 +119,11 @@ impl Manifest {
         for SavedFile { name, server, bytes, head, .. } in &self.files {
             let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
             if name.len() > 255 || !name.ends_with(".safetensors") || !name.bytes().all(is_plain) {
-                bail!(BadCheckpoint, "{name:.64?} is not the plain name of a safetensors file");
+                bail!(
+                    BadCheckpoint,
+                    "{:?} is not the plain name of a safetensors file",
+                    start_of(name)
+                );
             }
             if !names.insert(name) {
                 bail!(BadCheckpoint, "it lists {name} twice");
@@ -180,5 +189,56 @@ impl SavedTable {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GOOD: &str = r#"{"format": "rowire-checkpoint", "version": 1,
+"files": [
+  {"name":"a.safetensors","server":0,"bytes":124,"head_bytes":100,"head_crc32":1}
+],
+"tables": [
+  {"key":"w","dtype":"float32","shape":[2,3],"gpu":null,"partition":"auto","mean":false,"rule":"add","own_rule":true,"steps":0,"state":[],"ids":false,"slices":[{"file":0,"rows":2}]}
+],
+"#;
+
+    fn sealed(body: &str) -> String {
+        body.to_owned() + &last_line(body.as_bytes())
+    }
+
+    #[test]
+    fn a_manifest_is_written_as_it_is_read() {
+        assert_eq!(parse(sealed(GOOD).as_bytes()).unwrap().to_json(), sealed(GOOD));
+    }
+
+    #[test]
+    fn a_manifest_with_a_true_checksum_is_still_checked() {
+        let huge = u64::MAX.to_string();
+        for (good, bad, words) in [
+            ("1,\n\"files", "2,\n\"other", "version 2"),
+            ("rowire-checkpoint", "other", "not the manifest"),
+            ("a.safetensors", "../a.safetensors", "plain name"),
+            ("a.safetensors", "/a.safetensors", "plain name"),
+            ("a.safetensors", "..", "plain name"),
+            ("124", "125", "larger than its rows"),
+            ("124", "123", "no room"),
+            ("124", &huge, "impossible"),
+            ("[2,3]", &format!("[2,{huge}]"), "too large"),
+            ("[2,3]", "[3,2]", "do not add up"),
+            (r#""file":0"#, r#""file":1"#, "no room"),
+            (r#""rows":2"#, r#""rows":1},{"file":0,"rows":1"#, "no room"),
+            (r#""rows":2"#, &format!(r#""rows":3}},{{"file":0,"rows":{huge}"#), "do not add up"),
+            (r#""steps":0"#, &format!(r#""steps":{huge}"#), "steps"),
+            ("[]", r#"["moment1"]"#, "no use for"),
+            ("float32", "float8", "no dtype"),
+            (r#""mean""#, r#""means""#, "unknown field"),
+        ] {
+            let refusal = parse(sealed(&GOOD.replace(good, bad)).as_bytes()).unwrap_err();
+            assert_eq!(refusal.kind(), ErrorKind::BadCheckpoint);
+            assert!(refusal.to_string().contains(words), "{bad}: {refusal}");
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ErrorKind::{BadCheckpoint, Disagreement, Invalid, NoCheckpoint, UnknownKey};
@@ -137,6 +138,16 @@ contract!(
             contents(store)
         });
         assert!(files(&folder).iter().all(|file| file.is_file()));
+        if job.net == Net::Shm {
+            let (checkpoint, out) =
+                (Checkpoint::open(&folder).unwrap(), folder.path().join("x.safetensors"));
+            for (key, values) in &saved[0] {
+                checkpoint.export(key, &out).unwrap();
+                let exported = fs::read(&out).unwrap();
+                let (len, rest) = exported.split_first_chunk().unwrap();
+                assert!(rest[usize::from_le_bytes(*len)..] == values[..], "the export of {key}");
+            }
+        }
         job.servers(3).lanes(2).run(|store, _| {
             for _ in 0..2 {
                 store.load(&folder)?;
@@ -346,6 +357,37 @@ contract!(
             fails(store.save(&folder), Invalid, &["another job"]);
             store.load(&folder)
         });
+    }
+
+    fn a_save_that_its_caller_gives_up_commits_nothing(job: Job) {
+        let (folder, [entered, released]) = (folder(), [(); 2].map(|()| Signal::default()));
+        let interrupts = Arc::new(AtomicBool::new(false));
+        let (inside, gate, hook) = (entered.clone(), released.clone(), interrupts.clone());
+        let job = job.asynchronous(0).servers(1).with(|config| {
+            config.updater("stuck", move |_| {
+                inside.raise();
+                gate.wait();
+                Ok(())
+            })
+        });
+        let cluster = job.start();
+        let saver = connect(&cluster.config(0).interrupt(move || hook.load(Relaxed))).unwrap();
+        let other = cluster.guest(0);
+        other.init("w", zeros(&[1]).update(Update::named("stuck"))).unwrap();
+        saver.save(&folder).unwrap();
+        let before = files(&folder);
+
+        other.table("w").unwrap().push(&[1.0f32]).unwrap();
+        entered.wait();
+        interrupts.store(true, Relaxed);
+        fails(saver.save(&folder), ErrorKind::Interrupted, &["save"]);
+        interrupts.store(false, Relaxed);
+        saver.keys().unwrap();
+        released.raise();
+        saver.init("behind the save", zeros(&[1])).unwrap();
+        assert_eq!(files(&folder), before);
+        other.close().and_then(|()| saver.shutdown()).unwrap();
+        cluster.finish();
     }
 
     /// Under SGD with a momentum of 1, n pushes of ones leave m = n and w = -n(n + 1)/2.

@@ -22,6 +22,7 @@ mod rounds;
 mod same_answer;
 
 mod checkpoints;
+mod fixture;
 mod guests;
 mod in_place;
 mod oracle;

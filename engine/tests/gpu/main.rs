@@ -12,5 +12,6 @@ mod script;
 
 mod any_context;
 mod buffers;
+mod checkpoints;
 mod failures;
 mod traffic;

@@ -109,6 +109,8 @@ impl Catalog {
         lanes: &[u32],
         workers: usize,
     ) -> Result<Vec<Target>> {
+        let added = saved.iter().filter(|(spec, _)| self.get(&spec.key).is_none()).count();
+        check_room_for_table((self.tables.len() + added).saturating_sub(1))?;
         let load = self.load.clone();
         let targets = saved.into_iter().map(|(spec, book)| {
             let is_alike = |old: &TableSpec| (old.dtype, &old.shape) == (spec.dtype, &spec.shape);

@@ -13,7 +13,7 @@ use crate::protocol::table::{Shape, Source, TableInfo};
 pub(super) struct Change {
     purpose: Purpose,
     pub callers: Vec<(MemberId, u64)>,
-    /// A caller has gone, so no initial value will be written, and no load carried through.
+    /// A caller has gone, so no initial value will be written, and no save or load carried through.
     pub abandoned: bool,
     /// A load learns only from the manifest which of these it would disturb.
     pub open: OpenRounds,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Coordinator, MemberId};
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Result, bail};
 use crate::protocol::checkpoint::{Progress, Report, Target, Task};
 use crate::protocol::control::Notice;
 
@@ -59,6 +59,10 @@ impl Coordinator {
     }
 
     fn next_task(&mut self, ended: &Task, mut reports: Vec<Report>) -> Result<Task> {
+        // A caller that has given up may have gone on training, under a save's or a load's feet.
+        if self.changes[0].abandoned {
+            bail!(Disagreement, "a worker gave up or died meanwhile, so nothing was changed");
+        }
         match (ended, reports.pop()) {
             (Task::Begin(folder), Some(Report::Begun(save))) => {
                 let tables = self.catalog.tables().map(|table| table.id).collect();
@@ -77,10 +81,6 @@ impl Coordinator {
                 let targets = self.catalog.plan_load(tables, &self.lanes(), self.workers.len())?;
                 Ok(Task::Prepare { folder: folder.clone(), seal, targets })
             }
-            (Task::Prepare { .. }, _) if self.changes[0].abandoned => Err(Error::new(
-                ErrorKind::Disagreement,
-                "a worker gave up, so no table was changed",
-            )),
             (Task::Prepare { targets, .. }, _) => Ok(self.admit(targets)),
             _ => bail!(Io, "server 0 did not answer as it should"),
         }
