@@ -24,8 +24,8 @@ const ROWS: usize = 8192;
 const WIDTH: usize = 32;
 const DENSE: usize = 2048;
 
-/// Some 50 bytes for each operation of a worker, or 3 for each of the job's at a server.
-const MOST_GROWTH_KIB: u64 = 2560;
+/// Some 25 bytes for each operation of a worker, or under 2 for each of the job's at a server.
+const MOST_GROWTH_KIB: u64 = 1024;
 const LONGEST_PHASE: Duration = Duration::from_secs(120);
 /// Makes this binary a worker, in a job of that kind.
 const KIND: &str = "SOAK_KIND";
