@@ -113,6 +113,44 @@ fn torchrun_across_hosts_needs_a_store_or_root() {
     succeed([b.program(&format!("{run} RANK=1")), a.program(&format!("{run} RANK=0"))], 2);
 }
 
+/// The addresses at which anything on `host` listens, once there are so many.
+fn listening(host: &Host, count: usize) -> Vec<String> {
+    let list = || {
+        let said = host.start(["ss", "-Hltn"], "").ends(0, &[]);
+        let ips = said.lines().filter_map(|line| line.split_whitespace().nth(3)?.rsplit_once(':'));
+        Some(Vec::from_iter(ips.map(|(ip, _)| ip.to_owned()))).filter(|ips| ips.len() == count)
+    };
+    eventually(list).unwrap()
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn a_job_listens_only_where_it_is_reached_and_warns_once_without_a_token() {
+    for (token, warnings) in [("", 1), ("secret", 0)] {
+        let [a, b] = two_hosts();
+        let file = a.folder.path().join("ip_config.txt");
+        fs::write(&file, "10.1.0.1\nb\n").unwrap();
+        let job = format!("ROWIRE_IP_CONFIG={} ROWIRE_WORKERS=1 ROWIRE_TOKEN={token}", file.display());
+        let servers = [a.rowire("serve --server-id 0", &job), b.rowire("serve --server-id 1", &job)];
+        assert_eq!([listening(&a, 1), listening(&b, 1)], [["10.1.0.1"], ["10.1.0.2"]]);
+        succeed([b.program(&job)], 1);
+        for server in servers {
+            assert_eq!(server.ends(0, &[]).matches("without a token").count(), warnings);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn under_torchrun_a_job_listens_only_at_the_address_of_the_store() {
+    let [a, b] = two_hosts();
+    let run = "WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR=10.2.0.1 MASTER_PORT=29500";
+    let run = format!("{run} {STORE}={}", a.folder.path().display());
+    let first = a.program(&format!("{run} RANK=0"));
+    assert_eq!(listening(&a, 1), ["10.2.0.1"]);
+    assert!(succeed([first, b.program(&format!("{run} RANK=1"))], 2).contains("tcp:10.2.0.2:"));
+}
+
 /// Runs two jobs at once, in a namespace with only loopback, with a script around each worker.
 fn two_mpi_jobs(launcher: &str) {
     let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();

@@ -123,7 +123,7 @@ fn health_checks_noise_and_other_versions_cost_only_their_connections() {
         }
         tables.iter().for_each(|table| works(table, 2.0));
         stores[0].shutdown().unwrap();
-        first.ends(0, &["version 9999"]);
+        assert!(!first.ends(0, &["version 9999"]).contains("without a token"));
         second.ends(0, &["version 9999"]);
     }
 }
