@@ -130,8 +130,10 @@ fn a_job_listens_only_where_it_is_reached_and_warns_once_without_a_token() {
         let [a, b] = two_hosts();
         let file = a.folder.path().join("ip_config.txt");
         fs::write(&file, "10.1.0.1\nb\n").unwrap();
-        let job = format!("ROWIRE_IP_CONFIG={} ROWIRE_WORKERS=1 ROWIRE_TOKEN={token}", file.display());
-        let servers = [a.rowire("serve --server-id 0", &job), b.rowire("serve --server-id 1", &job)];
+        let job =
+            format!("ROWIRE_IP_CONFIG={} ROWIRE_WORKERS=1 ROWIRE_TOKEN={token}", file.display());
+        let servers =
+            [a.rowire("serve --server-id 0", &job), b.rowire("serve --server-id 1", &job)];
         assert_eq!([listening(&a, 1), listening(&b, 1)], [["10.1.0.1"], ["10.1.0.2"]]);
         succeed([b.program(&job)], 1);
         for server in servers {

@@ -130,7 +130,8 @@ impl Scheduler {
     pub(super) fn doom_deserted(&mut self) -> bool {
         let deserted = self.stalls.departed.iter().find_map(|(peer, pushed)| {
             self.active.iter().find_map(|table| {
-                let (queue, round) = (&self.queues[table], pushed.get(table).unwrap_or(&0) + 1);
+                let (queue, round) =
+                    (&self.queues[table], pushed.get(table).unwrap_or(&0).saturating_add(1));
                 queue.ops.iter().find(|op| op.round_to_finish() >= round)?;
                 let key = &queue.table.info.spec.key;
                 let what = format!("has left without pushing round {round} of {key}");
