@@ -8,6 +8,7 @@ mod frames;
 mod tests;
 
 pub use self::frames::frames;
+use crate::checkpoint::manifest;
 use crate::config::ip_config;
 use crate::protocol::control::Notice;
 use crate::protocol::limits::MOST_SERVERS;
@@ -23,6 +24,13 @@ pub fn ip_config(bytes: &[u8]) -> bool {
         true
     });
     accepted.contains(&true)
+}
+
+/// Reads a checkpoint's manifest. Its checksum is looked at last, and so hides no other check.
+pub fn manifest(bytes: &[u8]) -> bool {
+    let Ok(read) = manifest::parse(bytes) else { return false };
+    manifest::parse(read.to_json().as_bytes()).expect("what was read can be written again");
+    true
 }
 
 /// Decodes a notice of the coordinator, and looks up rows in the tables that it describes.

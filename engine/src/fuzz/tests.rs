@@ -1,24 +1,35 @@
 //! Inputs that are nearly right, since those get furthest.
+//!
+//! With `ROWIRE_CORPUS` set to a folder, some are also written there, for libFuzzer to start from.
 
+use std::fs;
 use std::panic::catch_unwind;
+use std::path::Path;
 use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::frames::table;
+use crate::checkpoint::manifest;
 use crate::protocol::control::{Endpoint, Notice, Welcome};
 use crate::protocol::frame::{HEADER, Header, Kind, LAST, SUMMED, padded};
 use crate::protocol::placement::{Home, Placement};
 use crate::protocol::table::{Rule, TableInfo, TableSpec};
+use crate::{Adam, Config, DType, Init};
 
 const SEEDS: u64 = 5000;
 
 /// Gives `read` what `make` makes, damaged more often than not. Both verdicts must be common, or
 /// the inputs would prove little.
-fn survives(read: fn(&[u8]) -> bool, make: impl Fn(&mut Rng) -> Vec<u8>) {
+fn survives(target: &str, read: fn(&[u8]) -> bool, make: impl Fn(&mut Rng) -> Vec<u8>) {
+    let corpus = std::env::var_os("ROWIRE_CORPUS").map(|folder| Path::new(&folder).join(target));
     let accepted = (0..SEEDS).filter(|&seed| {
         let mut random = Rng::with_seed(seed);
         let mut bytes = make(&mut random);
+        if let Some(corpus) = corpus.as_ref().filter(|_| seed < 200) {
+            fs::create_dir_all(corpus).unwrap();
+            fs::write(corpus.join(seed.to_string()), &bytes).unwrap();
+        }
         (0..random.usize(..4)).for_each(|_| damage(&mut bytes, &mut random));
         catch_unwind(|| read(&bytes)).unwrap_or_else(|_| panic!("seed {seed} failed"))
     });
@@ -40,7 +51,7 @@ fn damage(bytes: &mut Vec<u8>, random: &mut Rng) {
 
 #[test]
 fn no_frames_harm_a_lane() {
-    survives(super::frames, |random| {
+    survives("frames", super::frames, |random| {
         let (mut bytes, mut rounds) = (vec![random.u8(..)], [0; 4]);
         let table = table(0, bytes[0]);
         for turn in 0..random.usize(1..16) {
@@ -81,7 +92,7 @@ fn frame(spec: &TableSpec, rounds: &mut u64, random: &mut Rng) -> (Header, Vec<u
 
 #[test]
 fn a_notice_that_contradicts_itself_is_refused() {
-    survives(super::notice, |random| {
+    survives("notice", super::notice, |random| {
         let (rows, servers) = (random.usize(..20), random.u16(1..4));
         let homes = (0..servers.into()).map(|server| Home { server, lane: 0 }).collect();
         let book: Vec<u16> = (0..rows).map(|_| random.u16(..servers)).collect();
@@ -114,9 +125,29 @@ fn any_ip_config_is_read_or_refused() {
         "node-1.cluster 30050 2\r\n10.0.0.2 65534 2\r\n",
         "\u{feff}10.0.0.1\n\nnode2 9400",
     ];
-    survives(super::ip_config, |random| match (lists[random.usize(..3)], random.u8(..4)) {
-        (list, 0) => list.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        (list, 1) => list.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        (list, _) => list.into(),
+    survives("ip_config", super::ip_config, |random| {
+        match (lists[random.usize(..3)], random.u8(..4)) {
+            (list, 0) => list.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            (list, 1) => list.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            (list, _) => list.into(),
+        }
     });
+}
+
+#[test]
+fn any_manifest_is_read_or_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = crate::create(crate::Kind::Local, &Config::default()).unwrap();
+    let learned = store.init("a", Init::zeros(&[2, 2], DType::F16).update(Adam::new(0.1))).unwrap();
+    learned.push(&[crate::f16::ONE; 4]).unwrap();
+    store.init(7, Init::zeros(&[3], DType::I64)).unwrap();
+    store.save(folder.path()).unwrap();
+    let saved = fs::read(folder.path().join("rowire-manifest.json")).unwrap();
+    survives("manifest", super::manifest, |_| saved.clone());
+}
+
+#[test]
+fn a_manifest_past_its_limit_is_refused_unread() {
+    let refusal = manifest::parse(&vec![0; manifest::LARGEST + 1]).unwrap_err();
+    assert!(refusal.to_string().contains("at most 67108864 bytes"), "{refusal}");
 }
