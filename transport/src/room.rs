@@ -3,9 +3,12 @@
 use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Less is not worth reading half a dozen files for.
-const SMALLEST_CHECKED: usize = 4 << 20;
+/// Less is not worth reading half a dozen files for, until it adds up.
+const UNCHECKED: usize = 4 << 20;
+/// Kept free for those, and for stacks and sockets.
+const MARGIN: usize = 16 << 20;
 const STEP: usize = 2 << 20;
 
 /// The names of a cgroup's files and statistics, in version 2 and in version 1.
@@ -40,7 +43,7 @@ pub(crate) fn take(
     let mut taken = 0;
     while taken < len {
         let spare = check_rest(len, taken)?;
-        let end = len.min(taken + (spare / 16).next_multiple_of(STEP).max(STEP));
+        let end = len.min(taken + (spare / 256).next_multiple_of(STEP).clamp(STEP, 8 * STEP));
         take(taken..end)?;
         taken = end;
     }
@@ -54,13 +57,16 @@ pub(crate) fn check(len: usize) -> io::Result<()> {
 
 /// The room that would be left after the rest of `len` bytes.
 fn check_rest(len: usize, taken: usize) -> io::Result<usize> {
-    let Some((room, place)) =
-        (len >= SMALLEST_CHECKED).then(|| available(Path::new("/"))).flatten()
-    else {
-        return Ok(usize::MAX / 2);
+    static ASKED: AtomicUsize = AtomicUsize::new(0);
+    let is_due = len >= UNCHECKED || ASKED.fetch_add(len, Relaxed) + len >= UNCHECKED;
+    let Some((room, place)) = is_due.then(|| available(Path::new("/"))).flatten() else {
+        return Ok(usize::MAX);
     };
-    // Page tables and rings need some too.
-    let room = room.saturating_sub(len.min(16 << 20) + len / 256) + taken;
+    // The fraction is for page tables.
+    let room = room.saturating_sub(MARGIN + len.min(room) / 256) + taken;
+    if room >= len {
+        ASKED.store(0, Relaxed);
+    }
     room.checked_sub(len).ok_or_else(|| {
         let why = format!("{len} bytes are needed and {room} are available {place}");
         io::Error::new(io::ErrorKind::OutOfMemory, why)

@@ -133,3 +133,18 @@ fn a_forked_child_does_not_hide_its_parents_death_or_keep_its_port() {
         }
     });
 }
+
+#[test]
+fn a_worker_that_dies_before_it_has_a_rank_ends_a_sync_job() {
+    let job = Job::new(NEVER);
+    let (servers, rankless) = (job.servers(), program(&job.env));
+    servers.iter().for_each(|server| server.await_words("listens at", 1));
+    let status = || rowire("status --json --interval 0.01", &job.env).ends(0, &[]);
+    assert!(
+        eventually(|| status().contains(r#""role":"worker","rank":null"#).then_some(())).is_some(),
+        "{}",
+        status()
+    );
+    drop(rankless);
+    all_fail(servers, &["a worker at 127.0.0.1:", "no rank yet, is gone"]);
+}

@@ -127,7 +127,9 @@ impl Dialer {
         let grant = grant.map_err(|error| Error::io("open a link", error))?;
         let call = Call { home, server: &server, address, ring: grant.ring() };
         let (link, transport, why) = self.choose(&call, &peer)?;
-        let unreachable = |error| Error::lost(&peer, format_args!("cannot be reached: {error}"));
+        let unreachable = |error| {
+            driver.first_cause(Error::lost(&peer, format_args!("cannot be reached: {error}")))
+        };
         let link = link.map_err(unreachable)?;
         let channel = Channel::new(link.map_err(|refusal| {
             refusal.within(format_args!("{peer} was called by {transport}, since {why}"))

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{SockAddr, Socket};
 
 use super::fabric::Fabric;
@@ -167,6 +167,14 @@ fn check_files(socket: &Socket) -> io::Result<()> {
     }
 }
 
+/// Raises the limit on open files as far as is allowed, if `count` would take much of it.
+fn allow_files(count: u64) {
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| count > current / 4) {
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+    }
+}
+
 impl Rooms {
     pub fn new(
         hub: Option<Entrance>,
@@ -175,6 +183,8 @@ impl Rooms {
         workers: Option<u32>,
         config: &Config,
     ) -> Result<Arc<Rooms>> {
+        // Lines, heartbeats and links, with as many again for a worker that embeds this server.
+        allow_files(u64::from(workers.unwrap_or(0)) * (6 + 2 * lanes.len() as u64));
         Ok(Arc::new(Rooms {
             hub,
             nonce: super::nonce()?,
@@ -236,7 +246,7 @@ impl Rooms {
             }
             // It is the worker that judges, and the coordinator that judges the worker.
             (Hello::Pulse { to, member: None }, _) if to == self.nonce => {
-                handshake::answer(&socket, &Ok(())).map(|()| self.pulse.watch(socket, drop))
+                handshake::answer(&socket, &Ok(())).map(|()| self.pulse.answer(socket))
             }
             (hello @ Hello::Link { lane, verbs: true, .. }, _) => {
                 self.link(socket, hello, Transport::Verbs, |socket, ring| {

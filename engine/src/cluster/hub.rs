@@ -1,6 +1,6 @@
 //! The thread that runs the coordinator, and those that listen to its members.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::BufReader;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -43,11 +43,15 @@ pub(super) struct Entrance {
     events: Sender<Event>,
     members: Arc<AtomicU64>,
     ended: Arc<OnceLock<Result<()>>>,
-    writing: Arc<Writing>,
+    writing: Arc<Mutex<Writing>>,
 }
 
-/// The member that the hub is writing to. If it is stopped, that may block.
-type Writing = Mutex<Option<(MemberId, Arc<TcpStream>)>>;
+/// A write to a member that is stopped may block, so its heartbeats' end must prevent or end that.
+#[derive(Default)]
+struct Writing {
+    to: Option<(MemberId, Arc<TcpStream>)>,
+    silent: HashSet<MemberId>,
+}
 
 impl Hub {
     /// Starts the job of `plan`, in a process that is a `role` and listens at `address`.
@@ -133,8 +137,10 @@ impl Entrance {
     pub fn obituary(&self, member: MemberId) -> impl FnOnce(Silence) + Send + use<> {
         let Entrance { events, writing, .. } = self.clone();
         move |silence| {
+            let mut writing = lock(&writing);
+            writing.silent.insert(member);
             events.send(Event::Silent(member, silence)).ok();
-            if let Some((_, socket)) = lock(&writing).as_ref().filter(|(to, _)| *to == member) {
+            if let Some((_, socket)) = writing.to.as_ref().filter(|(to, _)| *to == member) {
                 socket.shutdown(Shutdown::Both).ok();
             }
         }
@@ -173,7 +179,7 @@ fn coordinate(
     mut coordinator: Coordinator,
     inbox: &Receiver<Event>,
     ended: &OnceLock<Result<()>>,
-    writing: &Writing,
+    writing: &Mutex<Writing>,
 ) {
     let guest = Join { workers: None, servers: None, part: Part::Guest { job: None } };
     coordinator.handle(HUB, "the hub", Request::Join(guest));
@@ -204,17 +210,20 @@ fn coordinate(
             }
             // Its listener still passes on what the member said before it went, and then `Closed`.
             if let Some(Connection(socket, _)) = connections.get(&id) {
-                *lock(writing) = Some((id, socket.clone()));
-                if given_up == Some(id) {
+                lock(writing).to = Some((id, socket.clone()));
+                if lock(writing).silent.contains(&id) {
                     // It is told why in case it wakes up, but is not waited for.
                     socket.set_nonblocking(true).ok();
                 }
                 if wire::send(&**socket, &notice).is_err() {
                     socket.shutdown(Shutdown::Both).ok();
                 }
-                *lock(writing) = None;
+                lock(writing).to = None;
             }
         }
-        given_up.and_then(|id| connections.remove(&id));
+        if let Some(id) = given_up {
+            connections.remove(&id);
+            lock(writing).silent.remove(&id);
+        }
     }
 }

@@ -42,7 +42,8 @@ struct Watch {
     socket: Option<TcpStream>,
     /// Counted and not timed: a job that is suspended as a whole has missed nothing when it resumes.
     missed: u32,
-    silent: Box<dyn FnOnce(Silence) + Send>,
+    /// `None` if it only answers, for as long as the socket is open.
+    silent: Option<Box<dyn FnOnce(Silence) + Send>>,
 }
 
 impl Pulse {
@@ -57,7 +58,15 @@ impl Pulse {
 
     /// Exchanges heartbeats on `socket`, and calls `silent`, which must not block, when they stop.
     pub fn watch(&self, socket: TcpStream, silent: impl FnOnce(Silence) + Send + 'static) {
-        let watch = Watch { socket: Some(socket), missed: 0, silent: Box::new(silent) };
+        self.add(Watch { socket: Some(socket), missed: 0, silent: Some(Box::new(silent)) });
+    }
+
+    /// Answers the heartbeats on `socket`, and leaves the judging to others.
+    pub fn answer(&self, socket: TcpStream) {
+        self.add(Watch { socket: Some(socket), missed: 0, silent: None });
+    }
+
+    fn add(&self, watch: Watch) {
         self.watches.as_ref().map(|watches| watches.send(watch));
         self.doorbell.ring();
     }
@@ -96,7 +105,7 @@ fn beat(inbox: &Receiver<Watch>, doorbell: &Doorbell, timeout: Duration) {
         if last_beat.elapsed() >= timeout / BEATS {
             last_beat = Instant::now();
             let lost = watches.extract_if(.., |watch| !watch.ping());
-            lost.for_each(|watch| (watch.silent)(Silence(timeout)));
+            lost.filter_map(|watch| watch.silent).for_each(|silent| silent(Silence(timeout)));
         }
         doorbell.silence();
         loop {
@@ -124,6 +133,9 @@ impl Watch {
 
     /// Says whether the peer is still waited for.
     fn ping(&mut self) -> bool {
+        if self.silent.is_none() {
+            return self.socket.is_some();
+        }
         self.send(PING);
         self.missed += 1;
         self.missed < BEATS - 1

@@ -25,6 +25,7 @@ use crate::config::Patience;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
 use crate::protocol::control::{Notice, Outcome, Purpose, Request};
+use crate::protocol::coordinator::job_ended;
 use crate::protocol::table::TableId;
 
 /// How long a push that has begun may take to end, once its caller has given up.
@@ -81,6 +82,8 @@ struct Desk {
     /// The threads that sleep until the baton is back or a ticket done.
     waiters: usize,
     stopped: bool,
+    /// Why the job has ended, if the coordinator has said so.
+    verdict: Option<Error>,
 }
 
 impl Desk {
@@ -156,12 +159,16 @@ impl Driver {
     /// Leaves mail that nobody waits for.
     pub fn post(&self, mail: Mail) {
         let mut desk = lock(&self.desk);
-        if let Mail::Notice(Notice::Delete(table)) = &mail {
-            desk.backlogs.remove(table);
+        match &mail {
+            Mail::Notice(Notice::Delete(table)) => drop(desk.backlogs.remove(table)),
+            Mail::Notice(Notice::Ended(result)) => {
+                desk.verdict = Some(result.clone().err().unwrap_or_else(job_ended));
+            }
+            _ => {}
         }
         desk.mail.push(mail);
         self.alert(&desk, true);
-        if desk.waiters > 0 || desk.holder.is_some() {
+        if desk.waiters > 0 || desk.verdict.is_some() || desk.holder.is_some() {
             self.changed.notify_all();
         }
     }
@@ -425,7 +432,7 @@ impl Driver {
         baton.mail.drain(..).for_each(|mail| baton.scheduler.handle(mail));
         for step in (0..32).cycle() {
             let busy = baton.scheduler.step().unwrap_or_else(|broken| {
-                baton.scheduler.fail(self.verdict().unwrap_or(broken));
+                baton.scheduler.fail(self.first_cause(broken));
                 true
             });
             baton.speak();
@@ -470,18 +477,11 @@ impl Driver {
     }
 
     /// When one process dies, others stop, and more links break. The coordinator knows the first.
-    fn verdict(&self) -> Option<Error> {
-        let find = |desk: &Desk| {
-            desk.mail.iter().find_map(|mail| match mail {
-                Mail::Notice(Notice::Ended(result)) => Some(
-                    result.clone().err().unwrap_or_else(crate::protocol::coordinator::job_ended),
-                ),
-                _ => None,
-            })
-        };
-        let waited =
-            self.changed.wait_timeout_while(lock(&self.desk), VERDICT, |desk| find(desk).is_none());
-        find(&waited.unwrap_or_else(PoisonError::into_inner).0)
+    pub fn first_cause(&self, broken: Error) -> Error {
+        let waited = self
+            .changed
+            .wait_timeout_while(lock(&self.desk), VERDICT, |desk| desk.verdict.is_none());
+        waited.unwrap_or_else(PoisonError::into_inner).0.verdict.clone().unwrap_or(broken)
     }
 
     /// Records what has finished, and returns the slots of calls that nobody waits for.

@@ -310,9 +310,16 @@ impl Coordinator {
     pub(super) fn remove(&mut self, id: MemberId, what: fmt::Arguments<'_>) {
         self.withdraw(id);
         let Some(member) = self.members.remove(&id) else { return };
-        let Some(peer) = member.peer() else { return };
+        let Some(role) = member.role else { return };
+        let is_needed = role == Role::Server || self.mode.is_some_and(|mode| mode.sync);
+        let Some(peer) = member.peer() else {
+            let why = format!("a {role} at {}, which had no rank yet, {what}", member.address);
+            return if is_needed {
+                self.end(Err(Error::new(ErrorKind::PeerLost, why)))
+            };
+        };
         let error = Error::lost(&peer, what);
-        if peer.role == Role::Server || self.mode.is_some_and(|mode| mode.sync) {
+        if is_needed {
             return self.end(Err(error));
         }
         self.workers[peer.rank as usize] =
