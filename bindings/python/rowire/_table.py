@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _arrays, _native
 from ._errors import BadType, BadValue, UnknownKey
 
+if TYPE_CHECKING:
+    from ._store import Store
+
 # It can be pickled, and returns a guest of the table's job. A local store's tables have none.
-Guest: TypeAlias = Callable[[], _native.Store] | None
+Guest: TypeAlias = Callable[[], "Store"] | None
 
 
 class Table(_native.Table):
@@ -23,18 +27,21 @@ class Table(_native.Table):
     if that was a keyword, and not if it came from `ROWIRE_TOKEN`.
     """
 
-    __slots__ = ("_dtype", "_guest", "_key", "_shape")
+    __slots__ = ("_dtype", "_guest", "_key", "_process", "_shape", "_store")
 
     _dtype: str
     _guest: Guest
     _key: int | str
+    # The process that `_store` belongs to. A table that was unpickled has neither yet.
+    _process: int | None
     _shape: tuple[int, ...]
+    _store: Store
 
     @classmethod
-    def _open(cls, store: _native.Store, key: int | str, guest: Guest) -> Table:
+    def _open(cls, store: Store, key: int | str, guest: Guest) -> Table:
         table = cls()
         table._key, table._shape, table._dtype = table._bind(store, key)
-        table._guest = guest
+        table._guest, table._store, table._process = guest, store, os.getpid()
         return table
 
     @property
@@ -67,6 +74,13 @@ class Table(_native.Table):
 
     def __setstate__(self, state: Any) -> None:
         self._key, self._shape, self._dtype, self._guest = state
+        self._process = None
+
+    def _connected(self) -> Store:
+        """The store through which this process reaches the table."""
+        if self._process != os.getpid():
+            self._reconnect()
+        return self._store
 
     def _reconnect(self) -> None:
         """What `src/table.rs` calls when it finds itself in a new process."""
@@ -75,8 +89,9 @@ class Table(_native.Table):
         if (found._shape, found._dtype) != (self._shape, self._dtype):
             raise UnknownKey(f"{self!r} was deleted, and its key now names {found!r}")
         self._bind(store, self._key)
+        self._store, self._process = store, os.getpid()
 
-    def _require_guest(self) -> Callable[[], _native.Store]:
+    def _require_guest(self) -> Callable[[], Store]:
         if self._guest is None:
             raise BadValue(
                 f"table {self._key!r} is in a local store, which no other process can reach; "
