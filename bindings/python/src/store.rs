@@ -91,6 +91,8 @@ impl Store {
     /// `ids`, it has one row for each id, and a list of tensors may have a list of id arrays. With
     /// a list of keys, `value` is a list with one item for each, and all go in one exchange.
     ///
+    /// PyTorch's sparse COO tensor of the table's shape is a push of the rows that it names.
+    ///
     /// Among calls on different tables, a higher `priority` goes first.
     ///
     /// Each tensor may be on the CPU or any GPU. One on a GPU is read after the work queued on its

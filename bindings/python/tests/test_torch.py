@@ -60,7 +60,7 @@ def test_a_lazily_negated_view_has_its_own_values(local, torch):
 def test_tensors_without_plain_memory_are_refused(local, torch):
     local.init(0, shape=2)
     ones = torch.ones(2)
-    for value in (ones.to_sparse(), ones.to("meta"), ones.to(torch.complex64), ones.double()):
+    for value in (ones.to("meta"), ones.to(torch.complex64), ones.double()):
         with pytest.raises(rowire.BadType, match=r"^push to 0"):
             local.push(0, value)
     with pytest.raises(ValueError, match="broadcast"):
@@ -97,3 +97,47 @@ def test_an_async_call_keeps_memory_that_its_tensor_lets_go_of(kv, torch):
     assert alive() is not None
     handle.wait()
     assert kv.pull("w").tolist() == [1] * 4
+
+
+def test_a_sparse_gradient_is_a_push_of_its_rows(kv, torch):
+    module = torch.nn.Embedding(4, 2, sparse=True)
+    module(torch.tensor([3, 1, 3])).sum().backward()
+    grad, empty = module.weight.grad, torch.zeros(4, 2).to_sparse(1)
+    elements = torch.sparse_coo_tensor(
+        [[3, 1, 3, 3], [0, 1, 0, 1]], [1.0, 5, 2, 4], (4, 2), check_invariants=True
+    )
+    assert not grad.is_coalesced()
+    table = kv.init(0, shape=(4, 2))
+    for value, rows in [
+        (grad, [[1, 1], [2, 2]]),
+        (grad.coalesce().requires_grad_(), [[1, 1], [2, 2]]),
+        (elements, [[0, 5], [3, 4]]),
+        ([grad, empty, elements], [[1, 6], [5, 6]]),
+        (empty, [[9, 9], [9, 9]]),
+        (torch.zeros(4, 2).to_sparse(), [[9, 9], [9, 9]]),
+    ]:
+        for pushpull in (kv.pushpull, lambda key, it: kv.pushpull_async([key], [it]).wait()[0]):
+            table[:] = torch.full((4, 2), 9.0)
+            assert pushpull(0, value).tolist() == [[9, 9], rows[0], [9, 9], rows[1]]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_tensor_that_does_not_fit_is_refused(local, torch):
+    table, dense = local.init(0, shape=(2, 2)), torch.ones(2, 2)
+    sparse = dense.to_sparse(1)
+    stray = torch.sparse_coo_tensor([[2]], dense[:1], (2, 2), check_invariants=False)
+    for error, text, value, ids in [
+        (rowire.BadShape, r"shape \(1, 2\)", dense[:1].to_sparse(1), None),
+        (rowire.BadType, "float64", sparse.double(), None),
+        (rowire.BadRowId, "id 2", stray, None),
+        (rowire.BadValue, "leave out ids", sparse, [0, 1]),
+        (rowire.BadValue, "sparse and dense", [dense, sparse], None),
+        (rowire.BadType, "to_sparse_coo", dense.to_sparse_csr(), None),
+    ]:
+        with pytest.raises(error, match=f"^push to 0: .*{text}"):
+            local.push(0, value, ids=ids)
+    with pytest.raises(rowire.BadType, match=r"^write to 0"):
+        table[:] = sparse
+    with pytest.raises(rowire.BadType, match=r"^pull from 0"):
+        local.pull(0, out=sparse)
+    assert not table[:].any()

@@ -19,14 +19,16 @@ pub struct Entry {
     pub outputs: Vec<Imported>,
     /// None for the whole table, one for all tensors, or one for each.
     ids: Vec<Imported>,
+    /// Instead of `ids`, those that sparse inputs bring: none, or one for each input.
+    sparse_ids: Vec<Imported>,
     writes: bool,
     priority: i32,
 }
 
 impl Entry {
     pub fn new(table: Table) -> Entry {
-        let (inputs, outputs, ids) = Default::default();
-        Entry { table, inputs, outputs, ids, writes: false, priority: 0 }
+        let (inputs, outputs, ids, sparse_ids) = Default::default();
+        Entry { table, inputs, outputs, ids, sparse_ids, writes: false, priority: 0 }
     }
 
     /// Takes in the tensors, and returns what the call is to return.
@@ -62,8 +64,15 @@ impl Entry {
             self.ids.push(Imported::ids(ids, Some(self.table.len()), stream)?);
         }
         for value in each(&values, value) {
-            let value = &tensor::steady(value, is_async)?;
-            self.inputs.push(Imported::input(value, Some(self.table.dtype()), stream)?);
+            self.add_input(&tensor::steady(value, is_async)?, stream)?;
+        }
+        if !self.sparse_ids.is_empty() {
+            if ids.is_some() {
+                bail!(Invalid, "a sparse tensor has ids of its own; leave out ids=");
+            }
+            if self.sparse_ids.len() != self.inputs.len() {
+                bail!(Invalid, "the list has both sparse and dense tensors; add them first");
+            }
         }
         for out in each(&outs, out) {
             let out = &tensor::steady(out, is_async)?;
@@ -83,6 +92,22 @@ impl Entry {
                 Ok(PyList::new(py, results.collect::<Result<Vec<_>>>()?)?.into_any())
             }
         }
+    }
+
+    /// Only what cannot be imported is asked whether it is sparse, so dense pushes pay nothing.
+    fn add_input<'py>(&mut self, value: &Object<'py>, stream: Option<&Object<'py>>) -> Result<()> {
+        let dtype = Some(self.table.dtype());
+        let input = match Imported::input(value, dtype, stream) {
+            Err(refusal) if !self.writes => {
+                let (ids, rows) =
+                    tensor::split_sparse(value, self.table.shape(), stream)?.ok_or(refusal)?;
+                self.sparse_ids.push(Imported::ids(&ids, Some(self.table.len()), stream)?);
+                Imported::input(&rows, dtype, stream)
+            }
+            input => input,
+        };
+        self.inputs.push(input?);
+        Ok(())
     }
 
     /// Makes the array that the next of our ids need, which were imported from `ids`.
@@ -108,7 +133,8 @@ impl Entry {
         let mut call = self.table.call().priority(self.priority);
         let ids = |index: usize| self.ids.get(index).or(self.ids.first()).map(Imported::view);
         for (index, input) in self.inputs.iter().enumerate() {
-            call = match (ids(index), self.writes) {
+            let ids = self.sparse_ids.get(index).map(Imported::view).or_else(|| ids(index));
+            call = match (ids, self.writes) {
                 (None, false) => call.push(input.view()),
                 (None, true) => call.write(input.view()),
                 (Some(ids), false) => call.push_rows(ids, input.view()),

@@ -213,6 +213,16 @@ pub fn empty<'py>(
     arrays(py)?.call_method1(intern!(py, "empty"), (PyTuple::new(py, shape)?, dtype.name(), like))
 }
 
+/// The ids and rows of `value` if it is PyTorch's sparse tensor, for a table of this shape.
+pub fn split_sparse<'py>(
+    value: &Object<'py>,
+    shape: &[usize],
+    stream: Option<&Object<'py>>,
+) -> PyResult<Option<(Object<'py>, Object<'py>)>> {
+    let (py, shape) = (value.py(), PyTuple::new(value.py(), shape)?);
+    py.import("rowire._sparse")?.call_method1("split", (value, shape, stream))?.extract()
+}
+
 /// For an async call, an alias of a PyTorch tensor that nobody else has. An export holds only the
 /// tensor, whose `data` may meanwhile be pointed at other memory, as `model.half()` does.
 pub fn steady<'py>(object: &Object<'py>, is_async: bool) -> PyResult<Object<'py>> {
