@@ -203,6 +203,15 @@ def test_a_prefetch_does_not_wait_for_the_steps_round(job, torch, make, transpor
     assert fast(ids)[:, 0].tolist() == [0, 4]
 
 
+def test_a_compiled_model_trains(local, torch, make):
+    module = make(local)
+    model = torch.compile(torch.nn.Sequential(module, torch.nn.ReLU()), backend="aot_eager")
+    for row in (1, 2, 2):
+        model(torch.tensor([row])).sum().backward()
+        module.step()
+    assert pushed(module) == [0, 1, 2, 0, 0, 0]
+
+
 def test_a_models_state_and_casts_leave_the_table_out(local, torch, make):
     model = torch.nn.Sequential(make(local, padding_idx=0), torch.nn.Linear(2, 1))
     assert list(model.state_dict()) == ["1.weight", "1.bias"]

@@ -61,6 +61,24 @@ def test_a_run_resumes_from_a_checkpoint_and_state_dicts(kv, torch, rt, tmp_path
         assert module.table[:].tolist() == whole
 
 
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_each_round_has_its_own_rate_while_workers_prefetch(job, torch, rt, transport):
+    def run(kv):
+        module, ids = rt.Embedding(kv.init(0, shape=2, partition="range")), torch.arange(2)
+        optimizer, seen = rt.Optimizer(module, rowire.SGD(1)), []
+        for step in range(20):
+            rows = module(ids)
+            module.prefetch(ids)
+            rows.sum().backward()
+            optimizer.param_groups[0]["lr"] = 2.0**step
+            optimizer.step()
+            seen.append(rows.tolist())
+        return seen
+
+    one_step_old = [[2 - 2 ** max(step, 1)] * 2 for step in range(20)]
+    assert job("dist_sync", 2, 2, transport=transport).everyone(run) == [one_step_old] * 2
+
+
 def test_each_group_has_its_own_settings(local, torch, rt):
     a, b, c = (rt.Embedding(local.init(key, shape=1)) for key in "abc")
     groups = [{"params": torch.nn.ModuleList([a, b])}, {"params": c, "lr": torch.tensor(2.0)}]
