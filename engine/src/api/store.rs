@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::session::Session;
 use super::{Call, Optimizer, Pending, Table};
 use crate::config::{Kind, Transport};
-use crate::error::{Result, bail};
+use crate::error::{ErrorKind, Result, bail};
 use crate::lock;
 use crate::protocol::checkpoint::Folder;
 use crate::protocol::control::Purpose;
@@ -171,8 +171,14 @@ impl Store {
     /// A table that exists with the saved shape and dtype keeps its partition, its device and its
     /// handles. A damaged checkpoint, or one that does not fit, is refused before any table changes.
     pub fn load(&self, folder: impl AsRef<Path>) -> Result<()> {
-        self.checkpoint(folder.as_ref(), "loading", Purpose::Load)
-            .map_err(|error| error.within("load"))
+        self.checkpoint(folder.as_ref(), "loading", Purpose::Load).map_err(|error| {
+            match error.kind() {
+                ErrorKind::Interrupted | ErrorKind::Timeout => {
+                    error.within("load, which may still be overwriting tables, so load again")
+                }
+                _ => error.within("load"),
+            }
+        })
     }
 
     fn checkpoint(

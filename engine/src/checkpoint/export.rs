@@ -66,6 +66,7 @@ impl Checkpoint {
             Some("npy") => (npy_header(spec), spec.dtype == DType::BF16),
             _ => bail!(Invalid, "the name {to:?} must end in .safetensors or .npy"),
         };
+        tables[number].slices.iter().try_for_each(|slice| self.0.index(slice.file).map(drop))?;
         let failed = |error| Error::io(format!("write {to:?}"), error);
         let mut builder = tempfile::Builder::new();
         builder.prefix(".rowire-export-").permissions(Permissions::from_mode(0o666));

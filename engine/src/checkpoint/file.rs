@@ -161,6 +161,8 @@ impl Writer {
 /// The checked head of a file.
 pub(super) struct Index {
     path: PathBuf,
+    /// Held open, so that another job's save cannot take it away between two readings.
+    pub kept: Option<File>,
     /// Where the data begins.
     base: u64,
     /// Each with the place of its first checksum.
@@ -184,7 +186,8 @@ impl Index {
         }
         let mut head = vec![0; saved.head as usize];
         read_checked(&file, &path, 0, &mut head, saved.head_crc)?;
-        Index::parse(path.clone(), &head, bytes).ok_or_else(unlike)
+        let index = Index::parse(path.clone(), &head, bytes).ok_or_else(unlike)?;
+        Ok(Index { kept: Some(file), ..index })
     }
 
     fn parse(path: PathBuf, head: &[u8], bytes: u64) -> Option<Index> {
@@ -200,7 +203,7 @@ impl Index {
         }
         let fits = metadata.data_len() as u64 == bytes - base && pages <= checksums.len() / 4;
         let checksums = checksums.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
-        fits.then(|| Index { path, base, tensors, checksums: checksums.collect() })
+        fits.then(|| Index { path, kept: None, base, tensors, checksums: checksums.collect() })
     }
 
     /// Opens the tensor that `entry` describes.
@@ -216,6 +219,7 @@ impl Index {
             start: self.base + info.data_offsets.0 as u64,
             len: entry.bytes(),
             checksums: &self.checksums[*first_page..],
+            kept: self.kept.as_ref(),
             file: None,
             page: Vec::new(),
             held: None,
@@ -233,6 +237,8 @@ pub(super) struct Pages<'a> {
     start: u64,
     len: usize,
     checksums: &'a [u32],
+    /// The index's file, or else one of its own.
+    kept: Option<&'a File>,
     file: Option<File>,
     /// The last page of which only a part was wanted, and its number.
     page: Vec<u8>,
@@ -243,7 +249,7 @@ impl Pages<'_> {
     /// Fills `out` from the tensor's byte `at` on.
     pub fn read(&mut self, mut at: usize, mut out: &mut [u8]) -> Result<()> {
         while !out.is_empty() {
-            let file = match &self.file {
+            let file = match self.kept.or(self.file.as_ref()) {
                 Some(file) => file,
                 None => self.file.insert(open(self.path)?.0),
             };

@@ -3,11 +3,13 @@
 //! Every save names its files by a random number, so it touches none of the last checkpoint's. The
 //! rename of its manifest is the one moment at which the folder changes its meaning.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::manifest::Manifest;
+use super::reader::Reader;
 use crate::error::{Error, Result, bail};
 
 pub(super) const MANIFEST: &str = "rowire-manifest.json";
@@ -27,6 +29,19 @@ fn save_of(name: &str) -> Option<u64> {
     let save = u64::from_str_radix(words.next()?, 16).ok()?;
     let mut number = || words.next()?.parse().ok();
     (name == draft_name(save) || name == file_name(save, number()?, number()?)).then_some(save)
+}
+
+/// Rowire's files in a folder, with the save that made each.
+fn files(folder: &Path) -> impl Iterator<Item = (u64, PathBuf)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((save_of(entry.file_name().to_str()?)?, entry.path())))
+}
+
+/// Whether a folder without a manifest has files that no unfinished save accounts for, as a copy
+/// that was interrupted does.
+pub(super) fn has_lost_its_manifest(folder: &Path) -> bool {
+    let saves: BTreeSet<u64> = files(folder).map(|(save, _)| save).collect();
+    !saves.is_empty() && !saves.iter().any(|&save| folder.join(draft_name(save)).exists())
 }
 
 /// Refuses a folder that is not the one in which server 0 has begun `save`.
@@ -61,6 +76,9 @@ pub(super) struct Draft {
     folder: PathBuf,
     /// Keeps another job's save from taking our files for leftovers.
     lock: File,
+    /// The saves that were there when it began. Where locks do not reach across hosts, a later one
+    /// may be another job's, and already the checkpoint.
+    earlier: BTreeSet<u64>,
 }
 
 impl Draft {
@@ -74,9 +92,27 @@ impl Draft {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!(Invalid, "another job is saving to {folder:?}; give each job its own folder");
         }
-        let draft = Draft { save: crate::cluster::nonce()?, folder: folder.to_owned(), lock };
+        let (save, earlier) = (crate::cluster::nonce()?, BTreeSet::new());
+        let mut draft = Draft { save, folder: folder.to_owned(), lock, earlier };
         File::create_new(draft.path()).map_err(failed)?;
+        draft.earlier.extend(files(folder).map(|(other, _)| other).filter(|&other| other != save));
+        draft.clear_leftovers();
         Ok(draft)
+    }
+
+    /// Frees the space of killed saves, which this one may need.
+    fn clear_leftovers(&self) {
+        // A save that has lost its draft can never be committed.
+        let unfinished =
+            |save: &&u64| fs::remove_file(self.folder.join(draft_name(**save))).is_ok();
+        let mut leftovers: BTreeSet<u64> =
+            self.earlier.iter().filter(unfinished).copied().collect();
+        if let Ok(current) = Reader::open(&self.folder) {
+            let named: BTreeSet<u64> =
+                current.manifest.files.iter().filter_map(|file| save_of(&file.name)).collect();
+            leftovers.extend(self.earlier.difference(&named));
+        }
+        self.remove(|save| leftovers.contains(&save));
     }
 
     fn path(&self) -> PathBuf {
@@ -100,18 +136,18 @@ impl Draft {
         };
         write().map_err(|error| Error::io(format!("write {path:?}"), error))?;
         sync(&self.folder)?;
-        self.remove(|save| save != self.save);
+        self.remove(|save| self.earlier.contains(&save));
         Ok(())
     }
 
     /// Removes the files of some saves. What stays costs only space, until the next save.
     fn remove(&self, condemned: impl Fn(u64) -> bool) {
-        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().and_then(save_of).is_some_and(&condemned)
-                && let Err(error) = fs::remove_file(entry.path())
-            {
-                tracing::warn!("cannot remove {:?}: {error}", entry.path());
-            }
+        let mut paths: Vec<_> = files(&self.folder).filter(|(save, _)| condemned(*save)).collect();
+        // Our draft goes last, since files without one look like a checkpoint's.
+        paths.sort_by_key(|(_, path)| *path == self.path());
+        for (_, path) in paths {
+            fs::remove_file(&path)
+                .unwrap_or_else(|error| tracing::warn!("cannot remove {path:?}: {error}"));
         }
     }
 }
@@ -124,5 +160,20 @@ impl Drop for Draft {
         }
         // Closing is not enough while a forked child has the descriptor.
         self.lock.unlock().ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_killed_saves_space_is_freed_before_the_next_save_needs_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let [killed, draft, copied] = [file_name(1, 0, 0), draft_name(1), file_name(2, 0, 0)]
+            .map(|name| folder.path().join(name));
+        [&killed, &draft, &copied].iter().for_each(|path| fs::write(path, "").unwrap());
+        let _next = Draft::begin(folder.path()).unwrap();
+        assert_eq!([killed, draft, copied].map(|path| path.exists()), [false, false, true]);
     }
 }

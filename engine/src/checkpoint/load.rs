@@ -81,6 +81,10 @@ impl<S: Site> Clerk<S> {
                 );
                 spec.context = Context::Cpu;
             }
+            // Its rows take no bytes, so nothing in the files bounds the size of its book.
+            if spec.width() == 0 {
+                spec.spread = Spread::Range;
+            }
             let is_booked = matches!(spec.spread, Spread::Book { .. });
             tables
                 .push((spec, is_booked.then(|| self.book(&reader, number, servers)).transpose()?));
@@ -197,6 +201,7 @@ impl<S: Site> Clerk<S> {
         let bytes = if table.spec.context == Context::Cpu { BLOCK } else { WHOLE_ROW_BYTES };
         let (mut cargo, mut whole) = (Cargo::default(), Buffer::default());
         let (mut places, mut picked, mut found) = (Vec::new(), Vec::new(), 0);
+        let mut seen = vec![0u64; if saved.listed { positions.len().div_ceil(64) } else { 0 }];
         for (before, slice) in saved.slices_from() {
             let within = |position: usize| position.clamp(before, before + slice.rows) - before;
             let rows = if by_ranges {
@@ -225,6 +230,12 @@ impl<S: Site> Clerk<S> {
                 }
                 let count = if by_ranges { block.rows.len() } else { picked.len() };
                 let fresh = if block.columns.start == 0 { count } else { 0 };
+                for &row in cargo.rows.iter().take(if saved.listed { fresh } else { 0 }) {
+                    let (word, bit) = (&mut seen[row as usize / 64], 1 << (row % 64));
+                    if std::mem::replace(word, *word | bit) & bit != 0 {
+                        return Err(not_a_partition(&table.spec));
+                    }
+                }
                 found += fresh;
                 self.advance(fresh * layout.row_bytes())?;
                 if count == 0 {

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use rowire_kernels::DType;
+use rustix::process::{Resource, getrlimit};
 
 use super::file::{Entry, Index, Pages, open_regular};
-use super::folder::MANIFEST;
+use super::folder::{MANIFEST, has_lost_its_manifest};
 use super::layout::{Field, tensor_name};
 use super::manifest::{self, Manifest, SavedSlice};
 use crate::error::{Error, Result, bail};
@@ -39,6 +40,12 @@ impl Reader {
         match open_regular(&path).and_then(|(file, _)| file.take(limit).read_to_end(&mut bytes)) {
             Ok(_) => {}
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                if has_lost_its_manifest(folder) {
+                    bail!(
+                        BadCheckpoint,
+                        "{path:?} is missing, though its files are there; restore it from a copy"
+                    )
+                }
                 bail!(NoCheckpoint, "there is no checkpoint: {path:?} is missing")
             }
             Err(error) => return Err(Error::io(format!("read {path:?}"), error)),
@@ -49,7 +56,13 @@ impl Reader {
     }
 
     pub fn index(&self, file: usize) -> Result<&Index> {
-        let read = || Index::read(&self.folder, &self.manifest.files[file]);
+        let read = || {
+            let mut index = Index::read(&self.folder, &self.manifest.files[file])?;
+            index.kept.take_if(|_| {
+                getrlimit(Resource::Nofile).current.is_some_and(|most| file as u64 >= most / 4)
+            });
+            Ok(index)
+        };
         self.indexes[file].get_or_init(read).as_ref().map_err(Error::clone)
     }
 

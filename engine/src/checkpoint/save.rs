@@ -94,11 +94,11 @@ impl<S: Site> Clerk<S> {
         mut append: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let (fields, mut ids) = (part.layout.fields.len(), Vec::new());
+        let mut rows = part.table.placement.rows(part.slice);
         for block in part.layout.blocks(0..part.rows, BLOCK) {
             ids.clear();
             if part.listed && block.columns.start == 0 {
-                let id = |row| part.table.placement.row(part.slice, row as u64);
-                ids.extend(block.rows.clone().map(id));
+                ids.extend(rows.by_ref().take(block.rows.len()));
             }
             let (part, mut copies) = (part.clone(), buffers.take().unwrap_or_default());
             // The lane copies all arrays between two frames, so each row is in step with its state.

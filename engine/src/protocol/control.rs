@@ -85,7 +85,7 @@ pub(crate) enum Notice {
     Progress(Progress),
     /// A load overwrites the table, and gives it this rule.
     Reloaded {
-        table: TableId,
+        key: Key,
         rule: Rule,
         own_rule: bool,
     },

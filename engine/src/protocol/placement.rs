@@ -154,6 +154,16 @@ impl Placement {
         }
     }
 
+    /// The ids of a slice's rows, in order. Unlike [`Placement::row`], it keeps no copy of a book.
+    pub fn rows(&self, slice: usize) -> Box<dyn Iterator<Item = u64> + '_> {
+        let within = self.positions(slice);
+        let Order::Listed { positions, .. } = &self.order else {
+            return Box::new((0..within.len() as u64).map(move |index| self.row(slice, index)));
+        };
+        let is_within = move |(_, at): &(u64, &u32)| within.contains(&(**at as usize));
+        Box::new((0..).zip(positions).filter(is_within).map(|(row, _)| row))
+    }
+
     /// A last, short block is not turned: `split` gave its rows to the first slices.
     fn turn(&self, block: u64) -> u64 {
         let slices = self.homes.len() as u64;

@@ -38,10 +38,8 @@ impl Catalog {
                 let named = tables.values().filter(|table| table.info.id == *id);
                 return named.for_each(|table| table.counted.store(true, Relaxed));
             }
-            Notice::Reloaded { table: id, rule, own_rule } => {
-                let tables = lock(&self.0);
-                let named = tables.values().filter(|table| table.info.id == *id);
-                return named.for_each(|table| {
+            Notice::Reloaded { key, rule, own_rule } => {
+                return self.get(key).into_iter().for_each(|table| {
                     lock(&table.rule).clone_from(rule);
                     table.own_rule.store(*own_rule, Relaxed);
                     table.counted.fetch_or(rule.counts_empty_rounds(), Relaxed);

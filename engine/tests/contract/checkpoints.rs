@@ -319,8 +319,7 @@ contract!(
                     fails(store.load(&folder), BadCheckpoint, &[name]);
                 }
                 fs::remove_file(&file).unwrap();
-                let kind = if name == MANIFEST { NoCheckpoint } else { BadCheckpoint };
-                fails(store.load(&folder), kind, &[name, "missing"]);
+                fails(store.load(&folder), BadCheckpoint, &[name, "missing"]);
                 fs::write(&file, whole).unwrap();
             }
             assert_eq!(store.keys()?, ["kept".into()]);
@@ -356,6 +355,20 @@ contract!(
             other_job.lock().unwrap();
             fails(store.save(&folder), Invalid, &["another job"]);
             store.load(&folder)
+        });
+    }
+
+    #[also(local)]
+    fn a_first_save_that_was_killed_is_no_checkpoint(job: Job) {
+        let folder = folder();
+        job.run(|store, _| {
+            fails(store.load(&folder), NoCheckpoint, &[MANIFEST]);
+            for name in ["rowire-00000000000000ab.draft", "rowire-00000000000000ab-0-0.safetensors"]
+            {
+                fs::write(folder.path().join(name), "").unwrap();
+            }
+            fails(store.load(&folder), NoCheckpoint, &[MANIFEST]);
+            Ok(())
         });
     }
 

@@ -92,7 +92,7 @@ impl Coordinator {
         for Target { table, exists } in targets {
             if *exists {
                 let (rule, own_rule) = (table.spec.rule.clone(), table.spec.own_rule);
-                self.announce(&Notice::Reloaded { table: table.id, rule, own_rule });
+                self.announce(&Notice::Reloaded { key: table.spec.key.clone(), rule, own_rule });
                 self.catalog.amend(table.clone());
                 continue;
             }
