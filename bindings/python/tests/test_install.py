@@ -1,6 +1,7 @@
-"""Installing into fresh environments. To be quick, they reuse what `ci/test python` compiled."""
+"""Installing outside the checkout. To be quick, all builds are unoptimised and share a folder."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,8 +20,34 @@ CHECK = """
     assert (package / "py.typed").exists() and (package / "_native.pyi").exists()
     assert [need[:5] for need in distribution("rowire").requires] == ["numpy"]
     assert "Tag: cp311-abi3-" in distribution("rowire").read_text("WHEEL")
-    print(rowire.create("dist_sync").init(0, [7])[0])
 """
+BENCH = ["bench", "--end=4K", "--steps=3"]
+TARGET = {"CARGO_TARGET_DIR": REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target")}
+PROFILE = "--profile=unoptimized"
+MANIFEST = """
+    [package]
+    name = "user"
+    edition = "2024"
+
+    [dependencies]
+    rowire = {{ git = "file://{}" }}
+
+    [profile.unoptimized]
+    inherits = "dev"
+    debug = false
+    incremental = false
+"""
+MAIN = """
+    fn main() -> rowire::Result<()> {
+        let store = rowire::create(rowire::Kind::DistSync, &rowire::Config::default())?;
+        let mut pulled = [0u8];
+        store.init(0, rowire::Init::value(&[7u8]))?.pull(&mut pulled)?;
+        println!("{pulled:?}");
+        store.close()
+    }
+"""
+
+pytestmark = pytest.mark.timeout(BUILD_DEADLINE + 4 * DEADLINE)
 
 
 @pytest.fixture(scope="module")
@@ -47,16 +74,58 @@ def git(folder, *args):
     return subprocess.check_output(["git", "-C", folder, *args], text=True, timeout=DEADLINE)
 
 
-@pytest.mark.timeout(BUILD_DEADLINE + 2 * DEADLINE)
-@pytest.mark.parametrize("source", ["{}", "git+file://{}"], ids=["folder", "git"])
-def test_pip_installs_a_package_that_works(processes, tmp_path, checkout, source):
-    programs = tmp_path / "venv/bin"
+def build(processes, *command):
+    """Runs a command in the repository, with the shared build folder."""
+    return processes.start("env", "-C", REPOSITORY, *command, **TARGET).finish(
+        deadline=BUILD_DEADLINE
+    )
+
+
+def install(processes, source):
+    """Installs into a fresh environment, tries what a new user would, and returns its programs."""
+    programs = processes.folder / "venv/bin"
     processes.start(sys.executable, "-m", "venv", programs.parent).finish()
-    build = {
-        "CARGO_TARGET_DIR": REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target"),
-        "MATURIN_PEP517_ARGS": "--profile unoptimized",
-    }
-    pip = processes.start(programs / "pip", "install", source.format(checkout), **build)
+    pip = processes.start(programs / "pip", "install", source, MATURIN_PEP517_ARGS=PROFILE, **TARGET)
     pip.finish(deadline=BUILD_DEADLINE)
-    assert processes.start(programs / "python", processes.script(CHECK)).finish() == "7"
-    assert processes.start(programs / "rowire", "--version").finish().startswith("rowire ")
+    readme = (REPOSITORY / "README.md").read_text()
+    quick_start = re.search(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]
+    for script in (CHECK, quick_start):
+        processes.start(programs / "python", processes.script(script)).finish()
+    assert "4 KiB" in processes.start(programs / "rowire", *BENCH).finish()
+    return programs
+
+
+def test_pip_installs_from_a_git_url(processes, checkout):
+    install(processes, f"git+file://{checkout}")
+
+
+def test_an_sdist_installs(processes, tmp_path):
+    build(processes, "maturin", "sdist", "--out", tmp_path)
+    install(processes, *tmp_path.glob("*.tar.gz"))
+
+
+def test_a_wheel_with_verbs_and_hwloc_works_without_their_libraries(processes, tmp_path, isolated):
+    need(works("pkg-config", "libibverbs", "hwloc"), "the headers of libibverbs and hwloc")
+    build(processes, "maturin", "build", PROFILE, "--features=verbs,hwloc", "--out", tmp_path)
+    programs = install(processes, *tmp_path.glob("*.whl"))
+    listed = processes.start("/sbin/ldconfig", "-p").finish()
+    libraries = set(re.findall(r"=> (\S+/lib(?:ibverbs|rdmacm|hwloc)\.so\S*)", listed))
+    assert libraries
+    hide = "".join(f"mount --bind /dev/null {library} && " for library in libraries)
+    bare = [*isolated, "unshare", "--mount", "sh", "-c", hide + 'exec "$@"', "sh"]
+    assert "4 KiB" in processes.start(*bare, programs / "rowire", *BENCH).finish()
+    report = processes.start(*bare, programs / "rowire", "doctor", "--json").finish()
+    assert '["verbs","hwloc"]' in report
+
+
+def test_cargo_installs_the_program(processes, tmp_path):
+    build(processes, "cargo", "install", "--locked", "--path=cli", PROFILE, "--root", tmp_path)
+    assert "4 KiB" in processes.start(tmp_path / "bin/rowire", *BENCH).finish()
+
+
+def test_a_new_crate_depends_on_it_by_git_url(processes, tmp_path, checkout):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/main.rs").write_text(MAIN)
+    (tmp_path / "Cargo.toml").write_text(MANIFEST.format(checkout))
+    cargo = processes.start("cargo", "run", PROFILE, **TARGET)
+    assert cargo.finish(deadline=BUILD_DEADLINE) == "[7]"
