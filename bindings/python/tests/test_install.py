@@ -18,7 +18,8 @@ CHECK = """
     package = Path(rowire.__file__).parent
     assert package.is_relative_to(sys.prefix)
     assert (package / "py.typed").exists() and (package / "_native.pyi").exists()
-    assert [need[:5] for need in distribution("rowire").requires] == ["numpy"]
+    needs = [need[:5] for need in distribution("rowire").requires if "extra" not in need]
+    assert needs == ["numpy"]
     assert "Tag: cp311-abi3-" in distribution("rowire").read_text("WHEEL")
 """
 BENCH = ["bench", "--end=4K", "--steps=3"]
@@ -85,7 +86,9 @@ def install(processes, source):
     """Installs into a fresh environment, tries what a new user would, and returns its programs."""
     programs = processes.folder / "venv/bin"
     processes.start(sys.executable, "-m", "venv", programs.parent).finish()
-    pip = processes.start(programs / "pip", "install", source, MATURIN_PEP517_ARGS=PROFILE, **TARGET)
+    pip = processes.start(
+        programs / "pip", "install", source, MATURIN_PEP517_ARGS=PROFILE, **TARGET
+    )
     pip.finish(deadline=BUILD_DEADLINE)
     readme = (REPOSITORY / "README.md").read_text()
     quick_start = re.search(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]

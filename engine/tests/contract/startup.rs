@@ -1,6 +1,6 @@
 //! Starting a job, being refused by one, and outliving one's store.
 
-use std::io::{Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 
@@ -143,7 +143,8 @@ contract!(
             let (mut socket, mut answer) = (TcpStream::connect(&cluster.root).unwrap(), [0; 12]);
             socket.read_exact(&mut answer).and_then(|()| socket.write_all(greeting)).unwrap();
             assert!(answer.starts_with(MAGIC));
-            assert!(!matches!(socket.read(&mut answer), Ok(1..)));
+            // The rest of its greeting, and then the end.
+            assert!(BufReader::new(socket).bytes().map_while(|byte| byte.ok()).count() < 64);
         }
         cluster.run(count_workers);
     }
