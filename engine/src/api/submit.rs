@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rowire_kernels::cpu::Cache;
 use smallvec::SmallVec;
 
-use super::Call;
 use super::session::Session;
+use super::{Call, Store};
 use crate::error::{Error, Result, bail};
 use crate::worker::Ticket;
 use crate::worker::loan::{Kept, Loan};
@@ -17,6 +17,45 @@ pub(super) type Ops = SmallVec<[Op; 1]>;
 
 /// Outputs that add up to more would only push each other out of the cache.
 const CACHED_OUTPUT: usize = 4 << 20;
+
+impl Store {
+    /// [`Store::start`] with a callback in place of a handle. `then` is called exactly once if this
+    /// returns `Ok`, even if the calls fail or the store closes, and otherwise never.
+    ///
+    /// A store's callbacks run one at a time on a thread of their own, in the order in which their
+    /// calls end, and may call the store. The `timeout` setting applies to the oldest such call.
+    ///
+    /// ```
+    /// # use rowire::*;
+    /// # let store = create(Kind::Local, &Config::default())?;
+    /// let table = store.init(0, Init::value(&[1.0f32, 2.0]))?;
+    /// let (report, results) = std::sync::mpsc::channel();
+    /// let then = move |out, result: Result<()>| drop(report.send(result.map(|()| out)));
+    /// store.start_then([0.0f32; 2], |out| vec![table.call().pull(out)], then)?;
+    /// store.await_callbacks()?;
+    /// assert_eq!(results.try_recv(), Ok(Ok([1.0, 2.0])));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn start_then<B: Send + 'static>(
+        &self,
+        buffers: B,
+        describe: impl for<'a> FnOnce(&'a mut B) -> Vec<Call<'a>>,
+        then: impl FnOnce(B, Result<()>) + Send + 'static,
+    ) -> Result<()> {
+        // The calls can borrow only from `buffers`, which the driver keeps until the ops are gone.
+        let mut buffers = Kept::new(buffers);
+        let ops = self.session.compile(describe(buffers.get_mut()), &Loan::until_finished())?;
+        let callback = Box::new(move |result| then(buffers.into_inner(), result));
+        self.session.driver.start_then(callback, ops)
+    }
+
+    /// Blocks until every callback of [`Store::start_then`] has returned. It also works after
+    /// [`Store::close`], which ends the calls but does not wait for their callbacks.
+    pub fn await_callbacks(&self) -> Result<()> {
+        self.session.check_process()?;
+        self.session.driver.await_callbacks()
+    }
+}
 
 impl Session {
     pub(super) fn run<'a>(

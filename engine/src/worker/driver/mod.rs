@@ -3,6 +3,8 @@
 //! The scheduler is a baton. Whoever takes it off the desk steps it, without any lock, until their
 //! own ticket is done. Other threads leave mail and sleep until their ticket is, or it is back.
 
+mod callbacks;
+
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,6 +18,7 @@ use rowire_transport::{Doorbell, Spinner};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use self::callbacks::Callbacks;
 use super::Ticket;
 use super::op::{Op, Plan};
 use super::queue::TableState;
@@ -77,6 +80,7 @@ struct Desk {
     mail: Vec<Mail>,
     slots: FxHashMap<Ticket, Slot>,
     last_ticket: Ticket,
+    callbacks: Callbacks,
     /// Each table's async calls that may be unfinished, with their bytes.
     backlogs: FxHashMap<TableId, VecDeque<(Ticket, usize)>>,
     /// The threads that sleep until the baton is back or a ticket done.
@@ -109,6 +113,8 @@ pub(crate) struct Driver {
     desk: Mutex<Desk>,
     changed: Condvar,
     work: Condvar,
+    /// A callback has been added, is due, or has returned.
+    calling: Condvar,
     /// The desk has something for the holder of the baton.
     knock: AtomicBool,
     asleep: AtomicBool,
@@ -126,11 +132,12 @@ impl Driver {
         control: impl FnOnce(&Arc<Driver>) -> Result<Box<dyn Control>>,
     ) -> Result<Arc<Driver>> {
         let doorbell = Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?;
-        let (desk, changed, work, knock, asleep, plans, meter) = Default::default();
+        let (desk, changed, work, calling, knock, asleep, plans, meter) = Default::default();
         let driver = Arc::new(Driver {
             desk,
             changed,
             work,
+            calling,
             knock,
             asleep,
             doorbell,
@@ -214,10 +221,12 @@ impl Driver {
 
     /// Starts ops in the background, once their tables have room for more.
     pub fn start(&self, ops: SmallVec<[Op; 1]>) -> Result<Ticket> {
+        let mut desk = self.admit(&ops)?;
+        Ok(self.launch(&mut desk, ops))
+    }
+
+    fn admit(&self, ops: &[Op]) -> Result<MutexGuard<'_, Desk>> {
         let mut desk = self.enter()?;
-        if desk.stopped {
-            bail!(Closed, "the store is closed");
-        }
         for table in ops.iter().map(|op| op.table.info.id) {
             while let Some(oldest) = Driver::crowding(&mut desk, table) {
                 let waited;
@@ -225,13 +234,20 @@ impl Driver {
                 waited?;
             }
         }
+        if desk.stopped {
+            bail!(Closed, "the store is closed");
+        }
+        Ok(desk)
+    }
+
+    fn launch(&self, desk: &mut Desk, ops: SmallVec<[Op; 1]>) -> Ticket {
         let next = desk.last_ticket + 1;
         for op in &ops {
             desk.backlogs.entry(op.table.info.id).or_default().push_back((next, op.bytes()));
         }
-        let ticket = Driver::queue(&mut desk, ops.into_iter());
-        self.alert(&desk, true);
-        Ok(ticket)
+        let ticket = Driver::queue(desk, ops.into_iter());
+        self.alert(desk, true);
+        ticket
     }
 
     /// The oldest unfinished call on a table that has too many. The limit is a table's own, so that
@@ -275,28 +291,15 @@ impl Driver {
         }
     }
 
-    /// Ends the background thread. The scheduler must have failed or closed.
+    /// Ends our threads, once every callback has run. The scheduler must have failed or closed.
     pub fn stop(&self) {
         lock(&self.desk).stopped = true;
         self.work.notify_one();
+        self.calling.notify_all();
     }
 
     fn finish<'a>(&'a self, desk: MutexGuard<'a, Desk>, ticket: Ticket) -> Result<Outcome> {
-        let (mut desk, waited) = self.await_done(desk, ticket);
-        if let Err(error) = waited {
-            desk.mail.push(Mail::Cancel(ticket, error.clone()));
-            desk = self.attend(desk, ticket, Instant::now() + GRACE);
-            while !desk.is_done(ticket) {
-                // Its grace begins only when the scheduler has seen it cancelled.
-                if desk.mail.is_empty() {
-                    desk.mail.push(Mail::GiveUp(ticket, error.clone()));
-                }
-                desk = self.attend(desk, ticket, Instant::now() + GRACE);
-            }
-        }
-        if desk.needs_background() {
-            self.work.notify_one();
-        }
+        let mut desk = self.see_through(desk, ticket);
         let Some(mut slot) = desk.slots.remove(&ticket) else { return Ok(Outcome::Done) };
         if slot.errors.is_empty() {
             return Ok(slot.outcome);
@@ -306,6 +309,41 @@ impl Driver {
         slot.errors.retain(|(error, _)| error.kind() == ErrorKind::Server);
         slot.defer_errors();
         Err(first)
+    }
+
+    /// Waits until the ticket is done, and cancels it if patience ends first.
+    fn see_through<'a>(
+        &'a self,
+        desk: MutexGuard<'a, Desk>,
+        ticket: Ticket,
+    ) -> MutexGuard<'a, Desk> {
+        let desk = match self.await_done(desk, ticket) {
+            (desk, Ok(())) => desk,
+            (desk, Err(error)) => self.cancel(desk, ticket, &error),
+        };
+        if desk.needs_background() {
+            self.work.notify_one();
+        }
+        desk
+    }
+
+    /// Returns when the ticket is done, even if that takes failing the store.
+    fn cancel<'a>(
+        &'a self,
+        mut desk: MutexGuard<'a, Desk>,
+        ticket: Ticket,
+        error: &Error,
+    ) -> MutexGuard<'a, Desk> {
+        desk.mail.push(Mail::Cancel(ticket, error.clone()));
+        desk = self.attend(desk, ticket, Instant::now() + GRACE);
+        while !desk.is_done(ticket) {
+            // Its grace begins only when the scheduler has seen it cancelled.
+            if desk.mail.is_empty() {
+                desk.mail.push(Mail::GiveUp(ticket, error.clone()));
+            }
+            desk = self.attend(desk, ticket, Instant::now() + GRACE);
+        }
+        desk
     }
 
     /// Waits until the ticket is done, or patience ends.
@@ -502,6 +540,8 @@ impl Driver {
                 if slot.unfinished == 0 {
                     orphans.extend(desk.slots.remove(&ticket));
                 }
+            } else if slot.unfinished == 0 && desk.callbacks.make_due(ticket) {
+                self.calling.notify_all();
             }
         }
         if any && desk.waiters > 0 {
