@@ -29,6 +29,8 @@ mod checkpoint;
 mod cluster;
 mod config;
 mod error;
+#[doc(hidden)]
+pub mod foreign;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzz;

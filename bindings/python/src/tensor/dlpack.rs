@@ -8,7 +8,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use pyo3::{ffi, intern};
-use rowire::{Context, DType, ErrorKind};
+use rowire::foreign::DLTensor;
+use rowire::{Context, ErrorKind};
 
 use super::{Access, Imported, Owner, axes};
 use crate::Object;
@@ -19,26 +20,8 @@ const READ_ONLY: u64 = 1 << 0;
 const IS_COPIED: u64 = 1 << 1;
 
 // Device types.
-const CPU: i32 = 1;
 const CUDA: i32 = 2;
-const CUDA_HOST: i32 = 3;
-const ROCM_HOST: i32 = 11;
 const CUDA_MANAGED: i32 = 13;
-
-#[repr(C)]
-struct DLTensor {
-    data: *mut u8,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    /// In elements. Before version 1.2, null for row-major order.
-    strides: *const i64,
-    byte_offset: u64,
-}
 
 #[repr(C)]
 pub struct DLManagedTensor {
@@ -219,7 +202,7 @@ fn describe(managed: Managed) -> Result<Imported> {
             },
         }
     };
-    let (dtype, context) = (dtype_of(tensor)?, context_of(tensor)?);
+    let (dtype, context) = (tensor.dtype.dtype()?, tensor.device.context()?);
     // SAFETY: each is null or has `ndim` numbers, which last until the deleter runs.
     let (shape, strides) =
         unsafe { (axes(tensor.shape, tensor.ndim), axes(tensor.strides, tensor.ndim)) };
@@ -241,30 +224,4 @@ fn describe(managed: Managed) -> Result<Imported> {
         },
         _owner: Owner::DLPack(managed),
     })
-}
-
-fn dtype_of(&DLTensor { code, bits, lanes, .. }: &DLTensor) -> Result<DType> {
-    let family: &[DType] = match code {
-        0 => &[DType::I64, DType::I32, DType::I16, DType::I8],
-        1 => &[DType::U64, DType::U32, DType::U16, DType::U8],
-        2 => &[DType::F32, DType::F64, DType::F16],
-        4 => &[DType::BF16],
-        5 => bail!(DType, "no table holds complex{bits}"),
-        6 => &[DType::Bool],
-        _ => &[],
-    };
-    match family.iter().find(|dtype| lanes == 1 && dtype.size() * 8 == usize::from(bits)) {
-        Some(&dtype) => Ok(dtype),
-        None => bail!(DType, "no table holds DLPack's type {code} of {lanes} x {bits} bits"),
-    }
-}
-
-fn context_of(tensor: &DLTensor) -> Result<Context> {
-    match (tensor.device_type, u32::try_from(tensor.device_id)) {
-        (CPU | CUDA_HOST | ROCM_HOST, _) => Ok(Context::Cpu),
-        (CUDA | CUDA_MANAGED, Ok(device)) => Ok(Context::Cuda(device)),
-        (other, _) => {
-            bail!(Invalid, "the tensor is on DLPack's device type {other}; move it to CPU or CUDA")
-        }
-    }
 }

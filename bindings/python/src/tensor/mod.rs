@@ -9,8 +9,6 @@ mod buffer;
 mod dlpack;
 mod download;
 
-use std::ops::Range;
-
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
@@ -164,8 +162,8 @@ impl Imported {
 
     /// # Safety
     ///
-    /// This must come from [`Imported::output`]. No other view in use may share its
-    /// [`Imported::extent`], except an input of the same call that has the very same.
+    /// This must come from [`Imported::output`]. No other view in use may share its memory, except
+    /// as [`rowire::foreign::Overlaps`] allows.
     pub unsafe fn view_mut(&mut self) -> TensorMut<'_> {
         let strides = self.strides.as_deref();
         // SAFETY: as in `view`. The exporter allows writing, and our caller rules out aliases.
@@ -173,28 +171,6 @@ impl Imported {
             TensorMut::from_raw(self.data, self.dtype, self.context, &self.shape, strides)
                 .on_stream(self.stream)
         }
-    }
-
-    /// The addresses that the engine works on directly. It has its own copy of any other tensor.
-    /// CUDA gives the host and all GPUs one address space.
-    pub fn extent(&self) -> Option<Range<usize>> {
-        let view = self.view();
-        let len = match self.context {
-            Context::Cpu => view.as_bytes()?.len(),
-            _ => view.strides().is_none().then(|| view.len() * self.dtype.size())?,
-        };
-        (len > 0).then(|| self.data.addr()..self.data.addr() + len)
-    }
-
-    /// The addresses from a strided tensor's lowest element to its highest.
-    pub fn bounds(&self) -> Option<Range<usize>> {
-        let axes =
-            self.shape.iter().zip(self.strides.as_ref().filter(|_| !self.shape.contains(&0))?);
-        let reaches = axes.map(|(&len, &stride)| (len as isize - 1) * stride);
-        let (below, above) = reaches
-            .fold((0, 0), |(below, above), reach| (below + reach.min(0), above + reach.max(0)));
-        let first = self.data.addr();
-        Some(first.wrapping_add_signed(below)..first.wrapping_add_signed(above) + self.dtype.size())
     }
 
     fn is_broadcast(&self) -> bool {

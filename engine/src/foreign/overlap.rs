@@ -1,0 +1,85 @@
+//! Refusing outputs that share memory, which Rust's borrows would rule out for a Rust caller.
+
+use std::ops::Range;
+
+use rowire_kernels::{Context, Tensor};
+use smallvec::SmallVec;
+
+use crate::Table;
+use crate::error::{Result, bail};
+
+/// The tensors of calls that run together, each call with its own number.
+#[derive(Default)]
+pub struct Overlaps<'a>(SmallVec<[Span<'a>; 4]>);
+
+/// CUDA gives the host and all GPUs one address space.
+struct Span<'a> {
+    addresses: Range<usize>,
+    call: usize,
+    /// The table that it is pulled from, if it is an output.
+    output_of: Option<&'a Table>,
+    /// It is filled at the end of its call, and may lie between the elements of another like it.
+    is_strided: bool,
+}
+
+impl<'a> Overlaps<'a> {
+    /// Adds an input. The engine has its own copy of a strided one, which may so lie anywhere.
+    pub fn input(&mut self, call: usize, tensor: &Tensor<'_>) {
+        self.0.extend(Span::of(call, tensor, None).filter(|span| !span.is_strided));
+    }
+
+    /// Adds an output of a pull from `table`.
+    pub fn output(&mut self, call: usize, tensor: &Tensor<'_>, table: &'a Table) {
+        self.0.extend(Span::of(call, tensor, Some(table)));
+    }
+
+    /// An output must be apart from every other tensor, or exactly an input of its own call.
+    pub fn check(mut self) -> Result<()> {
+        self.0.sort_unstable_by_key(|span| span.addresses.start);
+        for (index, span) in self.0.iter().enumerate() {
+            let later = self.0[index + 1..].iter();
+            let mut touching = later.take_while(|other| other.addresses.start < span.addresses.end);
+            if let Some(other) = touching.find(|other| !span.may_overlap(other))
+                && let Some(table) = span.output_of.or(other.output_of)
+            {
+                bail!(
+                    Invalid,
+                    "pull from {}: the output shares memory with another tensor of the call; it must be apart from them, or exactly what is pushed to this key",
+                    table.key()
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Span<'a> {
+    /// From a tensor's lowest element to its highest, unless it has none.
+    fn of(call: usize, tensor: &Tensor<'_>, output_of: Option<&'a Table>) -> Option<Span<'a>> {
+        if tensor.is_empty() {
+            return None;
+        }
+        let (first, size) = (tensor.as_ptr().addr(), tensor.dtype().size());
+        let (below, above) = match tensor.strides() {
+            None => (0, ((tensor.len() - 1) * size) as isize),
+            Some(strides) => (tensor.shape().iter().zip(strides))
+                .map(|(&len, &stride)| (len as isize - 1) * stride)
+                .fold((0, 0), |(below, above), reach| (below + reach.min(0), above + reach.max(0))),
+        };
+        let is_strided = match tensor.context() {
+            Context::Cpu => tensor.as_bytes().is_none(),
+            _ => tensor.strides().is_some(),
+        };
+        let addresses = first.wrapping_add_signed(below)..first.wrapping_add_signed(above) + size;
+        Some(Span { addresses, call, output_of, is_strided })
+    }
+
+    fn may_overlap(&self, other: &Span<'_>) -> bool {
+        match (self.output_of.is_some(), other.output_of.is_some()) {
+            (false, false) => true,
+            (true, true) => self.is_strided && other.is_strided,
+            _ if self.is_strided || other.is_strided => self.call == other.call,
+            _ => self.call == other.call && self.addresses == other.addresses,
+        }
+    }
+}
