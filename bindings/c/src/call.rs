@@ -1,0 +1,184 @@
+//! Pushes, pulls and writes, blocking or with a callback.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use rowire::foreign::DLTensor;
+
+use crate::argument::{Growing, array, required};
+use crate::request::Request;
+use crate::status::{Result, RowireStatus, guard};
+use crate::store::{RowireStore, with_store};
+use crate::table::RowireTable;
+
+/// Adds the tensor to this worker's next round.
+pub const ROWIRE_PUSH: i64 = 1;
+/// Fills the tensor.
+pub const ROWIRE_PULL: i64 = 2;
+/// Replaces the table's values with the tensor's.
+pub const ROWIRE_WRITE: i64 = 3;
+
+/// Is told how an async call ended. On a failure, rowire_last_error has the text.
+pub type RowireCallback =
+    Option<unsafe extern "C" fn(user_data: *mut c_void, status: RowireStatus)>;
+
+/// How a push, a pull or a write is made. A null pointer stands for all defaults.
+#[repr(C)]
+pub struct RowireOptions {
+    /// sizeof(RowireOptions)
+    size: usize,
+    /// If not null, the call is async.
+    callback: RowireCallback,
+    /// What the callback is given.
+    user_data: *mut c_void,
+    /// The CUstream (or cudaStream_t) of the tensors that are on a GPU. Null is the legacy default.
+    stream: *mut c_void,
+    /// Higher goes first, among calls on different tables. It must fit in 32 bits.
+    priority: i64,
+}
+
+// SAFETY: it begins with its size, and holds only numbers and pointers that may be null.
+unsafe impl Growing for RowireOptions {
+    const FIRST_SIZE: usize = 40;
+}
+
+/// One tensor of a list; see rowire_run.
+#[repr(C)]
+pub struct RowireOperand {
+    /// ROWIRE_PUSH, ROWIRE_PULL or ROWIRE_WRITE.
+    pub(crate) action: i64,
+    pub(crate) table: *mut RowireTable,
+    /// Null for the whole table.
+    pub(crate) ids: *const DLTensor,
+    pub(crate) tensor: *const DLTensor,
+    /// If not null, it replaces the options' stream for these two tensors.
+    pub(crate) stream: *mut c_void,
+}
+
+struct Callback(unsafe extern "C" fn(*mut c_void, RowireStatus), *mut c_void);
+
+// SAFETY: the header says that a callback runs on another thread.
+unsafe impl Send for Callback {}
+
+impl Callback {
+    fn call(self, result: rowire::Result<()>) {
+        // SAFETY: the header's rule for callbacks.
+        unsafe { (self.0)(self.1, guard(|| Ok(result?))) }
+    }
+}
+
+/// # Safety
+///
+/// The header's rules for pointers, buffers and callbacks.
+unsafe fn run(
+    store: &rowire::Store,
+    operands: &[RowireOperand],
+    options: *const RowireOptions,
+) -> Result<()> {
+    // SAFETY: our caller's promise.
+    let options = (!options.is_null()).then(|| unsafe { RowireOptions::read(options, "options") });
+    let (stream, priority, callback) = match options.transpose()? {
+        None => (null_mut(), 0, None),
+        Some(it) => (it.stream, it.priority, it.callback.map(|call| Callback(call, it.user_data))),
+    };
+    // SAFETY: our caller's promise, which lasts until we return or the callback begins.
+    let request = unsafe { Request::new(operands, stream, priority) }?;
+    Ok(match callback {
+        None => store.run(request.calls()),
+        Some(callback) => {
+            store.start_then((), |()| request.calls().collect(), |(), result| callback.call(result))
+        }
+    }?)
+}
+
+/// [`run`] on one table.
+unsafe fn run_on<const N: usize>(
+    table: *mut RowireTable,
+    ids: *const DLTensor,
+    tensors: [(i64, *const DLTensor); N],
+    options: *const RowireOptions,
+) -> RowireStatus {
+    let operands = tensors.map(|(action, tensor)| RowireOperand {
+        action,
+        table,
+        ids,
+        tensor,
+        stream: null_mut(),
+    });
+    // SAFETY: our caller's promise. The store is a clone, since the callback may free the handle.
+    guard(|| unsafe {
+        let store = required(table, "table")?.store.clone();
+        run(&store, &operands, options)
+    })
+}
+
+/// Adds `values` to this worker's next round, and does not wait for the round. Repeated ids are
+/// summed, and each row is updated once.
+///
+/// Here and below, null `ids` name the whole table, and the tensor has its shape. Otherwise the
+/// tensor has the shape of the ids followed by that of a row. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_push(
+    table: *mut RowireTable,
+    ids: *const DLTensor,
+    values: *const DLTensor,
+    options: *const RowireOptions,
+) -> RowireStatus {
+    // SAFETY: the header's rules.
+    unsafe { run_on(table, ids, [(ROWIRE_PUSH, values)], options) }
+}
+
+/// Fills `out`, once the rounds that this worker has pushed to are applied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_pull(
+    table: *mut RowireTable,
+    ids: *const DLTensor,
+    out: *const DLTensor,
+    options: *const RowireOptions,
+) -> RowireStatus {
+    // SAFETY: the header's rules.
+    unsafe { run_on(table, ids, [(ROWIRE_PULL, out)], options) }
+}
+
+/// A push and then a pull of the same rows, overlapped. `out` may be `values`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_pushpull(
+    table: *mut RowireTable,
+    ids: *const DLTensor,
+    values: *const DLTensor,
+    out: *const DLTensor,
+    options: *const RowireOptions,
+) -> RowireStatus {
+    // SAFETY: the header's rules.
+    unsafe { run_on(table, ids, [(ROWIRE_PUSH, values), (ROWIRE_PULL, out)], options) }
+}
+
+/// Replaces values, with no rule and no round. Of repeated ids, the last wins.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_write(
+    table: *mut RowireTable,
+    ids: *const DLTensor,
+    values: *const DLTensor,
+    options: *const RowireOptions,
+) -> RowireStatus {
+    // SAFETY: the header's rules.
+    unsafe { run_on(table, ids, [(ROWIRE_WRITE, values)], options) }
+}
+
+/// Makes a list of operands, on any of the store's tables and on any devices, one pipelined call.
+/// If one is bad, nothing is done.
+///
+/// Whatever their order, a table's pushes are summed into one push, and its pulls come after that.
+/// In place of pushes, a table may have one write.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_run(
+    store: *mut RowireStore,
+    operands: *const RowireOperand,
+    num_operands: usize,
+    options: *const RowireOptions,
+) -> RowireStatus {
+    // SAFETY: the header's rules.
+    unsafe {
+        with_store(store, |store| run(&store, array(operands, num_operands, "operands")?, options))
+    }
+}

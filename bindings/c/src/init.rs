@@ -1,0 +1,167 @@
+//! Making a table.
+
+use std::ffi::c_void;
+
+use rowire::foreign::{DLDataType, DLDevice, DLTensor};
+use rowire::{Fill, Init, Partition, Reduce};
+
+use crate::argument::{Growing, hand_out};
+use crate::rule::{self, RowireRule};
+use crate::status::{Result, RowireStatus, bail, guard};
+use crate::store::RowireStore;
+use crate::table::{RowireKey, RowireTable};
+use crate::tensor::{self, Described};
+
+/// Every element is fill_args[0].
+pub const ROWIRE_FILL_CONSTANT: i32 = 0;
+/// Uniformly random, from fill_args[0] up to fill_args[1].
+pub const ROWIRE_FILL_UNIFORM: i32 = 1;
+/// Normally distributed, with mean fill_args[0] and standard deviation fill_args[1].
+pub const ROWIRE_FILL_NORMAL: i32 = 2;
+
+/// The rule gets the sum of a round.
+pub const ROWIRE_REDUCE_SUM: i32 = 0;
+/// The rule gets the sum, divided by the number of workers.
+pub const ROWIRE_REDUCE_MEAN: i32 = 1;
+
+/// A small table goes whole to the least loaded server, and a large one is split by range.
+pub const ROWIRE_PARTITION_AUTO: i32 = 0;
+/// Equal ranges of rows, in the order of the servers.
+pub const ROWIRE_PARTITION_RANGE: i32 = 1;
+/// By a hash of the row id, which spreads hot ranges of rows.
+pub const ROWIRE_PARTITION_HASH: i32 = 2;
+/// Each row goes to the server that `book` names.
+pub const ROWIRE_PARTITION_BOOK: i32 = 3;
+
+/// A table to make. Give a value, or else a shape and a dtype.
+#[repr(C)]
+pub struct RowireInit {
+    /// sizeof(RowireInit)
+    size: usize,
+    /// The table gets its shape and dtype, and rank 0's elements.
+    value: *const DLTensor,
+    /// Without a value: the length of each axis,
+    shape: *const i64,
+    /// the number of axes,
+    ndim: i32,
+    /// the type of the elements,
+    dtype: DLDataType,
+    /// the numbers that `fill` takes,
+    fill_args: [f64; 2],
+    /// the seed of a random fill,
+    seed: u64,
+    /// and a ROWIRE_FILL_*.
+    fill: i32,
+    /// A ROWIRE_REDUCE_*.
+    reduce: i32,
+    /// If null, the table follows the store's optimizer, or else assigns.
+    rule: *const RowireRule,
+    /// If not 0, a table of this key, shape and dtype that exists is accepted as it is.
+    exist_ok: i32,
+    /// A ROWIRE_PARTITION_*.
+    partition: i32,
+    /// With ROWIRE_PARTITION_BOOK, a server's id for each row.
+    book: *const DLTensor,
+    /// Where the table is kept; a GPU is each server's own. If zero, that is the host, or in a
+    /// "device" store, wherever the value is.
+    device: DLDevice,
+    /// The CUstream of a value or a book on a GPU.
+    stream: *mut c_void,
+}
+
+// SAFETY: it begins with its size, and holds only numbers and raw pointers.
+unsafe impl Growing for RowireInit {
+    const FIRST_SIZE: usize = 104;
+}
+
+impl RowireInit {
+    /// # Safety
+    ///
+    /// The header's rules for pointers and for buffers.
+    unsafe fn describe(&self) -> Result<Init<'_>> {
+        // SAFETY: our caller's promise.
+        let (value, book, update, shape) = unsafe {
+            (
+                Described::optional(self.value, self.stream, "init->value")?,
+                Described::optional(self.book, self.stream, "init->book")?,
+                (!self.rule.is_null()).then(|| rule::update(self.rule)).transpose()?,
+                tensor::shape(self.shape, self.ndim)?,
+            )
+        };
+        let (fill, has_dtype) = (self.fill()?, self.dtype.bits != 0);
+        let mut init = match value {
+            None if has_dtype => Init::zeros(&shape, self.dtype.dtype()?).fill(fill),
+            None => bail!(ROWIRE_BAD_ARGUMENT, "init needs a value, or else a shape and a dtype"),
+            Some(_) if has_dtype || self.ndim != 0 || fill != Fill::Constant(0.0) => {
+                bail!(ROWIRE_INVALID, "init has a value, so it takes no shape, dtype or fill")
+            }
+            Some(value) => Init::value(value.view()),
+        };
+        if let Some(update) = update {
+            init = init.update(update);
+        }
+        if self.device.device_type != 0 {
+            init = init.device(self.device.context()?);
+        }
+        Ok(init
+            .reduce(self.reduce()?)
+            .partition(self.partition(book)?)
+            .exist_ok(self.exist_ok != 0))
+    }
+
+    fn fill(&self) -> Result<Fill> {
+        let ([first, second], seed) = (self.fill_args, self.seed);
+        match self.fill {
+            ROWIRE_FILL_CONSTANT => Ok(Fill::Constant(first)),
+            ROWIRE_FILL_UNIFORM => Ok(Fill::Uniform { low: first, high: second, seed }),
+            ROWIRE_FILL_NORMAL => Ok(Fill::Normal { mean: first, std: second, seed }),
+            other => bail!(ROWIRE_BAD_ARGUMENT, "init->fill is {other}, which is no ROWIRE_FILL_*"),
+        }
+    }
+
+    fn reduce(&self) -> Result<Reduce> {
+        match self.reduce {
+            ROWIRE_REDUCE_SUM => Ok(Reduce::Sum),
+            ROWIRE_REDUCE_MEAN => Ok(Reduce::Mean),
+            other => {
+                bail!(ROWIRE_BAD_ARGUMENT, "init->reduce is {other}, which is no ROWIRE_REDUCE_*")
+            }
+        }
+    }
+
+    fn partition(&self, book: Option<Described>) -> Result<Partition<'_>> {
+        match (self.partition, book) {
+            (ROWIRE_PARTITION_AUTO, None) => Ok(Partition::Auto),
+            (ROWIRE_PARTITION_RANGE, None) => Ok(Partition::Range),
+            (ROWIRE_PARTITION_HASH, None) => Ok(Partition::Hash),
+            (ROWIRE_PARTITION_BOOK, Some(book)) => Ok(Partition::Book(book.view())),
+            (ROWIRE_PARTITION_BOOK, None) | (_, Some(_)) => {
+                bail!(ROWIRE_BAD_ARGUMENT, "init->book and ROWIRE_PARTITION_BOOK need each other")
+            }
+            (other, None) => {
+                bail!(
+                    ROWIRE_BAD_ARGUMENT,
+                    "init->partition is {other}, which is no ROWIRE_PARTITION_*"
+                )
+            }
+        }
+    }
+}
+
+/// Makes a table, and a handle for it. Every worker calls it, with the same arguments, and it is
+/// a barrier.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_init(
+    store: *mut RowireStore,
+    key: RowireKey,
+    init: *const RowireInit,
+    table: *mut *mut RowireTable,
+) -> RowireStatus {
+    // SAFETY: the header's rules for pointers and for buffers.
+    guard(|| unsafe {
+        hand_out(table, "table", || {
+            let (store, init) = (RowireStore::read(store)?, RowireInit::read(init, "init")?);
+            Ok(RowireTable { table: store.init(key.read()?, init.describe()?)?, store })
+        })
+    })
+}
