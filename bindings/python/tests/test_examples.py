@@ -9,6 +9,8 @@ import pytest
 
 from jobs import REPOSITORY
 
+# test_wordnet.py runs a short version of the one that is left out.
+RUNS = [run for run in sorted(REPOSITORY.glob("examples/*/run")) if run.parent.name != "wordnet"]
 PULLED = "[1. 1. 2. 2. 3. 3. 4. 4.] [10. 10. 20. 20. 30. 30. 40. 40.]"
 OUTPUTS = {
     "local": [
@@ -28,9 +30,7 @@ OUTPUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "run", sorted(REPOSITORY.glob("examples/*/run")), ids=lambda run: run.parent.name
-)
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.parent.name)
 def test_an_example_prints_what_it_should(processes, isolated, run):
     """In a namespace, their fixed ports are free. With buffering, each line is one write."""
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
