@@ -117,6 +117,76 @@ static void a_worker_that_leaves_fails_the_callbacks_that_need_it(void) {
     end();
 }
 
+static void *meet(void *store) {
+    FAILS(rowire_barrier(store), ROWIRE_DEADLOCK, "first");
+    return NULL;
+}
+
+static void waiting_for_a_round_that_a_barrier_holds_up_is_a_deadlock(void) {
+    Record ours = {0};
+    pthread_t other;
+    start("60");
+    OK(rowire_pushpull(us.first, NULL, ARRAY(one), ARRAY(out), RECORDED(&ours)));
+    CHECK(!pthread_create(&other, NULL, meet, them.store));
+    OK(rowire_wait(us.store));
+    CHECK(ours.count == 1 && ours.status == ROWIRE_DEADLOCK && !pthread_join(other, NULL));
+    OK(rowire_push(them.first, NULL, ARRAY(one), NULL));
+    OK(end());
+}
+
+typedef struct {
+    RowireTable *table;
+    sem_t *begun;
+    Record seen;
+    int accepted;
+} Pusher;
+
+static void *push_until_refused(void *argument) {
+    Pusher *pusher = argument;
+    while (rowire_push(pusher->table, NULL, ARRAY(one), RECORDED(&pusher->seen)) == ROWIRE_OK) {
+        if (++pusher->accepted == 20) sem_post(pusher->begun);
+    }
+    return NULL;
+}
+
+static void no_callback_is_lost_when_threads_race_the_stores_end(void) {
+    for (int round = 0; round < 100; round++) {
+        RowireStore *store;
+        Pusher pushers[3];
+        pthread_t threads[3];
+        sem_t begun;
+        sem_init(&begun, 0, 0);
+        OK(rowire_create("local", NULL, &store));
+        RowireTable *table = sums(store, "raced", 1);
+        for (int i = 0; i < 3; i++) {
+            pushers[i] = (Pusher){.table = table, .begun = &begun};
+            CHECK(!pthread_create(&threads[i], NULL, push_until_refused, &pushers[i]));
+        }
+        CHECK(!sem_wait(&begun));
+        OK(round % 2 ? rowire_close(store) : rowire_abort(store, "enough"));
+        for (int i = 0; i < 3; i++) {
+            CHECK(!pthread_join(threads[i], NULL) && pushers[i].seen.count == pushers[i].accepted);
+        }
+        rowire_table_free(table);
+        rowire_store_free(store);
+    }
+}
+
+static void free_and_post(void *semaphore, RowireStatus status) {
+    rowire_table_free(us.first);
+    rowire_store_free(us.store);
+    post(semaphore, status);
+}
+
+static void a_callback_may_free_the_last_handles(void) {
+    sem_t done;
+    sem_init(&done, 0, 0);
+    OK(rowire_create("local", NULL, &us.store));
+    us.first = sums(us.store, "first", 1);
+    OK(rowire_push(us.first, NULL, ARRAY(one), OPTIONS(.callback = free_and_post, .user_data = &done)));
+    CHECK(!sem_wait(&done));
+}
+
 static void post_timeout(void *semaphore, RowireStatus status) {
     FAILS(status, ROWIRE_TIMEOUT, "timeout setting");
     sem_post(semaphore);
@@ -159,6 +229,9 @@ int main(int argc, char **argv) {
     RUN(a_call_that_waits_holds_up_no_other_tables_callback);
     RUN(an_abort_reaches_our_callbacks_and_names_us_to_the_others);
     RUN(a_worker_that_leaves_fails_the_callbacks_that_need_it);
+    RUN(waiting_for_a_round_that_a_barrier_holds_up_is_a_deadlock);
+    RUN(no_callback_is_lost_when_threads_race_the_stores_end);
+    RUN(a_callback_may_free_the_last_handles);
     RUN(a_call_that_nobody_waits_for_times_out);
     RUN(a_guest_uses_a_pool_and_shuts_it_down);
 }
