@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rowire_kernels::{Context, DType};
 use rowire_transport::device::Gpus;
@@ -62,6 +62,7 @@ pub(super) struct Session {
     default_rules: Mutex<(Rule, Rule)>,
     may_push: AtomicBool,
     closed: AtomicBool,
+    aborted: OnceLock<Error>,
     /// Held through a barrier of any kind, since an `init` is two of them with a write between.
     meeting: Turn,
     /// Held through `close`, so that a second one returns no sooner than the first.
@@ -91,6 +92,7 @@ impl Session {
             embedded: embedded.into(),
             default_rules: Mutex::default(),
             closed: false.into(),
+            aborted: OnceLock::new(),
             meeting: Turn::default(),
             closing: Turn::default(),
             fork: ForkDetector::default(),
@@ -263,14 +265,22 @@ impl Session {
         let gave_up = left.as_ref().is_err_and(|error| {
             matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout)
         });
-        let served = self.release().filter(|_| !gave_up).map_or(Ok(()), Embedded::finish);
+        let served = self
+            .release()
+            .filter(|_| !gave_up)
+            .map_or(Ok(()), |embedded| embedded.finish(&self.aborted));
         left.and(served)
     }
 
     pub fn abort(&self, why: &str) {
-        if self.check_process().is_ok() && !self.closed.swap(true, Relaxed) {
-            let why = Error::new(ErrorKind::Interrupted, why);
-            self.driver.post(Mail::Fail(why.clone()));
+        if self.check_process().is_err() {
+            return;
+        }
+        // A close that another thread has begun ends with this, and frees the rest.
+        let why = self.aborted.get_or_init(|| Error::new(ErrorKind::Interrupted, why)).clone();
+        let is_first = !self.closed.swap(true, Relaxed);
+        self.driver.post(Mail::Fail(why.clone()));
+        if is_first {
             // A meeting after the failure returns once the coordinator has been told.
             self.driver.meet(None).ok();
             if let Some(embedded) = self.release() {

@@ -1,8 +1,8 @@
 //! Joining a job, as a worker or as a guest.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
 
 use rowire_transport::device::Gpus;
 
@@ -141,10 +141,14 @@ impl Embedded {
         }
     }
 
-    /// Serves until every worker has left.
-    pub fn finish(self) -> Result<()> {
+    /// Serves until every worker has left, or ours has `aborted`.
+    pub fn finish(self, aborted: &OnceLock<crate::Error>) -> Result<()> {
         let mut wait = self.patience.begin();
         loop {
+            if let Some(why) = aborted.get() {
+                self.abort(why.clone());
+                return Err(why.clone());
+            }
             match self.ended.recv_timeout(wait.until_next_check()) {
                 Ok(result) => return result,
                 Err(RecvTimeoutError::Disconnected) => {

@@ -82,6 +82,20 @@ contract!(
         assert!(cluster.endings().iter().all(Result::is_err));
     }
 
+    fn an_abort_ends_a_close_that_waits_for_a_round(job: Job) {
+        let cluster = job.sync(2).start();
+        let stores = [cluster.worker(0), cluster.worker(1)];
+        let tables = side_by_side(&stores, |store| store.init("w", sums(&[1])).unwrap());
+        tables[0].push(&[1.0f32]).unwrap();
+        std::thread::scope(|scope| {
+            let closing = scope.spawn(|| stores[0].close());
+            // It fails once the other has begun to leave.
+            stores[1].barrier().unwrap_err();
+            stores[0].abort("a watchdog");
+            fails(closing.join().unwrap(), ErrorKind::Interrupted, &["a watchdog"]);
+        });
+    }
+
     fn a_clean_departure_fails_only_the_waits_that_need_that_worker(job: Job) {
         job.sync(2).run(|store, rank| {
             let (table, other) = (store.init("w", sums(&[1]))?, store.init("other", sums(&[1]))?);

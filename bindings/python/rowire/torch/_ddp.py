@@ -1,8 +1,10 @@
 """A communication hook for DistributedDataParallel."""
 
+import queue
+import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 import torch
 import torch.distributed
@@ -13,6 +15,11 @@ from .._store import Store
 
 # How many hooks each store has had. Every worker counts alike, so the number can name their tables.
 _hooks: weakref.WeakKeyDictionary[Store, int] = weakref.WeakKeyDictionary()
+
+# Buckets on their way, each with its future, and `None` when there will be no more.
+_Started: TypeAlias = (
+    "queue.SimpleQueue[tuple[torch.futures.Future[torch.Tensor], Pending[torch.Tensor]] | None]"
+)
 
 
 class HookState:
@@ -35,7 +42,10 @@ class HookState:
         number = _hooks[kv] = _hooks.get(kv, -1) + 1
         self._kv, self._prefix = kv, f"ddp{number}"
         self._keys: dict[int, str] = {}
-        self._waiter = ThreadPoolExecutor(1, "rowire-ddp")
+        self._started: _Started = queue.SimpleQueue()
+        # A daemon, or a worker that has failed would wait for its buckets before it could leave.
+        threading.Thread(None, _settle, "rowire-ddp", (self._started,), daemon=True).start()
+        weakref.finalize(self, self._started.put, None)
 
     def _start(self, bucket: torch.distributed.GradBucket) -> Pending[torch.Tensor]:
         grads, index = bucket.buffer(), bucket.index()
@@ -68,17 +78,19 @@ def allreduce_hook(
     """
     done = torch.futures.Future()
     try:
-        state._waiter.submit(_settle, done, state._start(bucket))
+        state._started.put((done, state._start(bucket)))
     except Exception as error:
         done.set_exception(error)
     # Only a callback that raises fails a future in a way that DDP's C++ can see.
     return done.then(lambda done: done.wait())
 
 
-def _settle(done: torch.futures.Future[torch.Tensor], pending: Pending[torch.Tensor]) -> None:
-    try:
-        grads = pending.wait()
-    except Exception as error:
-        done.set_exception(error)
-    else:
-        done.set_result(grads)
+def _settle(started: _Started) -> None:
+    for done, pending in iter(started.get, None):
+        try:
+            grads = pending.wait()
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            done.set_result(grads)
+        del done, pending  # A call keeps its store open.

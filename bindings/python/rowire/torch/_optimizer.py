@@ -1,5 +1,6 @@
 """PyTorch's interface to an optimizer that runs on the servers."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -83,8 +84,10 @@ class Optimizer(torch.optim.Optimizer):
             if target.rule != rules[target.group]:
                 target.set_rule(rules[target.group])
                 target.rule = rules[target.group]
-        for target in self._targets:
-            push_round(target.modules)
+        # Every table gets its round even if one raises, or it would fall behind other workers'.
+        with contextlib.ExitStack() as rounds:
+            for target in reversed(self._targets):
+                rounds.callback(push_round, target.modules)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
