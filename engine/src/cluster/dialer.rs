@@ -126,7 +126,8 @@ impl Dialer {
         let grant = self.budget.grant(self.lanes(), usize::MAX);
         let grant = grant.map_err(|error| Error::io("open a link", error))?;
         let call = Call { home, server: &server, address, ring: grant.ring() };
-        let (link, transport, why) = self.choose(&call, &peer)?;
+        let (link, transport, why) =
+            self.choose(&call, &peer).map_err(|error| driver.first_cause(error))?;
         let unreachable = |error| {
             driver.first_cause(Error::lost(&peer, format_args!("cannot be reached: {error}")))
         };

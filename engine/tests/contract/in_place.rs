@@ -118,13 +118,13 @@ contract! {
         let mut second = Some(Process::server(&job, &first.address, 1));
         let cluster = job.at(&first.address);
         let (stores, moving) = ([0, 1].map(|rank| cluster.worker(rank)), Signal::default());
+        let tables = side_by_side(&stores, |store| store.init("w", zeros(&SHAPE)).unwrap());
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 moving.wait();
                 second.take().map(Process::kill)
             });
-            side_by_side(&stores, |store| {
-                let table = store.init("w", zeros(&SHAPE)).unwrap();
+            side_by_side(stores.iter().zip(&tables), |(store, table)| {
                 let mut tensor = store.empty(&SHAPE, DType::F32).unwrap();
                 let steps = std::iter::repeat_with(|| table.call().pushpull_in_place(&mut tensor).run());
                 let failure = steps.inspect(|_| moving.raise()).find(Result::is_err).unwrap();
