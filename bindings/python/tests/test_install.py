@@ -94,7 +94,7 @@ def install(processes, source):
     quick_start = re.search(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]
     for script in (CHECK, quick_start):
         processes.start(programs / "python", processes.script(script)).finish()
-    assert "4 KiB" in processes.start(programs / "rowire", *BENCH).finish()
+    assert " 4K " in processes.start(programs / "rowire", *BENCH).finish()
     return programs
 
 
@@ -116,14 +116,14 @@ def test_a_wheel_with_verbs_and_hwloc_works_without_their_libraries(processes, t
     assert libraries
     hide = "".join(f"mount --bind /dev/null {library} && " for library in libraries)
     bare = [*isolated, "unshare", "--mount", "sh", "-c", hide + 'exec "$@"', "sh"]
-    assert "4 KiB" in processes.start(*bare, programs / "rowire", *BENCH).finish()
+    assert " 4K " in processes.start(*bare, programs / "rowire", *BENCH).finish()
     report = processes.start(*bare, programs / "rowire", "doctor", "--json").finish()
     assert '["verbs","hwloc"]' in report
 
 
 def test_cargo_installs_the_program(processes, tmp_path):
     build(processes, "cargo", "install", "--locked", "--path=cli", PROFILE, "--root", tmp_path)
-    assert "4 KiB" in processes.start(tmp_path / "bin/rowire", *BENCH).finish()
+    assert " 4K " in processes.start(tmp_path / "bin/rowire", *BENCH).finish()
 
 
 def test_a_new_crate_depends_on_it_by_git_url(processes, tmp_path, checkout):
