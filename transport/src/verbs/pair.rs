@@ -18,6 +18,7 @@ use crate::one_sided::Remote;
 pub(super) const DEPTH: u64 = 64;
 /// Tried in turn, since no verb tells how much a device can take inline.
 const INLINE: [u32; 3] = [220, 64, 0];
+const IMPATIENT: Duration = Duration::from_secs(5);
 
 /// What a peer must know in order to connect to a queue pair.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -122,10 +123,11 @@ impl Pair {
             max_rd_atomic: reads,
             min_rnr_timer: 12,
             rnr_retry: 6,
-            // Seven tries, each of 4.096 µs times two to this power: from 4 ms to 1 s.
+            // Up to eight tries, each of 4.096 µs times two to this power: from 4 ms to 1 s.
             timeout: (timeout.as_nanos() / 8 / 4096).max(1).ilog2().clamp(10, 18) as u8,
-            // Soft-RoCE takes 7, the most, to mean for ever.
-            retry_cnt: 6,
+            // Soft-RoCE takes 7, the most, to mean for ever, and spends any fewer on a lossy path that
+            // is making progress. So only a job that wants to give up quickly gets fewer.
+            retry_cnt: if timeout < IMPATIENT { 6 } else { 7 },
             ..zeroed()
         };
         let (path, native) = (&mut set.ah_attr, ours.rail.protocol == Protocol::InfiniBand);
