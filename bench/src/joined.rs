@@ -60,7 +60,7 @@ fn gather(store: &Store, ours: Outcome) -> Result<Outcome> {
     for (counts, seconds) in rows.chunks(row.len()).filter_map(<[f64]>::split_first_chunk::<6>) {
         let [wrong, steps, counts @ ..] = counts.map(|count| count as u64);
         let traffic = Traffic { nics: ours.traffic.nics.clone(), steps, counts };
-        all.add(Outcome { seconds: seconds.to_vec(), wrong, traffic });
+        all.add(Outcome { seconds: seconds.to_vec(), wrong, traffic, interval: None });
     }
     Ok(all)
 }

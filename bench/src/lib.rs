@@ -6,12 +6,14 @@
 //! whose workers run a [`Workload`], has `floor` or `perftest` move the same bytes without Rowire,
 //! and hands both to `report`. The servers may be those of another host's [`listen`]. [`join`]
 //! instead runs it as one worker of a launcher's job, and [`run_on_gpus`] measures this host's GPUs.
+//! [`measure_growth`] compares jobs of different sizes with each other.
 
 #![deny(unsafe_code)]
 
 mod error;
 mod floor;
 mod gpu;
+mod growth;
 mod job;
 mod joined;
 mod nics;
@@ -25,6 +27,7 @@ mod workload;
 
 pub use error::{Error, Result};
 pub use gpu::{Devices, check as gpu_check, run_on_gpus};
+pub use growth::{Axis, Growth, measure_growth};
 pub use job::{Cluster, Launcher, Remote, child, listen};
 pub use joined::join;
 pub use plan::{Medium, Plan, sweep};

@@ -1,8 +1,9 @@
 //! Timing steps, and summing the times up.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// How often a workload's step is repeated.
@@ -48,6 +49,37 @@ impl Stopwatch {
     }
 }
 
+/// A stretch of wall-clock time, and the payload that moved in it. Those of one host's processes
+/// can be joined.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Interval {
+    start: Duration,
+    end: Duration,
+    bytes: usize,
+}
+
+impl Interval {
+    pub fn begin() -> Interval {
+        let now = clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default();
+        Interval { start: now, end: now, bytes: 0 }
+    }
+
+    /// Until now, with `bytes` more.
+    pub fn extend(self, bytes: usize) -> Interval {
+        self.join(Interval { bytes, ..Interval::begin() })
+    }
+
+    /// From the first start to the last end.
+    pub fn join(self, other: Interval) -> Interval {
+        let (start, end) = (self.start.min(other.start), self.end.max(other.end));
+        Interval { start, end, bytes: self.bytes + other.bytes }
+    }
+
+    pub fn gigabytes_per_second(self) -> f64 {
+        self.bytes as f64 / (self.end - self.start).as_secs_f64() / 1e9
+    }
+}
+
 /// Interpolates between the two nearest values, as NumPy does. Of no values it is NaN.
 pub(crate) fn percentile(values: &mut [f64], percent: f64) -> f64 {
     values.sort_unstable_by(f64::total_cmp);
@@ -61,6 +93,16 @@ pub(crate) fn percentile(values: &mut [f64], percent: f64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn workers_that_take_turns_are_no_faster_than_one() {
+        let turn = |start, end| {
+            let [start, end] = [start, end].map(Duration::from_secs);
+            Interval { start, end, bytes: 2_000_000_000 }
+        };
+        assert_eq!(turn(6, 7).join(turn(5, 6)).gigabytes_per_second(), 2.0);
+        assert_eq!(turn(5, 6).join(turn(5, 6)).gigabytes_per_second(), 4.0);
+    }
 
     #[test]
     fn percentiles_interpolate() {

@@ -7,7 +7,8 @@ use std::time::Duration;
 use clap::value_parser;
 use rowire::Config;
 use rowire_bench::{
-    Cluster, Devices, Error, Format, Launcher, Medium, Plan, Remote, Result, Size, Workload,
+    Axis, Cluster, Devices, Error, Format, Growth, Launcher, Medium, Plan, Remote, Result, Size,
+    Workload,
 };
 
 use crate::{FAILURE, SUCCESS, USAGE, bench_child, fail};
@@ -22,6 +23,10 @@ const FACTOR: usize = 4;
 /// With no flags, it runs a size sweep, five workloads and an idle job, on shared memory, on TCP
 /// and, where an RDMA NIC works, on verbs. Any of -b, -e, -f, --workload and --idle runs only what
 /// it names. Every answer is checked, and a wrong one makes the exit status 1.
+///
+/// With --growth, it compares jobs with each other instead, and prints each figure beside its aim:
+/// ten times the ids, ten times the table, 1 to 16 workers, and a small pull behind a stream of
+/// large pushes. That takes about a minute and 3 GB. A missed aim is no failure.
 ///
 /// On verbs, the bare link is perftest's ib_write_bw, if that is installed.
 ///
@@ -54,6 +59,18 @@ pub(crate) struct Args {
     /// Measure the CPU use of a job that does nothing
     #[arg(long)]
     idle: bool,
+
+    /// Measure how cost grows with any of ids, table, workers and stream [default: all]
+    #[arg(long, value_name = "AXIS", value_delimiter = ',', num_args = 0..=1, conflicts_with_all = [
+        "begin", "end", "factor", "workload", "idle", "device", "listen", "connect", "workers",
+        "servers",
+    ])]
+    growth: Option<Vec<Axis>>,
+
+    /// Divide the sizes of --growth by this, for a small host
+    #[arg(long, value_name = "TIMES", requires = "growth")]
+    #[arg(value_parser = value_parser!(u32).range(1..=1024))]
+    shrink: Option<u32>,
 
     /// Measure GPUs: cuda for all of them, or a list like cuda:0,2
     #[arg(long, value_name = "GPUS", conflicts_with_all = ["workload", "idle", "workers"])]
@@ -136,10 +153,17 @@ impl Args {
         }
         let launcher = Launcher { remote: self.remote(&plan, timeout)?, ..launcher };
         let plan = Plan { media: launcher.media(&plan.media, plan.cluster)?, ..plan };
-        match &self.device {
-            Some(devices) => rowire_bench::run_on_gpus(&plan, devices, &launcher, format),
-            None => rowire_bench::run(&plan, &launcher, format),
+        match (&self.device, self.growth()) {
+            (Some(devices), _) => rowire_bench::run_on_gpus(&plan, devices, &launcher, format),
+            (None, Some(growth)) => rowire_bench::measure_growth(&plan, &growth, &launcher, format),
+            (None, None) => rowire_bench::run(&plan, &launcher, format),
         }
+    }
+
+    fn growth(&self) -> Option<Growth> {
+        let named = self.growth.as_ref()?;
+        let axes = if named.is_empty() { Axis::ALL.to_vec() } else { named.clone() };
+        Some(Growth { axes, shrink: self.shrink.unwrap_or(1) as usize })
     }
 
     fn remote(&self, plan: &Plan, timeout: Duration) -> Result<Option<Remote>> {
@@ -157,6 +181,11 @@ impl Args {
     fn join(&self, plan: &Plan, config: Config, format: Format) -> Result<()> {
         if self.idle {
             return Err(Error::Invalid("--idle needs a job of its own, without a launcher".into()));
+        }
+        if self.growth.is_some() {
+            return Err(Error::Invalid(
+                "--growth needs jobs of its own, without a launcher".into(),
+            ));
         }
         let config = self.settings(plan, config)?;
         if config.serves() {

@@ -155,6 +155,65 @@ fn an_idle_job_is_measured() {
 }
 
 #[test]
+fn growth_is_reported_along_every_axis_beside_its_aim() {
+    let lines = lines("--growth --shrink 128 -n 3 --transport tcp");
+    assert_eq!(lines.len(), 16);
+    let number = |value: &Value| value.as_f64().filter(|&value| value > 0.0).expect("a figure");
+    let along = |axis| lines.iter().filter(move |line| line["growth"] == axis);
+    for line in &lines {
+        assert_has(line, json!({"transport": "tcp", "servers": 1, "steps": 3, "wrong": 0}));
+    }
+
+    let ids = json!({"ids": [128, 1280], "rows": [15_625, 15_625], "aim": 12.0});
+    let table = json!({"ids": [128, 128], "rows": [3125, 31_250], "aim": 1.3});
+    for (axis, fields) in [("ids", ids), ("table", table)] {
+        assert!(along(axis).map(|line| &line["workload"]).eq(["sparse-pull", "sparse-step"]));
+        for line in along(axis) {
+            assert_has(line, fields.clone());
+            let (ratio, times) = (number(&line["ratio"]), &line["median_s"]);
+            assert!((ratio * number(&times[0]) / number(&times[1]) - 1.0).abs() < 1e-6, "{line}");
+            assert_eq!(line["met"], ratio <= number(&line["aim"]));
+        }
+    }
+
+    for workload in ["dense", "sparse-step"] {
+        let jobs: Vec<_> = along("workers").filter(|line| line["workload"] == workload).collect();
+        assert!(jobs.iter().map(|line| &line["workers"]).eq([1, 2, 4, 8, 16].iter()));
+        let best = jobs.iter().map(|line| number(&line["payload_gb_s"])).fold(0.0, f64::max);
+        for line in jobs {
+            let share = number(&line["share"]);
+            assert!((share - number(&line["payload_gb_s"]) / best).abs() < 1e-6, "{line}");
+            assert_has(line, json!({"aim": 0.6, "met": share > 0.6}));
+        }
+    }
+
+    assert!(along("stream").map(|line| &line["stream"]).eq(["same", "other"]));
+    for line in along("stream") {
+        let [median, p99, _] = ["median_s", "p99_s", "stream_gb_s"].map(|name| number(&line[name]));
+        assert!(median <= p99, "{line}");
+        assert_has(line, json!({"bytes": 512 << 10, "aim_s": 0.002, "met": p99 < 0.002}));
+    }
+}
+
+#[test]
+fn growth_prints_a_table_for_each_axis_that_is_named() {
+    let printed = printed("--growth table,stream --shrink 128 -n 3 --transport shm");
+    let tables: Vec<_> = printed.split("\n\n").skip(1).collect();
+    assert_eq!(tables.len(), 2, "{printed}");
+    for (table, words) in tables.iter().zip([["the table", "<= 1.3"], ["512K", "< 2.00 ms"]]) {
+        let lines: Vec<_> = table.lines().collect();
+        assert!(lines.len() == 4 && lines[0].contains(words[0]), "{printed}");
+        assert!(lines[2..].iter().all(|row| row.contains(words[1]) && row.ends_with(" 0")));
+    }
+}
+
+#[test]
+fn growth_is_refused_in_a_launchers_job() {
+    let output = bench("--growth").env("ROWIRE_ROOT", "127.0.0.1:0").output().unwrap();
+    assert_fails(output, 2, "--growth needs jobs of its own");
+}
+
+#[test]
 fn bad_flags_say_what_is_wrong() {
     for (flags, words) in [
         ("--workload dense", "choose from dense-64m, dense-resnet, latency"),
@@ -174,6 +233,11 @@ fn bad_flags_say_what_is_wrong() {
         ("--workers 0", "--workers"),
         ("--threads 0", "--threads"),
         ("--workload sparse-step -n 20000", "lower -n"),
+        ("--growth rows", "choose from ids, table, workers, stream"),
+        ("--growth --workers 2", "cannot be used with"),
+        ("--growth -n 20000", "lower -n"),
+        ("--growth --shrink 0", "--shrink"),
+        ("--shrink 2", "--growth"),
     ] {
         assert_fails(bench(flags).output().unwrap(), 2, words);
     }

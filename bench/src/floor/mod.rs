@@ -41,7 +41,7 @@ pub(crate) fn seconds(workload: Workload, on_tcp: bool) -> io::Result<f64> {
 
 /// In one batch. It differs little from batch to batch.
 fn distinct_ids(popularity: &Popularity) -> usize {
-    let mut ids = popularity.batches(0).next().unwrap_or_default();
+    let mut ids = popularity.batches(0, BATCH).next().unwrap_or_default();
     ids.sort_unstable();
     ids.dedup();
     ids.len()

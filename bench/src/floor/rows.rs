@@ -8,7 +8,7 @@ use rowire_transport::Memory;
 use super::ROW_BYTES;
 use crate::timing::{Steps, Stopwatch};
 use crate::workload::ids::Popularity;
-use crate::workload::sparse::{BATCH_BYTES, LEARNING_RATE, ROWS, WIDTH};
+use crate::workload::sparse::{BATCH, BATCH_BYTES, LEARNING_RATE, ROWS, WIDTH};
 
 type Row = [f32; WIDTH];
 
@@ -41,7 +41,7 @@ fn best(
     popularity: &Popularity,
     mut step: impl FnMut(&mut [Row], &[u64], usize),
 ) -> io::Result<f64> {
-    let (mut table, mut batches) = (Memory::new(ROWS * ROW_BYTES)?, popularity.batches(0));
+    let (mut table, mut batches) = (Memory::new(ROWS * ROW_BYTES)?, popularity.batches(0, BATCH));
     let medians = DISTANCES.map(|ahead| {
         let drawn: Vec<_> = batches.by_ref().take(STEPS.all().len()).collect();
         let mut watch = Stopwatch::new(STEPS);

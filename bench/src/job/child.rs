@@ -10,7 +10,7 @@ use rowire::{Config, Init, Kind, Server, Store};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::message::{self, Assignment, News, Order, Role, Task};
-use crate::{Error, Result};
+use crate::{Error, Outcome, Result};
 
 /// Plays the part that a [`Launcher`](super::Launcher) gave this process, and says whether that
 /// went well. If not, the parent has been told why.
@@ -78,20 +78,26 @@ fn serve(config: &Config) -> Result<()> {
 fn work(config: &Config, task: &Task, resumed: &Receiver<()>) -> Result<()> {
     let kind = match task {
         Task::Run(workloads) => workloads.first().map(|(workload, _)| workload.kind()),
+        Task::Grow(case, _) => Some(case.kind()),
         Task::Idle => None,
     };
     let store = rowire::create(kind.unwrap_or(Kind::DistSync), config)?;
     let worked = match task {
         Task::Run(workloads) => {
-            workloads.iter().zip(0..).try_for_each(|(&(workload, steps), at)| {
-                workload.run(&store, steps).map(|outcome| tell(&News::Outcome(at, outcome)))
-            })
+            tell_each(workloads.iter().map(|&(workload, steps)| workload.run(&store, steps)))
+        }
+        Task::Grow(case, steps) => {
+            case.run(&store, *steps).and_then(|outcomes| tell_each(outcomes.into_iter().map(Ok)))
         }
         Task::Idle => idle(&store, resumed),
     };
     // Closing would wait for workers that are waiting for us.
     worked.inspect_err(|error| store.abort(&error.to_string()))?;
     Ok(store.close()?)
+}
+
+fn tell_each(outcomes: impl Iterator<Item = Result<Outcome>>) -> Result<()> {
+    outcomes.zip(0..).try_for_each(|(outcome, at)| outcome.map(|it| tell(&News::Outcome(at, it))))
 }
 
 /// Links open and threads start on first use, so the job is idle only after some work.

@@ -9,6 +9,7 @@ use rowire::Config;
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
+use crate::growth::Case;
 use crate::{Medium, Outcome, Result, Steps, Workload};
 
 /// All that a child needs to know. It is the child's last argument.
@@ -51,6 +52,7 @@ pub(super) enum Role {
 pub(super) enum Task {
     /// These in turn, on one store.
     Run(Vec<(Workload, Steps)>),
+    Grow(Case, Steps),
     /// Wake every part of the store, and then do nothing until [`Order::Resume`].
     Idle,
 }

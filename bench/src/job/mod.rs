@@ -19,6 +19,7 @@ pub use self::child::child;
 use self::children::Children;
 use self::message::{Assignment, News, Order, Role, Task};
 pub use self::remote::{Remote, listen};
+use crate::growth::Case;
 use crate::{Error, Medium, Outcome, Result, Steps, Workload};
 
 /// How long an idle job is watched.
@@ -64,9 +65,32 @@ impl Launcher {
         medium: Medium,
         workloads: Vec<(Workload, Steps)>,
     ) -> Result<Measured> {
-        let mut outcomes = vec![Outcome::default(); workloads.len()];
-        let mut missing = workloads.len() * cluster.workers as usize;
-        let server_peak = self.start(cluster, medium, Task::Run(workloads))?.finish(|news| {
+        self.collect(cluster, medium, workloads.len(), Task::Run(workloads))
+    }
+
+    /// Likewise, for a case that has `N` workloads.
+    pub(crate) fn measure_case<const N: usize>(
+        &self,
+        cluster: Cluster,
+        medium: Medium,
+        case: Case,
+        steps: Steps,
+    ) -> Result<[Outcome; N]> {
+        let mut outcomes = self.collect(cluster, medium, N, Task::Grow(case, steps))?.outcomes;
+        Ok(std::array::from_fn(|at| std::mem::take(&mut outcomes[at])))
+    }
+
+    /// Runs a job in which each worker has `count` outcomes.
+    fn collect(
+        &self,
+        cluster: Cluster,
+        medium: Medium,
+        count: usize,
+        task: Task,
+    ) -> Result<Measured> {
+        let mut outcomes = vec![Outcome::default(); count];
+        let mut missing = count * cluster.workers as usize;
+        let server_peak = self.start(cluster, medium, task)?.finish(|news| {
             if let News::Outcome(at, outcome) = news
                 && let Some(all) = outcomes.get_mut(at)
             {

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::{Comparison, Record};
-use crate::{Cluster, Medium, Workload};
+use super::{Comparison, Figures, Finding, Record, Setting};
+use crate::{Axis, Cluster, Medium, Workload};
 
 /// The fields are those of the benchmarks of other stores, so that their lines can be compared.
 #[derive(Serialize)]
@@ -95,6 +95,24 @@ struct GpuLine<'a> {
     load_average: Option<f64>,
 }
 
+#[derive(Serialize)]
+struct GrowthLine<'a> {
+    peer: &'static str,
+    growth: Axis,
+    workload: &'static str,
+    transport: Medium,
+    #[serde(flatten)]
+    cluster: Cluster,
+    steps: usize,
+    #[serde(flatten)]
+    figures: &'a Figures,
+    met: bool,
+    wrong: u64,
+    load_average: Option<f64>,
+    #[serde(flatten)]
+    label: Option<Label>,
+}
+
 pub(super) fn record(record: &Record, warning: Option<&'static str>) -> serde_json::Result<String> {
     serde_json::to_string(&Line {
         peer: "rowire",
@@ -157,6 +175,27 @@ pub(super) fn comparison(
         aim: trial.aim(),
         wrong,
         load_average: load_average(),
+    })
+}
+
+pub(super) fn finding(
+    finding: &Finding,
+    warning: Option<&'static str>,
+) -> serde_json::Result<String> {
+    let &Finding { setting, workload, ref figures, wrong } = finding;
+    let Setting { axis, medium, cluster, steps } = setting;
+    serde_json::to_string(&GrowthLine {
+        peer: "rowire",
+        growth: axis,
+        workload,
+        transport: medium,
+        cluster,
+        steps,
+        figures,
+        met: figures.meet_aim(),
+        wrong,
+        load_average: load_average(),
+        label: (medium == Medium::Verbs).then(|| Label::new(warning)),
     })
 }
 

@@ -1,6 +1,7 @@
 //! Results on standard output, and progress on standard error.
 
 mod comparison;
+mod finding;
 mod json;
 mod record;
 mod text;
@@ -10,6 +11,7 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub(crate) use self::comparison::{Comparison, Trial};
+pub(crate) use self::finding::{Figures, Finding, Setting};
 pub(crate) use self::record::{Bare, Record};
 use self::text::Row;
 use crate::{Cluster, Error, Medium, Result};
@@ -31,8 +33,8 @@ pub enum Format {
 pub(crate) struct Report {
     format: Format,
     cluster: Cluster,
-    /// Where the figures come from, in words that follow a description of the cluster.
-    place: &'static str,
+    /// Where the figures come from.
+    preamble: String,
     /// Whether the GPUs are those of the stand-in driver.
     emulated_gpu: bool,
     emulated_nic: bool,
@@ -52,7 +54,7 @@ impl Report {
         Report {
             format,
             cluster,
-            place: text::ON_THIS_HOST,
+            preamble: text::preamble(cluster, text::ON_THIS_HOST),
             emulated_gpu: false,
             emulated_nic: false,
             heading: None,
@@ -62,21 +64,32 @@ impl Report {
 
     /// Likewise, for a job that a launcher started.
     pub fn of_launched(format: Format, cluster: Cluster, stages: usize) -> Report {
-        Report { place: text::LAUNCHED, ..Report::new(format, cluster, stages) }
+        Report {
+            preamble: text::preamble(cluster, text::LAUNCHED),
+            ..Report::new(format, cluster, stages)
+        }
     }
 
     /// Likewise, for a run whose servers are on another host.
     pub fn of_two_hosts(format: Format, cluster: Cluster, stages: usize) -> Report {
-        Report { place: text::ON_TWO_HOSTS, ..Report::new(format, cluster, stages) }
+        Report {
+            preamble: text::preamble(cluster, text::ON_TWO_HOSTS),
+            ..Report::new(format, cluster, stages)
+        }
     }
 
     /// Likewise, for trials on GPUs.
     pub fn of_gpus(format: Format, cluster: Cluster, stages: usize, emulated: bool) -> Report {
         Report {
-            place: text::ON_GPUS,
+            preamble: text::preamble(cluster, text::ON_GPUS),
             emulated_gpu: emulated,
             ..Report::new(format, cluster, stages)
         }
+    }
+
+    /// Likewise, for jobs of many sizes.
+    pub fn of_growth(format: Format, cluster: Cluster, stages: usize) -> Report {
+        Report { preamble: text::OF_GROWTH.into(), ..Report::new(format, cluster, stages) }
     }
 
     /// Says whether the figures on verbs are to be labelled as emulated.
@@ -108,6 +121,15 @@ impl Report {
         self.print(lines)
     }
 
+    pub fn finding(&mut self, finding: &Finding) -> Result<()> {
+        let warning = self.warning(Some(finding.setting.medium));
+        let lines = match self.format {
+            Format::Text => Ok(self.under_heading(text::finding(finding, warning))),
+            Format::Json => json::finding(finding, warning),
+        };
+        self.print(lines)
+    }
+
     pub fn idle(&mut self, medium: Medium, share: f64) -> Result<()> {
         let warning = self.warning(Some(medium));
         let lines = match self.format {
@@ -127,7 +149,7 @@ impl Report {
         match self.heading.replace(heading.clone()) {
             Some(previous) if previous == heading => line,
             Some(_) => format!("\n{heading}\n{line}"),
-            None => format!("{}\n\n{heading}\n{line}", text::preamble(self.cluster, self.place)),
+            None => format!("{}\n\n{heading}\n{line}", self.preamble),
         }
     }
 

@@ -33,7 +33,7 @@ pub(crate) struct Record {
 
 impl Record {
     pub fn new(workload: Workload, medium: Medium, cluster: Cluster, outcome: Outcome) -> Record {
-        let Outcome { mut seconds, wrong, traffic } = outcome;
+        let Outcome { mut seconds, wrong, traffic, .. } = outcome;
         let steps = seconds.len() / cluster.workers.max(1) as usize;
         let [median, p99] = [50.0, 99.0].map(|percent| percentile(&mut seconds, percent));
         let (bare, server_peak) = (Bare::None, None);

@@ -1,7 +1,7 @@
 //! Results for people: tables.
 
-use super::{Comparison, Record, Trial};
-use crate::{Cluster, Medium, Workload};
+use super::{Comparison, Figures, Finding, Record, Setting, Trial};
+use crate::{Cluster, Medium, Size, Workload};
 
 pub(super) const ON_THIS_HOST: &str = "on this host.\n\
     \"Bare\" moves one worker's bytes with plain copies or a plain socket, and no protocol.";
@@ -9,6 +9,8 @@ pub(super) const ON_TWO_HOSTS: &str = "on two hosts.";
 pub(super) const LAUNCHED: &str = "in a launcher's job.";
 pub(super) const ON_GPUS: &str = "on this host.\n\
     Rates are one tensor's GB/s; a share is the first over the second. Aims are for large sizes.";
+pub(super) const OF_GROWTH: &str =
+    concat!("Rowire ", env!("CARGO_PKG_VERSION"), ": growth, with 1 server on this host.");
 const ON_VERBS: &str = "Work requests, doorbells and copied bytes are a worker's, in one step.";
 
 /// A line of a table, and the heading that it belongs under.
@@ -112,6 +114,51 @@ pub(super) fn comparison(comparison: &Comparison, warning: Option<&str>) -> Row 
         ("wrong", 5, wrong.to_string()),
     ];
     Row::new(&title, &columns)
+}
+
+pub(super) fn finding(finding: &Finding, warning: Option<&str>) -> Row {
+    let Finding { setting, workload, figures, wrong } = finding;
+    let Setting { axis, medium, cluster, steps } = setting;
+    let workload = ("workload", 12, workload.to_string());
+    let (subject, mut columns, aim) = match *figures {
+        Figures::Tenfold { ids, rows, median_s, ratio, aim } => {
+            let [before, after] = [0, 1].map(|at| format!("{} ids of {} rows", ids[at], rows[at]));
+            let columns = vec![
+                workload,
+                ("before", 9, time(median_s[0])),
+                ("after", 9, time(median_s[1])),
+                ("ratio", 6, format!("{ratio:.2}")),
+            ];
+            (format!("Ten times the {axis}: {before}, then {after}"), columns, format!("<= {aim}"))
+        }
+        Figures::Throughput { payload_gb_s, share, aim } => {
+            let columns = vec![
+                workload,
+                ("workers", 7, cluster.workers.to_string()),
+                ("GB/s", 7, format!("{payload_gb_s:.3}")),
+                ("of best", 7, percent(share)),
+            ];
+            (
+                "The throughput of all workers together".into(),
+                columns,
+                format!("> {}", percent(aim)),
+            )
+        }
+        Figures::Wait { stream, bytes, stream_gb_s, median_s, p99_s, aim_s } => {
+            let columns = vec![
+                ("pushed by", 12, format!("{stream} worker")),
+                ("GB/s", 7, format!("{stream_gb_s:.3}")),
+                ("pulls", 6, steps.to_string()),
+                ("median", 9, time(median_s)),
+                ("p99", 9, time(p99_s)),
+            ];
+            let subject = format!("A 256-byte pull behind a stream of pushes of {}", Size(bytes));
+            (subject, columns, format!("< {}", time(aim_s)))
+        }
+    };
+    let met = if figures.meet_aim() { "yes" } else { "no" };
+    columns.extend([("aim", 9, aim), ("met", 3, met.into()), ("wrong", 5, wrong.to_string())]);
+    Row::new(&lines([Some(format!("{subject}, on {medium}")), warning.map(String::from)]), &columns)
 }
 
 pub(super) fn idle(medium: Medium, share: f64, warning: Option<&str>) -> Row {

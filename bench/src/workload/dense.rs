@@ -5,9 +5,9 @@
 
 use rowire::{DType, Init, Store, Table};
 
+use super::measure::{Measure, Timer};
 use super::{Outcome, Traffic, agrees, floats};
-use crate::Result;
-use crate::timing::{Steps, Stopwatch};
+use crate::{Result, Steps};
 
 /// A prime, so that it divides neither the window's stride nor the size of any chunk.
 const PERIOD: usize = 251;
@@ -15,6 +15,9 @@ const PERIOD: usize = 251;
 const STRIDE: usize = 16;
 /// How much longer than its window the pattern must be.
 pub(crate) const SLACK: usize = PERIOD * STRIDE;
+/// In a race, the first [`SAMPLE`] of every so many floats are checked.
+const PIECE: usize = 16 << 10;
+const SAMPLE: usize = 64;
 
 pub(crate) fn pattern() -> impl Iterator<Item = f32> {
     (1..=PERIOD).cycle().map(|value| value as f32)
@@ -24,15 +27,20 @@ pub(crate) fn window_start(step: usize) -> usize {
     step % PERIOD * STRIDE
 }
 
-pub(super) fn run(store: &Store, shapes: &[Vec<usize>], steps: Steps) -> Result<Outcome> {
+pub(crate) fn run(
+    store: &Store,
+    shapes: &[Vec<usize>],
+    steps: Steps,
+    measure: Measure,
+) -> Result<Outcome> {
     let init = |(key, shape): (u32, &Vec<usize>)| store.init(key, Init::zeros(shape, DType::F32));
     let tables = (0..).zip(shapes).map(init).collect::<Result<Vec<_>, _>>()?;
-    let outcome = exchange(store, &tables, steps)?;
+    let outcome = exchange(store, &tables, steps, measure)?;
     tables.iter().try_for_each(|table| store.delete(table.key()))?;
     Ok(outcome)
 }
 
-fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
+fn exchange(store: &Store, tables: &[Table], steps: Steps, measure: Measure) -> Result<Outcome> {
     // Where each table lies in the window, and in the output.
     let (mut spans, mut len) = (Vec::new(), 0);
     for table in tables {
@@ -45,7 +53,7 @@ fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
     let (values, out) = (floats(&mut values), floats(&mut out));
     values.iter_mut().zip(pattern()).for_each(|(slot, value)| *slot = value);
 
-    let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
+    let (mut timer, mut wrong) = (Timer::new(store, steps, measure), 0);
     let before = Traffic::of(store)?;
     for step in steps.all() {
         let (pushed, mut rest) = (&values[window_start(step)..], &mut *out);
@@ -53,13 +61,17 @@ fn exchange(store: &Store, tables: &[Table], steps: Steps) -> Result<Outcome> {
             let out = rest.split_off_mut(..span.len()).unwrap_or_default();
             table.call().push(&pushed[span.clone()]).pull(out)
         });
-        watch.time(|| store.run(calls))?;
+        timer.time(2 * len * size_of::<f32>(), || store.run(calls))?;
+        let checked = if timer.is_racing() { SAMPLE } else { PIECE };
         for span in &spans {
-            let (pulled, pushed) = (&out[span.clone()], &pushed[span.clone()]);
-            wrong += u64::from(!is_sum(pulled, pushed, store.num_workers()));
+            let mut pieces =
+                out[span.clone()].chunks(PIECE).zip(pushed[span.clone()].chunks(PIECE));
+            wrong += u64::from(!pieces.all(|(pulled, pushed)| {
+                is_sum(&pulled[..checked.min(pulled.len())], pushed, store.num_workers())
+            }));
         }
     }
-    Ok(Outcome { seconds: watch.seconds(), wrong, traffic: before.until_now(store, steps)? })
+    Ok(timer.outcome(wrong, before.until_now(store, steps)?))
 }
 
 /// Every worker pushes the same values, and their sums are small whole numbers, so exact.
@@ -98,9 +110,11 @@ mod tests {
         });
         let store = rowire::create(Kind::Local, &config).unwrap();
         let init = || Init::zeros(&[3], DType::F32);
-        let sound = store.init(0, init()).unwrap();
-        let stale = store.init(1, init().update(Update::named("stale"))).unwrap();
-        let outcome = exchange(&store, &[sound, stale], STEPS).unwrap();
-        assert_eq!((outcome.wrong, outcome.seconds.len()), (4, 3));
+        for (key, measure) in [(0, Measure::Steps), (2, Measure::Throughput)] {
+            let sound = store.init(key, init()).unwrap();
+            let stale = store.init(key + 1, init().update(Update::named("stale"))).unwrap();
+            let outcome = exchange(&store, &[sound, stale], STEPS, measure).unwrap();
+            assert_eq!((outcome.wrong, outcome.seconds.len()), (4, 3));
+        }
     }
 }

@@ -3,8 +3,6 @@
 
 use fastrand::Rng;
 
-use super::sparse::BATCH;
-
 const ZIPF_EXPONENT: f64 = 1.05;
 
 /// How often each row is asked for.
@@ -35,10 +33,10 @@ impl Popularity {
         Popularity::Zipf { cumulative: cumulative.collect(), by_fame }
     }
 
-    /// One worker's ids, a batch for each step, without end.
-    pub fn batches(&self, rank: u32) -> impl Iterator<Item = Vec<u64>> {
+    /// One worker's ids, a batch of `len` for each step, without end.
+    pub fn batches(&self, rank: u32, len: usize) -> impl Iterator<Item = Vec<u64>> {
         let mut rng = Rng::with_seed(1 + u64::from(rank));
-        std::iter::repeat_with(move || (0..BATCH).map(|_| self.draw(&mut rng)).collect())
+        std::iter::repeat_with(move || (0..len).map(|_| self.draw(&mut rng)).collect())
     }
 
     fn draw(&self, rng: &mut Rng) -> u64 {

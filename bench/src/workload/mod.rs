@@ -2,6 +2,8 @@
 
 pub(crate) mod dense;
 pub(crate) mod ids;
+pub(crate) mod measure;
+pub(crate) mod overtake;
 mod resnet;
 pub(crate) mod sparse;
 mod traffic;
@@ -12,8 +14,10 @@ use std::str::FromStr;
 use rowire::{Kind, Pinned, Store};
 use serde::{Deserialize, Serialize};
 
+use self::measure::Measure;
 use self::sparse::{BATCH, ROWS, WIDTH};
 pub use self::traffic::Traffic;
+use crate::timing::Interval;
 use crate::{Error, Result, Size, Steps};
 
 /// A step to repeat. All tables hold `f32`.
@@ -42,6 +46,8 @@ pub struct Outcome {
     pub wrong: u64,
     /// What the steps cost on verbs.
     pub traffic: Traffic,
+    /// Where throughput is measured.
+    pub(crate) interval: Option<Interval>,
 }
 
 impl Outcome {
@@ -50,6 +56,7 @@ impl Outcome {
         self.seconds.extend(other.seconds);
         self.wrong += other.wrong;
         self.traffic.add(other.traffic);
+        self.interval = self.interval.into_iter().chain(other.interval).reduce(Interval::join);
     }
 }
 
@@ -68,9 +75,13 @@ impl Workload {
     pub fn run(self, store: &Store, steps: Steps) -> Result<Outcome> {
         self.check_steps(steps, store.num_workers())?;
         match self {
-            Workload::SparsePull => sparse::pull(store, ROWS, steps),
-            Workload::SparseStep => sparse::step(store, ROWS, steps),
-            _ => dense::run(store, &self.shapes(), steps),
+            Workload::SparsePull => {
+                sparse::with_table(store, ROWS, |table| sparse::pull(store, table, BATCH, steps))
+            }
+            Workload::SparseStep => sparse::with_table(store, ROWS, |table| {
+                sparse::step(store, table, BATCH, steps, Measure::Steps)
+            }),
+            _ => dense::run(store, &self.shapes(), steps, Measure::Steps),
         }
     }
 

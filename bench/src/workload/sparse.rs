@@ -8,9 +8,9 @@ use std::ops::RangeInclusive;
 use rowire::{DType, Init, Sgd, Store, Table};
 
 use super::ids::Popularity;
+use super::measure::{Measure, Timer};
 use super::{Outcome, Traffic, agrees, floats};
-use crate::Result;
-use crate::timing::{Steps, Stopwatch};
+use crate::{Result, Steps};
 
 pub(crate) const ROWS: usize = 2_000_000;
 pub(crate) const WIDTH: usize = 128;
@@ -20,66 +20,83 @@ pub(crate) const BATCH_BYTES: usize = BATCH * WIDTH * size_of::<f32>();
 pub(crate) const LEARNING_RATE: f32 = 1.0 / 128.0;
 /// The most popular row gets about 1,500 gradients a push, and `f32` counts exactly to 2^24.
 pub(super) const MOST_PUSHES: usize = 10_000;
+/// In a race, the rows whose ids are multiples of this are checked.
+const SAMPLED: u64 = 64;
 
 /// The table never changes, but the ids do, so a stale answer shows.
-pub(super) fn pull(store: &Store, rows: usize, steps: Steps) -> Result<Outcome> {
-    let table = make_table(store, rows)?;
-    let mut out = store.empty(&[BATCH, WIDTH], DType::F32)?;
+pub(crate) fn pull(store: &Store, table: &Table, batch: usize, steps: Steps) -> Result<Outcome> {
+    let rows = table.len();
+    let mut out = store.empty(&[batch, WIDTH], DType::F32)?;
     let out = floats(&mut out);
-    let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
+    let (mut timer, mut wrong) = (Timer::new(store, steps, Measure::Steps), 0);
     store.barrier()?;
     let before = Traffic::of(store)?;
-    for ids in Popularity::uniform(rows).batches(rank(store)).take(steps.all().len()) {
-        watch.time(|| table.pull_rows(&ids, &mut *out))?;
-        wrong += count_wrong(&ids, out, |_| 0..=0);
+    for ids in Popularity::uniform(rows).batches(rank(store), batch).take(steps.all().len()) {
+        timer.time(size_of_val(out), || table.pull_rows(&ids, &mut *out))?;
+        wrong += count_wrong(&ids, out, |_| Some(0..=0));
     }
     let traffic = before.until_now(store, steps)?;
-    store.delete(table.key())?;
-    Ok(Outcome { seconds: watch.seconds(), wrong, traffic })
+    Ok(timer.outcome(wrong, traffic))
 }
 
 /// A push does not wait for its update, but the next pull does. So a timed step is the push of
 /// one batch and then the pull of the next, and no server works for free while we check.
-pub(super) fn step(store: &Store, rows: usize, steps: Steps) -> Result<Outcome> {
-    let table = make_table(store, rows)?;
+/// The table must be as it was made.
+pub(crate) fn step(
+    store: &Store,
+    table: &Table,
+    batch: usize,
+    steps: Steps,
+    measure: Measure,
+) -> Result<Outcome> {
+    let rows = table.len();
     let (popularity, pushes) = (Popularity::zipf(rows), steps.all().len());
-    let batches: Vec<_> = popularity.batches(rank(store)).take(pushes + 1).collect();
+    let batches: Vec<_> = popularity.batches(rank(store), batch).take(pushes + 1).collect();
     // The gradients of each row: ours so far, and all that the other workers will ever push.
     let (mut ours, mut theirs) = (vec![0; rows], vec![0; rows]);
     for other in (0..store.num_workers()).filter(|&other| other != rank(store)) {
-        popularity.batches(other).take(pushes).for_each(|ids| tally(&mut theirs, &ids));
+        popularity.batches(other, batch).take(pushes).for_each(|ids| tally(&mut theirs, &ids));
     }
-    let mut gradients = store.empty(&[BATCH, WIDTH], DType::F32)?;
-    let mut out = store.empty(&[BATCH, WIDTH], DType::F32)?;
+    let mut gradients = store.empty(&[batch, WIDTH], DType::F32)?;
+    let mut out = store.empty(&[batch, WIDTH], DType::F32)?;
     let (gradients, out) = (floats(&mut gradients), floats(&mut out));
     gradients.fill(1.0);
 
-    let (mut watch, mut wrong) = (Stopwatch::new(steps), 0);
+    let (mut timer, mut wrong) = (Timer::new(store, steps, measure), 0);
+    let is_checked = |id: u64| measure == Measure::Steps || id.is_multiple_of(SAMPLED);
     store.barrier()?;
     let before = Traffic::of(store)?;
     for (trained, next) in batches.iter().zip(&batches[1..]) {
-        watch.time(|| {
+        timer.time(2 * size_of_val(out), || {
             table.push_rows(trained, &*gradients)?;
             table.pull_rows(next, &mut *out)
         })?;
-        tally(&mut ours, trained);
-        wrong += count_wrong(next, out, |row| ours[row]..=ours[row] + theirs[row]);
+        tally(&mut ours, trained.iter().filter(|&&id| is_checked(id)));
+        wrong += count_wrong(next, out, |row| {
+            is_checked(row as u64).then(|| ours[row]..=ours[row] + theirs[row])
+        });
     }
     let traffic = before.until_now(store, steps)?;
     // Now that all have pushed, a row has only one right value.
     store.barrier()?;
     table.pull_rows(&batches[0], &mut *out)?;
-    wrong += count_wrong(&batches[0], out, |row| ours[row] + theirs[row]..=ours[row] + theirs[row]);
-    store.delete(table.key())?;
-    Ok(Outcome { seconds: watch.seconds(), wrong, traffic })
+    let mut all = theirs;
+    tally(&mut all, batches[..pushes].iter().flatten());
+    wrong += count_wrong(&batches[0], out, |row| Some(all[row]..=all[row]));
+    Ok(timer.outcome(wrong, traffic))
 }
 
 fn rank(store: &Store) -> u32 {
     store.rank().unwrap_or(0)
 }
 
-/// Rank 0 writes the rows. The others see them after the next barrier.
-fn make_table(store: &Store, rows: usize) -> Result<Table> {
+/// Makes a table for `work`, and deletes it again. Rank 0 writes the rows, and the others see them
+/// after the next barrier.
+pub(crate) fn with_table<T>(
+    store: &Store,
+    rows: usize,
+    work: impl FnOnce(&Table) -> Result<T>,
+) -> Result<T> {
     let init = Init::zeros(&[rows, WIDTH], DType::F32).update(Sgd::new(LEARNING_RATE.into()));
     let table = store.init("embedding", init)?;
     if rank(store) == 0 {
@@ -91,7 +108,9 @@ fn make_table(store: &Store, rows: usize) -> Result<Table> {
             table.write_rows(&ids, &values)?;
         }
     }
-    Ok(table)
+    let worked = work(&table)?;
+    store.delete(table.key())?;
+    Ok(worked)
 }
 
 /// The values of row `id`, once it has had this many gradients.
@@ -104,20 +123,21 @@ fn first_value(id: u64) -> f32 {
     (id % 4093) as f32
 }
 
-fn tally(gradients: &mut [u32], ids: &[u64]) {
-    ids.iter().for_each(|&id| gradients[id as usize] += 1);
+fn tally<'a>(gradients: &mut [u32], ids: impl IntoIterator<Item = &'a u64>) {
+    ids.into_iter().for_each(|&id| gradients[id as usize] += 1);
 }
 
 /// Counts the rows that are torn or damaged, or have had a number of gradients that is not
-/// `possible` for them.
+/// `possible` for them. Where that is not known, the row is not looked at.
 fn count_wrong(
     ids: &[u64],
     pulled: &[f32],
-    possible: impl Fn(usize) -> RangeInclusive<u32>,
+    possible: impl Fn(usize) -> Option<RangeInclusive<u32>>,
 ) -> u64 {
     let is_wrong = |&(&id, row): &(&u64, &[f32])| {
+        let Some(possible) = possible(id as usize) else { return false };
         let gradients = ((first_value(id) - row[0]) / LEARNING_RATE) as u32;
-        !(possible(id as usize).contains(&gradients) && agrees(row, row_after(id, gradients)))
+        !(possible.contains(&gradients) && agrees(row, row_after(id, gradients)))
     };
     ids.iter().zip(pulled.chunks_exact(WIDTH)).filter(is_wrong).count() as u64
 }
@@ -130,7 +150,7 @@ mod tests {
 
     #[test]
     fn damaged_torn_stale_and_misplaced_rows_are_counted() {
-        let wrong = |row: Vec<f32>| count_wrong(&[7], &row, |_| 2..=3);
+        let wrong = |row: Vec<f32>| count_wrong(&[7], &row, |_| Some(2..=3));
         assert_eq!(wrong(row_after(7, 2).collect()), 0);
         assert_eq!(wrong(row_after(7, 3).collect()), 0);
 
@@ -148,8 +168,11 @@ mod tests {
     #[test]
     fn a_sound_store_passes_both_workloads() {
         let store = rowire::create(Kind::Local, &Config::default()).unwrap();
-        for workload in [pull, step] {
-            let outcome = workload(&store, 20_000, Steps { warmup: 1, timed: 2 }).unwrap();
+        let steps = Steps { warmup: 1, timed: 2 };
+        let stepped = [Measure::Steps, Measure::Throughput]
+            .map(|how| with_table(&store, 20_000, |table| step(&store, table, BATCH, steps, how)));
+        let pulled = with_table(&store, 20_000, |table| pull(&store, table, BATCH, steps));
+        for outcome in stepped.into_iter().chain([pulled]).map(Result::unwrap) {
             assert_eq!((outcome.wrong, outcome.seconds.len()), (0, 2));
         }
     }
