@@ -1,0 +1,59 @@
+"""The rows of the comparison, and how many times faster Rowire aims to be in each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import Failure
+from .workloads import (
+    DENSE_64M,
+    DENSE_RESNET,
+    LATENCY,
+    SPARSE_PULL,
+    SPARSE_STEP,
+    Workload,
+    array,
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    workload: Workload
+    target: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}/{self.workload.name}"
+
+
+ROWS = (
+    Row("tcp", DENSE_64M, 2.5),
+    Row("tcp", DENSE_RESNET, 2),
+    Row("tcp", LATENCY, 10),
+    Row("tcp", SPARSE_PULL, 2.5),
+    Row("tcp", SPARSE_STEP, 3.5),
+    Row("shm", DENSE_64M, 1.6),
+    Row("shm", DENSE_RESNET, 3),
+    Row("shm", LATENCY, 40),
+    Row("shm", SPARSE_PULL, 2),
+    Row("shm", SPARSE_STEP, 4),
+    Row("pair", DENSE_64M, 1.3),
+    Row("pair", DENSE_RESNET, 1.3),
+    *(Row("array", array("pull", width), 1) for width in (16, 1)),
+    *(Row("array", array("push", width), 2) for width in (16, 1)),
+    *(Row("array", array("adagrad", width), 3) for width in (128, 16, 1)),
+    *(Row("array", array("adam", width), 3) for width in (128, 16, 1)),
+)
+SWEEP = "sweep"
+
+
+def select(names: Sequence[str]) -> tuple[list[Row], bool]:
+    """The rows that these rows, groups or workloads name, and whether they name the sweep."""
+    spellings = {row: {row.name, row.group, row.workload.name} for row in ROWS}
+    known = {SWEEP}.union(*spellings.values())
+    for name in names:
+        if name not in known:
+            choices = ", ".join([*(row.name for row in ROWS), SWEEP])
+            raise Failure(f"there is no row {name!r}; choose from {choices}")
+    wanted = set(names) or known
+    return [row for row in ROWS if spellings[row] & wanted], SWEEP in wanted
