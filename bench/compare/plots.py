@@ -13,7 +13,8 @@ from matplotlib.patches import Patch
 
 from .results import GROUPS, Outcome, Point, Results
 
-_BLUE, _ORANGE, _GREY, _INK = "#2f77b8", "#e08a2e", "#59636e", "#1f2328"
+_BLUE, _ORANGE = "#2f77b8", "#e08a2e"
+_INK, _GREY, _RULE = "#1f2328", "#59636e", "#e6e8eb"
 _WIDTH = 8.0
 
 
@@ -56,7 +57,7 @@ def _bandwidth(sweep: Sequence[Point], caption: str) -> Figure:
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.set(xlabel="message size", ylabel="GB/s, both directions counted")
-    axes.grid(color="#e6e8eb")
+    axes.grid(color=_RULE)
     axes.legend(loc="lower right", edgecolor="none", framealpha=1)
     return figure
 
@@ -80,21 +81,20 @@ def _speedup(outcomes: Sequence[Outcome], title: str, caption: str) -> Figure:
     axes.set_ylim(len(lines) - 0.3, -0.6)
 
     low = min(1, *(outcome.ratio for outcome in outcomes)) / 1.1
-    high = max(max(outcome.ratio, outcome.target) for outcome in outcomes)
-    high *= (high / low) ** 0.36  # Room for the longest bar's label.
+    high = max(max(outcome.ratio, outcome.target) for outcome in outcomes) * 1.1
     axes.set_xscale("log")
     ticks = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2, 5)]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
     axes.set(xlim=(low, high), xlabel="times faster (log scale)")
     axes.spines["left"].set_visible(False)
-    axes.axvline(1, color=_GREY, linewidth=0.8)
+    axes.axvline(1, color=_GREY, linewidth=0.8, zorder=1)
 
     mark = Line2D([], [], color=_INK, marker="|", markersize=11, mew=2, ls="", label="target")
     keys = [mark, Patch(color=_BLUE, label="met")]
     if not all(outcome.met for outcome in outcomes):
         keys.append(Patch(color=_ORANGE, label="missed"))
-    axes.legend(handles=keys, loc="lower right", bbox_to_anchor=(1, 0.96), ncols=3, frameon=False)
+    axes.legend(handles=keys, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False)
     return figure
 
 
@@ -103,8 +103,9 @@ def _bar(axes: Axes, y: int, outcome: Outcome) -> None:
     axes.barh(y, outcome.ratio - 1, left=1, height=0.62, color=_BLUE if outcome.met else _ORANGE)
     axes.vlines(outcome.target, y - 0.42, y + 0.42, color=_INK, linewidth=2)
     label = f"{outcome.printed_ratio}\N{MULTIPLICATION SIGN} {outcome.peers[0].peer}"
-    end = max(outcome.ratio, outcome.target), y
-    axes.annotate(label, end, (6, 0), textcoords="offset points", va="center", fontsize=9)
+    # In a column at the right, since next to a target's mark it would seem to be the target.
+    axes.axhline(y, color=_RULE, linewidth=0.8, zorder=0)
+    axes.text(1.015, y, label, transform=axes.get_yaxis_transform(), va="center")
 
 
 def _frame(title: str, caption: str, height: float) -> tuple[Figure, Axes]:

@@ -1,5 +1,7 @@
 """Rowire and a rival's array in one process. They take turns on the same ids, and must agree."""
 
+import math
+import mmap
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +41,13 @@ def contest(
         store.init("table", array, update=_RULES[workload.operation])
         steps[name] = _step(workload, store, gradients)
 
-    for form in rivals.forms(workload, array, gradients) * workload.turns:
+    forms = rivals.forms(workload, array, gradients)
+    for ids in _every_page(workload):
+        forms[0].step(forms[0].prepare(ids))
+        for step in steps.values():
+            step(ids)
+
+    for form in forms * workload.turns:
         size = (workload.warmup + workload.steps, workload.batch)
         batches = random.integers(workload.rows, size=size)
         torch.set_num_threads(form.threads)
@@ -57,6 +65,14 @@ def contest(
         if not np.abs(found - array[ids]).max() <= tolerance:
             raise Failure(f"wrong answer: {name} and the array differ")
         store.delete("table")
+
+
+def _every_page(workload: Array) -> list[Ids]:
+    """Batches that touch all of an optimizer's state, unless one of random ids nearly would."""
+    ids = np.arange(0, workload.rows, mmap.PAGESIZE // (4 * workload.width))
+    if len(ids) <= workload.batch:
+        return []
+    return list(np.resize(ids, (math.ceil(len(ids) / workload.batch), workload.batch)))
 
 
 def _step(workload: Array, store: rowire.Store, gradients: Floats) -> Callable[[Ids], Floats]:
