@@ -1,9 +1,10 @@
-//! The row ids of the sparse workloads. They depend only on the rank, so that any worker can work
-//! out what the others pushed.
+//! The row ids of the sparse workloads. They depend only on the rank.
 
 use fastrand::Rng;
 
 const ZIPF_EXPONENT: f64 = 1.05;
+/// A power of two, so that scaling by it is exact.
+const SCALE: f64 = 16_384.0;
 
 /// How often each row is asked for.
 pub(crate) enum Popularity {
@@ -11,8 +12,10 @@ pub(crate) enum Popularity {
         rows: u64,
     },
     /// Row `by_fame[k]` has the weight `(k + 1)^-1.05`, and `cumulative` sums the weights.
+    /// `guide[n]` counts the sums below `n / SCALE`, which saves most of a search.
     Zipf {
         cumulative: Vec<f64>,
+        guide: Vec<usize>,
         by_fame: Vec<u64>,
     },
 }
@@ -28,9 +31,12 @@ impl Popularity {
             *sum += (fame as f64).powf(-ZIPF_EXPONENT);
             Some(*sum)
         });
+        let cumulative: Vec<f64> = cumulative.collect();
+        let marks = 0..=(cumulative[rows - 1] * SCALE) as usize + 1;
+        let guide = marks.map(|mark| cumulative.partition_point(|&sum| sum * SCALE < mark as f64));
         let mut by_fame: Vec<u64> = (0..rows as u64).collect();
         Rng::with_seed(0).shuffle(&mut by_fame);
-        Popularity::Zipf { cumulative: cumulative.collect(), by_fame }
+        Popularity::Zipf { guide: guide.collect(), cumulative, by_fame }
     }
 
     /// One worker's ids, a batch of `len` for each step, without end.
@@ -42,9 +48,32 @@ impl Popularity {
     fn draw(&self, rng: &mut Rng) -> u64 {
         match self {
             Popularity::Uniform { rows } => rng.u64(..*rows),
-            Popularity::Zipf { cumulative, by_fame } => {
+            Popularity::Zipf { cumulative, guide, by_fame } => {
                 let point = rng.f64() * cumulative[cumulative.len() - 1];
-                by_fame[cumulative.partition_point(|&sum| sum < point)]
+                let mark = (point * SCALE) as usize;
+                let near = &cumulative[guide[mark]..guide[mark + 1]];
+                by_fame[guide[mark] + near.partition_point(|&sum| sum < point)]
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_guide_leads_to_the_row_that_a_whole_search_finds() {
+        for rows in [1, 7, 300_000] {
+            let zipf = Popularity::zipf(rows);
+            let Popularity::Zipf { cumulative, by_fame, .. } = &zipf else { unreachable!() };
+            let mut rng = Rng::with_seed(0);
+            for _ in 0..20_000 {
+                let point = rng.clone().f64() * cumulative[rows - 1];
+                assert_eq!(
+                    zipf.draw(&mut rng),
+                    by_fame[cumulative.partition_point(|&sum| sum < point)]
+                );
             }
         }
     }

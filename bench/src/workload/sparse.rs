@@ -5,12 +5,12 @@
 
 use std::ops::RangeInclusive;
 
-use rowire::{DType, Init, Sgd, Store, Table};
+use rowire::{DType, Init, Sgd, Store, Table, Update};
 
 use super::ids::Popularity;
 use super::measure::{Measure, Timer};
 use super::{Outcome, Traffic, agrees, floats};
-use crate::{Result, Steps};
+use crate::{Error, Result, Steps};
 
 pub(crate) const ROWS: usize = 2_000_000;
 pub(crate) const WIDTH: usize = 128;
@@ -52,11 +52,10 @@ pub(crate) fn step(
     let rows = table.len();
     let (popularity, pushes) = (Popularity::zipf(rows), steps.all().len());
     let batches: Vec<_> = popularity.batches(rank(store), batch).take(pushes + 1).collect();
-    // The gradients of each row: ours so far, and all that the other workers will ever push.
-    let (mut ours, mut theirs) = (vec![0; rows], vec![0; rows]);
-    for other in (0..store.num_workers()).filter(|&other| other != rank(store)) {
-        popularity.batches(other, batch).take(pushes).for_each(|ids| tally(&mut theirs, &ids));
-    }
+    // The gradients of each row: ours so far, and all that we and the other workers will ever push.
+    let (mut ours, mut planned) = (vec![0; rows], vec![0; rows]);
+    tally(&mut planned, batches[..pushes].iter().flatten());
+    let theirs = tally_of_others(store, &planned)?;
     let mut gradients = store.empty(&[batch, WIDTH], DType::F32)?;
     let mut out = store.empty(&[batch, WIDTH], DType::F32)?;
     let (gradients, out) = (floats(&mut gradients), floats(&mut out));
@@ -80,9 +79,8 @@ pub(crate) fn step(
     // Now that all have pushed, a row has only one right value.
     store.barrier()?;
     table.pull_rows(&batches[0], &mut *out)?;
-    let mut all = theirs;
-    tally(&mut all, batches[..pushes].iter().flatten());
-    wrong += count_wrong(&batches[0], out, |row| Some(all[row]..=all[row]));
+    let all = |row: usize| planned[row] + theirs[row];
+    wrong += count_wrong(&batches[0], out, |row| Some(all(row)..=all(row)));
     Ok(timer.outcome(wrong, traffic))
 }
 
@@ -125,6 +123,24 @@ fn first_value(id: u64) -> f32 {
 
 fn tally<'a>(gradients: &mut [u32], ids: impl IntoIterator<Item = &'a u64>) {
     ids.into_iter().for_each(|&id| gradients[id as usize] += 1);
+}
+
+/// Each worker could draw the others' ids itself, but that would take longer than the steps.
+fn tally_of_others(store: &Store, ours: &[u32]) -> Result<Vec<u32>> {
+    let (workers, mut all) = (u64::from(store.num_workers()), ours.to_vec());
+    if workers > 1 {
+        let table =
+            store.init("tally", Init::zeros(&[ours.len()], DType::I32).update(Update::ADD))?;
+        table.push(bytemuck::cast_slice::<_, i32>(ours))?;
+        store.barrier()?;
+        table.pull(bytemuck::cast_slice_mut::<_, i32>(&mut all))?;
+        store.delete(table.key())?;
+    }
+    // A store that loses pushes must not thereby lower what is expected of it.
+    let sum = |counts: &[u32]| counts.iter().map(|&count| u64::from(count)).sum::<u64>();
+    let theirs: Option<_> =
+        all.iter().zip(ours).map(|(all, &ours)| all.checked_sub(ours)).collect();
+    theirs.filter(|_| sum(&all) == workers * sum(ours)).ok_or(Error::Wrong(1))
 }
 
 /// Counts the rows that are torn or damaged, or have had a number of gradients that is not
