@@ -1,5 +1,7 @@
 //! Finding the waits that can never end.
 
+use rustc_hash::FxHashMap;
+
 use super::Coordinator;
 use super::members::{Presence, Worker};
 use crate::error::{Error, ErrorKind};
@@ -14,6 +16,10 @@ impl Worker {
             _ => self.arrival.as_ref().map(|arrival| &arrival.pushed).or(self.heading.as_ref()),
         }
     }
+
+    fn last_round(&self, table: TableId) -> Option<u64> {
+        Some(self.last_pushes()?.get(&table).copied().unwrap_or(0))
+    }
 }
 
 impl Coordinator {
@@ -27,9 +33,17 @@ impl Coordinator {
             return;
         }
         // All are found before any is told, since each side of a deadlock is the other's obstacle.
-        let mut doomed = Vec::new();
+        let (mut doomed, mut reached) = (Vec::new(), FxHashMap::default());
         for (waiter, worker) in self.workers.iter().enumerate() {
             for (&table, &round) in &worker.waits {
+                // Most waits are for rounds that all the stopped have pushed. Trying each against
+                // each would cost every request the square of the job's size.
+                let by_all = reached.entry(table).or_insert_with(|| {
+                    stopped.iter().filter_map(|&rank| self.workers[rank].last_round(table)).min()
+                });
+                if Some(round) <= *by_all {
+                    continue;
+                }
                 let obstacle =
                     stopped.iter().find_map(|&rank| self.obstacle(waiter, rank, table, round));
                 doomed.extend(obstacle.map(|(round, error)| (waiter, table, round, error)));
@@ -62,7 +76,7 @@ impl Coordinator {
         table: TableId,
         round: u64,
     ) -> Option<(u64, Error)> {
-        let lacking = self.workers[rank].last_pushes()?.get(&table).unwrap_or(&0).saturating_add(1);
+        let lacking = self.workers[rank].last_round(table)?.saturating_add(1);
         if rank == waiter || lacking > round {
             return None;
         }
