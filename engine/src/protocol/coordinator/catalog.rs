@@ -10,7 +10,7 @@ use crate::protocol::checkpoint::Target;
 use crate::protocol::key::Key;
 use crate::protocol::limits::check_room_for_table;
 use crate::protocol::placement::{Home, Placement};
-use crate::protocol::table::{Spread, TableId, TableInfo, TableSpec};
+use crate::protocol::table::{Shape, Spread, TableId, TableInfo, TableSpec};
 
 /// Below this, another slice costs more in messages than it gains in bandwidth.
 const SMALLEST_SLICE: usize = 512 << 10;
@@ -113,8 +113,9 @@ impl Catalog {
         check_room_for_table((self.tables.len() + added).saturating_sub(1))?;
         let load = self.load.clone();
         let targets = saved.into_iter().map(|(spec, book)| {
-            let is_alike = |old: &TableSpec| (old.dtype, &old.shape) == (spec.dtype, &spec.shape);
-            if let Some(old) = self.get(&spec.key).filter(|old| is_alike(&old.spec)) {
+            if let Some(old) =
+                self.get(&spec.key).filter(|old| check_alike(&old.spec, &spec).is_ok())
+            {
                 let spec = TableSpec { context: old.spec.context, spread: old.spec.spread, ..spec };
                 let table = describe(old.id, spec, old.placement.clone(), workers);
                 return Ok(Target { table, exists: true });
@@ -132,6 +133,14 @@ impl Catalog {
 fn describe(id: TableId, spec: TableSpec, placement: Placement, workers: usize) -> Arc<TableInfo> {
     let divisor = if spec.mean { workers.max(1) as u32 } else { 1 };
     Arc::new(TableInfo { id, spec, placement, divisor })
+}
+
+/// Refuses to let a table that exists stand for one of another dtype or shape.
+pub(super) fn check_alike(old: &TableSpec, new: &TableSpec) -> Result<()> {
+    if (old.dtype, &old.shape) != (new.dtype, &new.shape) {
+        bail!(KeyExists, "the table exists, as {} of shape {}", old.dtype, Shape(&old.shape));
+    }
+    Ok(())
 }
 
 /// Refuses a partition book that does not give each of `rows` rows one of `servers` servers.

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use super::catalog::check_alike;
 use super::meeting::{OpenRounds, describe};
 use super::{Coordinator, MemberId};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::checkpoint::Task;
 use crate::protocol::control::{Notice, Outcome, Purpose};
-use crate::protocol::table::{Shape, Source, TableInfo};
+use crate::protocol::table::{Source, TableInfo};
 
 /// An agreed `init`, `delete`, `save` or `load`, and those who wait for it.
 pub(super) struct Change {
@@ -72,15 +73,7 @@ impl Coordinator {
             Purpose::Init { spec, exist_ok, book } => {
                 match self.catalog.get(&spec.key).map(|table| &table.spec) {
                     Some(_) if !exist_ok => bail!(KeyExists, "the table exists already"),
-                    Some(old) if (old.dtype, &old.shape) != (spec.dtype, &spec.shape) => {
-                        bail!(
-                            KeyExists,
-                            "the table exists, as {} of shape {}",
-                            old.dtype,
-                            Shape(&old.shape)
-                        )
-                    }
-                    Some(_) => {}
+                    Some(old) => check_alike(old, spec)?,
                     None => {
                         let lanes = self.lanes();
                         let table =

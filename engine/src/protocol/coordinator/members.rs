@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use super::catalog::check_alike;
 use super::changes::{Change, Stage};
 use super::meeting::Arrival;
 use super::{Coordinator, MemberId, job_ended, shards};
 use crate::error::{Error, ErrorKind, Peer, Result, Role, bail, name_all};
 use crate::protocol::control::{Join, Mode, Notice, Outcome, Part, Purpose, Rounds, Welcome};
 use crate::protocol::key::Key;
-use crate::protocol::table::Shape;
 
 pub(super) struct Member {
     /// `None` for a guest.
@@ -296,12 +296,7 @@ impl Coordinator {
                 return false;
             }
         };
-        let result = if (old.dtype, &old.shape) == (new.dtype, &new.shape) {
-            Ok(Outcome::Done)
-        } else {
-            let why = format!("the table exists, as {} of shape {}", old.dtype, Shape(&old.shape));
-            Err(Error::new(ErrorKind::KeyExists, why))
-        };
+        let result = check_alike(old, new).map(|()| Outcome::Done);
         self.answer(&[(arrival.member, arrival.id)], &result);
         true
     }
