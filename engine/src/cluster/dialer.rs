@@ -18,7 +18,7 @@ use super::fabric::Fabric;
 use super::handshake::{self, Hello};
 use super::line::Line;
 use super::pulse::Pulse;
-use super::socket;
+use super::{files, socket};
 use crate::api::{LinkInfo, Traffic};
 use crate::config::{Config, Token, Transport};
 use crate::error::{Error, Peer, Result, Role, bail};
@@ -94,6 +94,9 @@ impl Dialer {
                 address.set_ip(line.remote.ip());
             }
         }
+        // A link to each lane, and heartbeats with each address.
+        let sockets = |server: &Endpoint| u64::from(server.lanes) + server.addresses.len() as u64;
+        files::allow(servers.iter().map(sockets).sum());
         Dialer {
             servers,
             rank,

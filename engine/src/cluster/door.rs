@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, Unsupported};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -13,10 +14,10 @@ use std::time::{Duration, Instant};
 use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{SockAddr, Socket};
 
 use super::fabric::Fabric;
+use super::files;
 use super::greeting::Greeting;
 use super::handshake::{self, Hello};
 use super::hub::Entrance;
@@ -33,9 +34,6 @@ use crate::protocol::table::TableId;
 use crate::server::thread::{Command, LaneHandle};
 use crate::status::sample::Caller;
 
-/// The descriptors that connections must leave free, so that the rest of the process goes on and
-/// the next caller can still be told why it is refused.
-const SPARE_FILES: u64 = 32;
 /// Strangers must not fill the log.
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
@@ -51,7 +49,7 @@ pub(super) struct Rooms {
     /// A scheduler has none.
     pub fabric: Option<Fabric>,
     /// About how many links each lane will have.
-    links: usize,
+    links: AtomicUsize,
     transport: Transport,
     deterministic: bool,
     peer_timeout: Duration,
@@ -156,39 +154,17 @@ fn usher(rooms: &Arc<Rooms>, lobby: &Arc<Lobby>, caller: (Socket, SockAddr)) -> 
     super::spawn("usher", usher).map(drop).map_err(io::Error::other)
 }
 
-/// Refuses a connection that has one of the last descriptors: the kernel gives out the lowest.
-fn check_files(socket: &Socket) -> io::Result<()> {
-    match getrlimit(Resource::Nofile).current {
-        Some(limit) if socket.as_raw_fd() as u64 + SPARE_FILES >= limit => Err(io::Error::new(
-            QuotaExceeded,
-            format!("the server has too many connections for its {limit} files; raise ulimit -n"),
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// Raises the limit on open files as far as is allowed, if `count` would take much of it.
-fn allow_files(count: u64) {
-    let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| count > current / 4) {
-        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
-    }
-}
-
 impl Rooms {
     pub fn new(
         hub: Option<Entrance>,
         lanes: Vec<LaneHandle>,
         fabric: Option<Fabric>,
-        workers: Option<u32>,
         config: &Config,
     ) -> Result<Arc<Rooms>> {
-        // Lines, heartbeats and links, with as many again for a worker that embeds this server.
-        allow_files(u64::from(workers.unwrap_or(0)) * (6 + 2 * lanes.len() as u64));
         Ok(Arc::new(Rooms {
             hub,
             nonce: super::nonce()?,
-            links: workers.unwrap_or(0).max(1) as usize,
+            links: 1.into(),
             lanes,
             fabric,
             files: Mutex::default(),
@@ -200,6 +176,13 @@ impl Rooms {
             token: config.token.clone(),
             warned: Mutex::default(),
         }))
+    }
+
+    /// Plans the rings and the files for so many workers.
+    pub fn expect(&self, workers: u32) {
+        self.links.store(workers.max(1) as usize, Relaxed);
+        // Lines, heartbeats and links, with as many again for a worker that embeds this server.
+        files::allow(u64::from(workers) * (6 + 2 * self.lanes.len() as u64));
     }
 
     fn warn(&self, what: std::fmt::Arguments<'_>) {
@@ -223,9 +206,11 @@ impl Rooms {
         let hello = handshake::take_call(&*socket, greeting)?;
         drop(ticket);
         let socket = Arc::into_inner(socket).ok_or(io::ErrorKind::TimedOut)?;
+        // Nobody announces guests.
+        files::allow_more(&socket);
         // Heartbeats belong to a connection that has been let in.
         if !matches!(hello, Hello::Pulse { .. })
-            && let Err(error) = check_files(&socket)
+            && let Err(error) = files::check_spare(&socket)
         {
             handshake::answer::<()>(
                 &socket,
@@ -271,7 +256,7 @@ impl Rooms {
         let (fabric, rail) = rail.ok_or(io::ErrorKind::Unsupported)?;
         // This thread ends with the handshake, and allocates the lane's rings before that.
         fabric.affinity(lane).inspect(|affinity| affinity.bind_thread());
-        fabric.connect(socket, rail, (lane, self.links), ring)
+        fabric.connect(socket, rail, (lane, self.links.load(Relaxed)), ring)
     }
 
     fn take_unix(&self, socket: UnixStream, hello: Hello) -> io::Result<()> {
@@ -331,7 +316,7 @@ impl Rooms {
         let seat = seat.map(|seat| Seat { ordered: seat.ordered || self.deterministic, ..seat });
         let grant = self
             .budget
-            .grant(self.links * self.lanes.len(), ring as usize)
+            .grant(self.links.load(Relaxed) * self.lanes.len(), ring as usize)
             .map_err(|error| Error::io("open a link", error))?;
         Ok((lane, seat, grant))
     }

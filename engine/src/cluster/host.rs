@@ -6,7 +6,6 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 
 use rowire_transport::device::Gpus;
-use rustix::process::{Resource, getrlimit};
 
 use super::board::{self, Posting};
 use super::dialer::SMALLEST_MAPPED;
@@ -15,7 +14,7 @@ use super::fabric::Fabric;
 use super::hub::Hub;
 use super::line::Line;
 use super::listeners::Listeners;
-use super::search;
+use super::{files, search};
 use crate::checkpoint::clerk::{Clerk, Site};
 use crate::config::{Config, Plan, Transport};
 use crate::error::{Error, Result, Role, bail};
@@ -117,13 +116,8 @@ impl Host {
             lanes.run(lane, move |_| affinity.bind_thread())?;
         }
         let handles = lanes.threads.iter().map(|(lane, _)| lane.clone()).collect();
-        let rooms = Rooms::new(
-            hub.as_ref().map(Hub::entrance),
-            handles,
-            Some(fabric),
-            plan.workers,
-            config,
-        )?;
+        let rooms = Rooms::new(hub.as_ref().map(Hub::entrance), handles, Some(fabric), config)?;
+        rooms.expect(plan.workers.unwrap_or(0));
         let door = Door::open(sockets, rooms.clone())?;
         let line = line.map_or_else(|| Line::call(address, None, config), Ok)?;
         lanes.alarm.1.get_or_init(|| line.clone());
@@ -178,6 +172,8 @@ impl Host {
             Join { workers, servers, part: Part::Server { id, endpoint, shards } },
             patience,
         )?;
+        // Only the coordinator need have been told how many there are.
+        self.rooms.expect(welcome.workers);
         let (id, patience) = (welcome.rank.unwrap_or_default(), patience.endless());
         let _exporter = self.rooms.window().export(&self.config, id)?;
         tracing::info!("server {id} listens at {}", self.address);
@@ -243,12 +239,10 @@ impl Host {
         })
     }
 
-    /// Each shared slice holds a file open, so they may take a quarter of the limit on files.
+    /// Each shared slice holds a file open.
     fn may_share(&self, table: &TableInfo, slice: usize) -> bool {
-        let room = getrlimit(Resource::Nofile)
-            .current
-            .is_none_or(|limit| (lock(&self.rooms.files).len() as u64) < limit / 4);
-        room && self.config.transport != Transport::Tcp
+        (lock(&self.rooms.files).len() as u64) < files::share()
+            && self.config.transport != Transport::Tcp
             && table.slice_len(slice) * table.spec.dtype.size() >= SMALLEST_MAPPED
     }
 

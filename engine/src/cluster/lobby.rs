@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit};
 use socket2::Socket;
 
+use super::files;
 use crate::lock;
 
-/// Each has a thread. They may also take no more than a quarter of the limit on files.
+/// Each has a thread. They may also take no more than their share of the limit on files, which can rise.
 const MOST_VISITORS: u64 = 1024;
 /// The chance that a full lobby gives: a member greets as soon as it has connected, and then needs
 /// two round trips.
@@ -25,7 +25,6 @@ pub(super) struct Lobby {
     /// In the order of their coming.
     visitors: Mutex<BTreeMap<u64, Visitor>>,
     tickets: AtomicU64,
-    capacity: usize,
     /// The limit of a whole handshake, however its bytes are spread.
     timeout: Duration,
 }
@@ -45,9 +44,7 @@ pub(super) struct Ticket {
 
 impl Lobby {
     pub fn new(timeout: Duration) -> Arc<Lobby> {
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let capacity = (files / 4).clamp(1, MOST_VISITORS) as usize;
-        Arc::new(Lobby { visitors: Mutex::default(), tickets: 0.into(), capacity, timeout })
+        Arc::new(Lobby { visitors: Mutex::default(), tickets: 0.into(), timeout })
     }
 
     pub fn enter(self: &Arc<Lobby>, socket: Arc<Socket>) -> Ticket {
@@ -70,12 +67,13 @@ impl Lobby {
 
     /// Says whether there is room for one more, after making it if that is fair.
     pub fn make_room(&self) -> bool {
+        let capacity = files::share().clamp(1, MOST_VISITORS) as usize;
         let (mut visitors, now) = (lock(&self.visitors), Instant::now());
-        if visitors.len() >= self.capacity {
+        if visitors.len() >= capacity {
             let overdue = visitors.extract_if(.., |_, visitor| visitor.safe <= now);
             overdue.take(1).for_each(|(_, visitor)| visitor.cut_off());
         }
-        visitors.len() < self.capacity
+        visitors.len() < capacity
     }
 
     pub fn clear(&self) {

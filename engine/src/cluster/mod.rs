@@ -4,6 +4,7 @@ mod board;
 pub(crate) mod dialer;
 mod door;
 pub(crate) mod fabric;
+pub(crate) mod files;
 mod greeting;
 mod handshake;
 pub(crate) mod host;
@@ -23,7 +24,7 @@ mod wire;
 use crate::error::{Error, Result};
 
 /// What the rings of a worker, or of a server, may take in all.
-const RING_BUDGET: usize = 256 << 20;
+pub(crate) const RING_BUDGET: usize = 256 << 20;
 
 /// A number that no other job or server has.
 pub(crate) fn nonce() -> Result<u64> {

@@ -25,7 +25,8 @@ impl Scheduler {
         let mut listeners = Listeners::new(plan)?;
         let hub = Hub::spawn(Role::Scheduler, plan, listeners.open_root(Role::Scheduler)?)?;
         let (address, sockets) = listeners.finish()?;
-        let rooms = Rooms::new(Some(hub.entrance()), Vec::new(), None, None, config)?;
+        let rooms = Rooms::new(Some(hub.entrance()), Vec::new(), None, config)?;
+        rooms.expect(plan.workers.unwrap_or(0));
         let exporter = rooms.window().export(config, plan.servers.unwrap_or(0))?;
         let door = Door::open(sockets, rooms)?;
         let posting = board::post(&plan.root, hub.invitation(), config)?;
