@@ -10,6 +10,7 @@ use rowire_transport::device::Gpus;
 use super::deaths::Death;
 use super::link::{self, Awake, Pipe};
 use super::program::{Job, Step};
+use super::tally::Tally;
 use super::worker::{Life, Record, Worker};
 use crate::error::{Peer, Role};
 use crate::lock;
@@ -33,6 +34,10 @@ pub struct Trace {
     pub records: Vec<Record>,
     /// What the lanes held in the end, by table and row.
     pub rows: BTreeMap<(usize, usize), Vec<i64>>,
+    pub links: usize,
+    /// What was sent on the links, and to and from the coordinator.
+    pub frames: Tally,
+    pub control: Tally,
 }
 
 /// Runs the job until nothing moves. By then every process must have ended.
@@ -51,12 +56,16 @@ pub fn run(job: &Job, deaths: &[Death], random: &mut Rng) -> Trace {
         idle = if moved || idle > 100 { 0 } else { idle + 1 };
         assert!(now < 1 << 26, "livelock");
     }
-    let workers_done = cluster.workers.iter().all(|worker| worker.is_done(job));
-    let ended = workers_done && cluster.servers.iter().all(|server| server.over);
-    assert!(ended, "deadlock, after {:?}", cluster.deaths);
-    let rows = cluster.rows();
-    let records = cluster.workers.into_iter().flat_map(|worker| worker.records.into_values());
-    Trace { turns: cluster.now, deaths: cluster.deaths, records: records.collect(), rows }
+    cluster.finish()
+}
+
+/// Likewise without deaths, for a job so large that most random turns would find nothing to do.
+/// All actors get a turn, over and over.
+pub fn run_in_sweeps(job: &Job, random: &mut Rng) -> Trace {
+    let mut cluster = Cluster::new(job);
+    let actors = std::mem::take(&mut cluster.newcomers);
+    while actors.iter().filter(|&&actor| cluster.turn(actor, random)).count() > 0 {}
+    cluster.finish()
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +115,7 @@ struct Cluster<'a> {
     deaths: Vec<Death>,
     /// The turns in which something moved.
     now: u64,
+    control: Tally,
 }
 
 impl<'a> Cluster<'a> {
@@ -131,6 +141,7 @@ impl<'a> Cluster<'a> {
             newcomers: (0..job.lanes.len()).map(Actor::Server).collect(),
             deaths: Vec::new(),
             now: 0,
+            control: Tally::default(),
         };
         (0..job.programs.len()).for_each(|rank| cluster.start_worker(rank, 0));
         for (id, &lanes) in (0..).zip(&job.lanes) {
@@ -141,6 +152,26 @@ impl<'a> Cluster<'a> {
         // A process that dies before it has joined is only one that is late.
         (0..job.programs.len()).for_each(|process| _ = cluster.speak(process));
         cluster
+    }
+
+    fn finish(self) -> Trace {
+        let workers_done = self.workers.iter().all(|worker| worker.is_done(self.job));
+        let ended = workers_done && self.servers.iter().all(|server| server.over);
+        assert!(ended, "deadlock, after {:?}", self.deaths);
+        let (rows, mut frames) = (self.rows(), Tally::default());
+        for (_, pipe) in &self.pipes {
+            lock(pipe).frames.iter().for_each(|(kind, count)| frames.add(kind, *count));
+        }
+        let records = self.workers.into_iter().flat_map(|worker| worker.records.into_values());
+        Trace {
+            turns: self.now,
+            deaths: self.deaths,
+            records: records.collect(),
+            rows,
+            links: self.ports.len(),
+            frames,
+            control: self.control,
+        }
     }
 
     fn seat(&self, rank: usize) -> Option<Seat> {
@@ -278,6 +309,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn request(&mut self, member: usize, request: Request) {
+        self.control.add(&request, 1);
         self.coordinator.handle(member as u64, "", request);
         self.post_notices();
     }
@@ -294,6 +326,7 @@ impl<'a> Cluster<'a> {
 
     fn post_notices(&mut self) {
         while let Some((member, notice)) = self.coordinator.poll() {
+            self.control.add(&notice, 1);
             match (member as usize).checked_sub(self.servers.len()) {
                 Some(process) => self.workers[process].notices.push_back(notice),
                 None => self.servers[member as usize].orders.push_back(notice),
@@ -351,11 +384,15 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Each slice is read directly or through its lane, as a coin decides.
+    /// Each slice is read directly or through its lane, as a coin decides if the job allows both.
     fn open(&mut self, process: usize, info: Arc<TableInfo>, random: &mut Rng) {
         let lanes = info.placement.homes().iter().map(|home| self.lane_at(home));
-        let remote =
-            |lane| Remote::new(lane, self.lanes[lane].reader(info.id).filter(|_| random.bool()));
+        let remote = |lane| {
+            Remote::new(
+                lane,
+                self.lanes[lane].reader(info.id).filter(|_| self.job.maps && random.bool()),
+            )
+        };
         let (slices, shared) = (lanes.map(remote).collect(), self.seat(0).is_some());
         let (worker, table) = (&mut self.workers[process], TableState::new(info));
         worker.tables.insert(table.info.spec.key.clone(), table.clone());

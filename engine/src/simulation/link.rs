@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use rowire_kernels::Buffer;
-use rowire_transport::{Doorbell, Interest, Link, Sleep, Staging};
+use rowire_transport::{ALIGNMENT, Doorbell, Interest, Link, Sleep};
 
 use crate::lock;
 use crate::protocol::channel::Channel;
+use crate::protocol::frame::{HEADER, Header, Kind, padded};
 
 /// Whether a simulated thread is running.
 pub type Awake = Arc<AtomicBool>;
@@ -29,6 +30,9 @@ pub struct Pipe {
     /// The reader again, even if it sleeps only for credit.
     mourner: Option<Awake>,
     writer: Option<Awake>,
+    /// How many of each kind were sent, and how far off the next header is.
+    pub frames: Vec<(Kind, usize)>,
+    until_header: usize,
 }
 
 impl Pipe {
@@ -51,6 +55,19 @@ impl Pipe {
         self.flying.truncate(random.usize(..=self.flying.len()));
     }
 
+    /// A commit never ends within a header.
+    fn count_frames(&mut self, bytes: &[u8]) {
+        while self.until_header < bytes.len() {
+            let header = Header::decode(&bytes[self.until_header..][..HEADER]).unwrap();
+            match self.frames.iter_mut().find(|(kind, _)| *kind == header.kind()) {
+                Some((_, count)) => *count += 1,
+                None => self.frames.push((header.kind(), 1)),
+            }
+            self.until_header += HEADER + padded(header.len as usize);
+        }
+        self.until_header -= bytes.len();
+    }
+
     /// What a link says when it has nothing to give.
     fn check(&self) -> io::Result<()> {
         if self.ended { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
@@ -61,11 +78,15 @@ fn wake(sleeper: &mut Option<Awake>) {
     sleeper.take().inspect(|awake| awake.store(true, Relaxed));
 }
 
+/// Its buffers grow only as they are used, since a large job has tens of thousands of links.
 struct SimulatedLink {
+    ring: usize,
     outgoing: Arc<Mutex<Pipe>>,
     incoming: Arc<Mutex<Pipe>>,
     reserved: Buffer,
-    received: Staging,
+    received: Buffer,
+    /// The bytes at the front of `received` that are done with.
+    released: usize,
     /// What `used` was when credit was last refused.
     refused_at: usize,
     awake: Awake,
@@ -77,12 +98,14 @@ pub fn pair(ring: usize, awake: [Awake; 2]) -> ([Channel; 2], [Arc<Mutex<Pipe>>;
     let end = |side: usize| {
         let (outgoing, incoming, awake) =
             (pipes[side].clone(), pipes[1 - side].clone(), awake[side].clone());
-        let (reserved, received) = (Buffer::default(), Staging::new(ring).unwrap());
+        let (reserved, received) = Default::default();
         Channel::new(Box::new(SimulatedLink {
+            ring,
             outgoing,
             incoming,
             reserved,
             received,
+            released: 0,
             refused_at: 0,
             awake,
         }))
@@ -98,7 +121,7 @@ impl Drop for SimulatedLink {
 
 impl Link for SimulatedLink {
     fn capacity(&self) -> usize {
-        self.received.capacity()
+        self.ring
     }
 
     fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>> {
@@ -113,24 +136,32 @@ impl Link for SimulatedLink {
     fn commit(&mut self, len: usize) {
         let mut pipe = lock(&self.outgoing);
         pipe.flying.extend(&self.reserved[..len]);
+        pipe.count_frames(&self.reserved[..len]);
         pipe.used += len;
     }
 
     fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
         let mut incoming = lock(&self.incoming);
         let landed = &mut incoming.landed;
-        self.received.space(landed.len()).unwrap().copy_from_slice(landed.make_contiguous());
-        self.received.push(std::mem::take(landed).len());
-        let bytes = self.received.bytes().get(..len);
+        if !landed.is_empty() {
+            let front = self.released % ALIGNMENT;
+            let end = front + self.arrived();
+            self.received.copy_within(self.released.., front);
+            self.received.resize(end + landed.len())[end..]
+                .copy_from_slice(landed.make_contiguous());
+            (self.released, *landed) = (front, VecDeque::new());
+        }
+        let bytes = self.received[self.released..].get(..len);
         if bytes.is_none() { incoming.check().map(|()| None) } else { Ok(bytes) }
     }
 
     fn arrived(&self) -> usize {
-        self.received.bytes().len()
+        self.received.len() - self.released
     }
 
     fn release(&mut self, len: usize) {
-        self.received.pop(len);
+        assert!(len <= self.arrived());
+        self.released += len;
         let mut pipe = lock(&self.incoming);
         pipe.used -= len;
         wake(&mut pipe.writer);
@@ -139,7 +170,7 @@ impl Link for SimulatedLink {
     fn receive_into(&mut self, target: &mut [u8]) -> io::Result<usize> {
         self.peek(1)?;
         let len = self.arrived().min(target.len());
-        target[..len].copy_from_slice(&self.received.bytes()[..len]);
+        target[..len].copy_from_slice(&self.received[self.released..][..len]);
         if len > 0 {
             self.release(len);
         }

@@ -9,6 +9,8 @@ mod deaths;
 mod link;
 mod model;
 mod program;
+mod scale;
+mod tally;
 mod timeline;
 mod worker;
 

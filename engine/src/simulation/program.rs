@@ -12,6 +12,8 @@ pub struct Job {
     /// Each server's lanes.
     pub lanes: Vec<u32>,
     pub ring: usize,
+    /// Workers may map slices, as those on a server's host do.
+    pub maps: bool,
     pub tables: Vec<Table>,
     /// Each worker's steps.
     pub programs: Vec<Vec<Step>>,
@@ -69,7 +71,7 @@ impl Job {
         let mode = Mode { sync: random.u8(..3) > 0, deterministic: random.bool() };
         let programs = (0..random.usize(1..=4)).map(|_| Vec::new()).collect();
         let ring = if wide { 1 << 16 } else { 256 << random.u8(..4) };
-        let mut job = Job { mode, lanes, ring, tables, programs };
+        let mut job = Job { mode, lanes, ring, maps: true, tables, programs };
         (0..random.usize(1..if wide { 3 } else { 8 })).for_each(|_| job.add_phase(random));
         job
     }
