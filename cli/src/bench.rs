@@ -26,7 +26,7 @@ const FACTOR: usize = 4;
 ///
 /// With --growth, it compares jobs with each other instead, and prints each figure beside its aim:
 /// ten times the ids, ten times the table, 1 to 16 workers, and a small pull behind a stream of
-/// large pushes. That takes about a minute and 3 GB. A missed aim is no failure.
+/// large pushes. That takes a minute or two, and 3 GB. A missed aim is no failure.
 ///
 /// On verbs, the bare link is perftest's ib_write_bw, if that is installed.
 ///

@@ -57,7 +57,7 @@ impl Case {
     pub fn steps(self, workers: u32) -> Steps {
         let (warmup, timed) = match self {
             Case::Rows(_) => (5, 30),
-            Case::DenseRace(_) => (2, 64 / workers as usize),
+            Case::DenseRace(_) => (1, 32 / workers as usize),
             Case::StepRace(_) => (2, 256 / workers as usize),
             Case::Overtake(_) => (100, 1500),
         };
