@@ -1,6 +1,6 @@
 //! Gathering, scattering and copying rows.
 
-use super::{CACHE_LINE, lookahead, prefetch, vectorized};
+use super::{CACHE_LINE, lookahead, prefetch, vectorized, with_width};
 use crate::{DType, Pick};
 
 /// Shorter runs are copied faster through the cache, however large their destination.
@@ -36,60 +36,75 @@ pub fn copy(
     from: Pick<'_>,
     cache: Cache,
 ) {
-    assert_eq!(to.len(), from.len());
-    let runs = if from.rows.is_some() { from } else { to };
-    let (count, width) = (runs.count(), runs.width * dtype.size());
-    let (to, from) = (Side::new(to, dtype, width), Side::new(from, dtype, width));
-    let job = Job { target, to, source, from, count };
-    vectorized(
-        #[inline(always)]
-        || match width {
-            // A width that the compiler knows becomes a move or two, in place of a call.
-            4 => job.run(4, <[u8]>::copy_from_slice),
-            8 => job.run(8, <[u8]>::copy_from_slice),
-            16 => job.run(16, <[u8]>::copy_from_slice),
-            32 => job.run(32, <[u8]>::copy_from_slice),
-            64 => job.run(64, <[u8]>::copy_from_slice),
-            128 => job.run(128, <[u8]>::copy_from_slice),
-            STREAMED.. if cache == Cache::Bypass => job.run(width, stream),
-            _ => job.run(width, <[u8]>::copy_from_slice),
-        },
-    );
+    Copying::new(dtype, target, to, source, from).run(cache);
 }
 
-/// Where the runs of one side of a copy start, in bytes.
-#[derive(Clone, Copy)]
-struct Side<'a> {
-    rows: Option<&'a [u64]>,
-    stride: usize,
-    start: usize,
-}
-
-impl<'a> Side<'a> {
-    fn new(pick: Pick<'a>, dtype: DType, run_bytes: usize) -> Side<'a> {
-        let stride = if pick.rows.is_some() { pick.stride * dtype.size() } else { run_bytes };
-        Side { rows: pick.rows, stride, start: pick.start * dtype.size() }
-    }
-
-    #[inline(always)]
-    fn run(self, index: usize, width: usize) -> std::ops::Range<usize> {
-        let start = self.start + self.rows.map_or(index, |rows| rows[index] as usize) * self.stride;
-        start..start + width
-    }
-}
-
-struct Job<'a> {
+/// A [`copy`] that is still to be made, and that threads can share.
+pub struct Copying<'a> {
     target: &'a mut [u8],
     to: Side<'a>,
     source: &'a [u8],
     from: Side<'a>,
+    /// The runs, and the bytes of each.
     count: usize,
+    width: usize,
 }
 
-impl Job<'_> {
+impl<'a> Copying<'a> {
+    /// See [`copy`].
+    pub fn new(
+        dtype: DType,
+        target: &'a mut [u8],
+        to: Pick<'a>,
+        source: &'a [u8],
+        from: Pick<'a>,
+    ) -> Copying<'a> {
+        assert_eq!(to.len(), from.len());
+        let runs = if from.rows.is_some() { from } else { to };
+        let (count, width) = (runs.count(), runs.width * dtype.size());
+        let (to, from) = (Side::new(to, dtype, width), Side::new(from, dtype, width));
+        Copying { target, to, source, from, count, width }
+    }
+
+    /// Cuts it into copies of about so many `bytes`. The target's rows must ascend.
+    pub fn pieces(self, bytes: usize) -> impl Iterator<Item = Copying<'a>> + Send {
+        let mut rest = Some(self);
+        std::iter::from_fn(move || {
+            let piece;
+            (piece, rest) = rest.take()?.split(bytes);
+            Some(piece)
+        })
+    }
+
+    fn split(self, bytes: usize) -> (Copying<'a>, Option<Copying<'a>>) {
+        let Copying { source, count, width, .. } = self;
+        if count * width <= bytes {
+            return (self, None);
+        }
+        // Several runs are parted between two of them, and a single one within itself.
+        let (runs, within) = if count > 1 { ((bytes / width).max(1), 0) } else { (0, bytes) };
+        let (mut to, from) = (self.to.after(runs, within), self.from.after(runs, within));
+        let (front, target) = self.target.split_at_mut(to.run(0, 0).start);
+        to.start = to.start.wrapping_sub(front.len());
+        let back = Copying { target, to, source, from, count: count - runs, width: width - within };
+        let (count, width) = if count > 1 { (runs, width) } else { (1, within) };
+        (Copying { target: front, count, width, ..self }, Some(back))
+    }
+
+    /// Makes the copy.
+    pub fn run(self, cache: Cache) {
+        vectorized(
+            #[inline(always)]
+            || match self.width {
+                width @ STREAMED.. if cache == Cache::Bypass => self.each_run(width, stream),
+                width => with_width!(width, |width| self.each_run(width, <[u8]>::copy_from_slice)),
+            },
+        );
+    }
+
     #[inline(always)]
-    fn run(self, width: usize, copy_run: impl Fn(&mut [u8], &[u8])) {
-        let Job { target, to, source, from, count } = self;
+    fn each_run(self, width: usize, copy_run: impl Fn(&mut [u8], &[u8])) {
+        let Copying { target, to, source, from, count, .. } = self;
         let ahead = lookahead(width);
         for index in 0..count {
             if index + ahead < count {
@@ -102,6 +117,36 @@ impl Job<'_> {
             }
             copy_run(&mut target[to.run(index, width)], &source[from.run(index, width)]);
         }
+    }
+}
+
+/// Where the runs of one side of a copy start, in bytes.
+#[derive(Clone, Copy)]
+struct Side<'a> {
+    rows: Option<&'a [u64]>,
+    stride: usize,
+    /// It wraps below zero where the array's front has been cut off.
+    start: usize,
+}
+
+impl<'a> Side<'a> {
+    fn new(pick: Pick<'a>, dtype: DType, run_bytes: usize) -> Side<'a> {
+        let stride = if pick.rows.is_some() { pick.stride * dtype.size() } else { run_bytes };
+        Side { rows: pick.rows, stride, start: pick.start * dtype.size() }
+    }
+
+    /// Without its first `runs`, and the first `bytes` of the others.
+    fn after(self, runs: usize, bytes: usize) -> Side<'a> {
+        let skipped = if self.rows.is_some() { bytes } else { runs * self.stride + bytes };
+        let (rows, start) = (self.rows.map(|rows| &rows[runs..]), self.start.wrapping_add(skipped));
+        Side { rows, start, ..self }
+    }
+
+    #[inline(always)]
+    fn run(self, index: usize, width: usize) -> std::ops::Range<usize> {
+        let row = self.rows.map_or(index, |rows| rows[index] as usize);
+        let start = self.start.wrapping_add(row * self.stride);
+        start..start + width
     }
 }
 

@@ -1,9 +1,11 @@
-//! Sorting ids, and summing the rows of repeated ones.
+//! Sorting ids, so that the row of a repeated one travels once: summed on its way to the table, and
+//! copied on its way back.
 
 use std::ops::Range;
 
 use super::number::{Stored, for_dtype};
-use super::{elements, elements_mut, lookahead, prefetch, vectorized};
+use super::sort::sort;
+use super::{elements, elements_mut, lookahead, prefetch, vectorized, with_width};
 use crate::DType;
 
 /// A list of ids, as its distinct ids in ascending order and the places where each stood.
@@ -16,12 +18,11 @@ pub struct Groups {
     /// Where each id's places start, and then their end.
     starts: Vec<usize>,
     spare: Vec<u64>,
-    counts: Vec<usize>,
 }
 
 impl Default for Groups {
     fn default() -> Groups {
-        Groups { ids: vec![], places: vec![], starts: vec![0], spare: vec![], counts: vec![] }
+        Groups { ids: vec![], places: vec![], starts: vec![0], spare: vec![] }
     }
 }
 
@@ -35,7 +36,8 @@ impl Groups {
             // An id and its place share a word, so sorting moves eight bytes an entry.
             self.places.extend(list.iter().zip(0..).map(|(id, place)| id << place_bits | place));
             if !list.is_sorted() {
-                self.sort(place_bits..place_bits + id_bits);
+                self.spare.resize(list.len(), 0);
+                sort(&mut self.places, &mut self.spare, place_bits..place_bits + id_bits);
             }
             self.split(|word| (word >> place_bits, word & ((1 << place_bits) - 1)));
         } else {
@@ -45,46 +47,40 @@ impl Groups {
         }
     }
 
-    /// A radix sort of `places` by `bits`, given that they ascend in the bits below.
-    fn sort(&mut self, bits: Range<u32>) {
-        const WIDEST_DIGIT: u32 = 11;
-        if self.places.len() < 512 {
-            return self.places.sort_unstable();
-        }
-        let total = bits.end - bits.start;
-        let digit_bits = total.div_ceil(total.div_ceil(WIDEST_DIGIT));
-        self.spare.resize(self.places.len(), 0);
-        for shift in bits.step_by(digit_bits as usize) {
-            let digit = |word: u64| (word >> shift) as usize & ((1 << digit_bits) - 1);
-            self.counts.clear();
-            self.counts.resize(1 << digit_bits, 0);
-            let (next, sorted) = (&mut self.counts[..], &mut self.spare[..]);
-            self.places.iter().for_each(|&word| next[digit(word)] += 1);
-            next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-            for &word in &self.places {
-                let slot = &mut next[digit(word)];
-                sorted[*slot] = word;
-                *slot += 1;
-            }
-            std::mem::swap(&mut self.places, &mut self.spare);
-        }
-    }
-
     /// Turns sorted entries into places, and notes where the id changes.
     fn split(&mut self, id_and_place: impl Fn(u64) -> (u64, u64)) {
         let len = self.places.len();
         self.ids.resize(len + 1, 0);
         self.starts.resize(len + 1, 0);
+        let (ids, starts) = (&mut self.ids[..], &mut self.starts[..]);
         let (mut count, mut previous) = (0, None);
         for (index, entry) in self.places.iter_mut().enumerate() {
             let (id, place) = id_and_place(*entry);
             // Written always and kept only for a new id: repeats are too irregular to branch on.
-            (self.ids[count], self.starts[count], *entry) = (id, index, place);
+            (ids[count], starts[count], *entry) = (id, index, place);
             count += usize::from(previous.replace(id) != Some(id));
         }
         self.ids.truncate(count);
         self.starts.truncate(count);
         self.starts.push(len);
+    }
+
+    /// Parts the groups so that none has more than `most` places. Their ids then repeat.
+    pub fn limit(&mut self, most: usize) {
+        let parts = |group: &[usize]| (group[1] - group[0]).div_ceil(most);
+        let (count, mut new) = (self.ids.len(), self.starts.windows(2).map(parts).sum());
+        self.ids.resize(new, 0);
+        self.starts.resize(new + 1, 0);
+        let mut end = self.places.len();
+        self.starts[new] = end;
+        // From the back, so that no group is overwritten before it has moved.
+        for old in (0..count).rev() {
+            let (id, start) = (self.ids[old], self.starts[old]);
+            while end > start {
+                (new, end) = (new - 1, end.saturating_sub(most).max(start));
+                (self.ids[new], self.starts[new]) = (id, end);
+            }
+        }
     }
 
     /// Forgets all but the last place of each id.
@@ -140,23 +136,36 @@ pub fn merge(
         starts: &[usize],
     ) {
         let sums: &mut [T::Sum] = elements_mut(sums);
-        let ahead = lookahead(columns.len() * size_of::<T>());
+        // Nearly every push has one tensor, whose rows are found without a search.
+        let Some((first, rest)) = tensors.split_first() else { return };
+        let first: &[T] = elements(first);
+        let find = |place: u64| match place as usize * width + columns.start {
+            start if start < first.len() => (first, start),
+            start => find_among(rest, start - first.len()),
+        };
         vectorized(
             #[inline(always)]
             || {
-                for (sums, group) in sums.chunks_exact_mut(columns.len()).zip(starts.windows(2)) {
-                    for entry in group[0]..group[1] {
-                        if let Some(&place) = places.get(entry + ahead) {
-                            prefetch(row::<T>(tensors, width, place), columns.clone());
+                with_width!(
+                    columns.len(),
+                    |len| {
+                        let ahead = lookahead(len * size_of::<T>());
+                        for (sums, group) in sums.chunks_exact_mut(len).zip(starts.windows(2)) {
+                            for entry in group[0]..group[1] {
+                                if let Some(&place) = places.get(entry + ahead) {
+                                    let (tensor, start) = find(place);
+                                    prefetch(tensor, start..start + len);
+                                }
+                                let (tensor, start) = find(places[entry]);
+                                match entry == group[0] {
+                                    true => T::widen(sums, &tensor[start..][..len]),
+                                    false => T::add_to(sums, &tensor[start..][..len]),
+                                }
+                            }
                         }
-                        let values = &row::<T>(tensors, width, places[entry])[columns.clone()];
-                        if entry == group[0] {
-                            T::widen(sums, values);
-                        } else {
-                            T::add_to(sums, values);
-                        }
-                    }
-                }
+                    },
+                    1
+                )
             },
         );
     }
@@ -166,12 +175,45 @@ pub fn merge(
     }
 }
 
-#[inline(always)]
-fn row<'a, T: Stored>(tensors: &[&'a [u8]], width: usize, place: u64) -> &'a [T] {
-    let (mut start, mut tensor) = (place as usize * width * size_of::<T>(), 0);
-    while start >= tensors[tensor].len() {
-        start -= tensors[tensor].len();
+/// The way back from [`merge`]: copies the `packed` row of each of the groups in `which` to the
+/// `columns` of the rows at its places. The rows of `target` have `width` elements.
+pub fn spread(
+    dtype: DType,
+    target: &mut [u8],
+    packed: &[u8],
+    width: usize,
+    columns: Range<usize>,
+    groups: &Groups,
+    which: Range<usize>,
+) {
+    if columns.is_empty() {
+        return;
+    }
+    let (places, starts) = (&groups.places[..], &groups.starts[which.start..=which.end]);
+    let start_of = |place: u64| (place as usize * width + columns.start) * dtype.size();
+    vectorized(
+        #[inline(always)]
+        || {
+            with_width!(columns.len() * dtype.size(), |bytes| {
+                for (values, group) in packed.chunks_exact(bytes).zip(starts.windows(2)) {
+                    for entry in group[0]..group[1] {
+                        if let Some(&place) = places.get(entry + lookahead(bytes)) {
+                            prefetch(target, start_of(place)..start_of(place) + bytes);
+                        }
+                        target[start_of(places[entry])..][..bytes].copy_from_slice(values);
+                    }
+                }
+            })
+        },
+    );
+}
+
+/// The tensor that holds the `index`th element of all `tensors`, and its index there.
+fn find_among<'a, T: Stored>(tensors: &[&'a [u8]], mut index: usize) -> (&'a [T], usize) {
+    let mut tensor = 0;
+    while index * size_of::<T>() >= tensors[tensor].len() {
+        index -= tensors[tensor].len() / size_of::<T>();
         tensor += 1;
     }
-    elements(&tensors[tensor][start..][..width * size_of::<T>()])
+    (elements(tensors[tensor]), index)
 }

@@ -9,14 +9,15 @@ mod fill;
 mod ids;
 mod merge;
 mod number;
+mod sort;
 mod sum;
 mod update;
 
 use bytemuck::Pod;
-pub use copy::{Cache, copy, gather, scatter};
+pub use copy::{Cache, Copying, copy, gather, scatter};
 pub use fill::fill;
-pub use ids::{BadId, read_ids};
-pub use merge::{Groups, merge};
+pub use ids::{BadId, often_repeat, read_ids};
+pub use merge::{Groups, merge, spread};
 pub use sum::{add, divide, narrow, sum};
 pub use update::{Weights, step};
 
@@ -31,6 +32,24 @@ fn vectorized<R, F: FnOnce() -> R>(body: F) -> R {
     body()
 }
 
+/// Compiles `$body` once more for each of some short widths, by default in bytes. At a width that the
+/// compiler knows, a row takes an instruction or two, in place of a call or a loop.
+macro_rules! with_width {
+    ($bytes:expr, |$width:ident| $body:expr) => {
+        with_width!($bytes, |$width| $body, 4 8 16 32 64 128)
+    };
+    ($bytes:expr, |$width:ident| $body:expr, $($known:literal)*) => {
+        match $bytes {
+            $($known => {
+                let $width: usize = $known;
+                $body
+            })*
+            $width => $body,
+        }
+    };
+}
+use with_width;
+
 /// `bytes` as `T`s. An empty slice may have any address, as `&[]` does.
 #[inline(always)]
 fn elements<T: Pod>(bytes: &[u8]) -> &[T] {
@@ -44,27 +63,42 @@ fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
 
 const CACHE_LINE: usize = 64;
 
-/// How many rows ahead to prefetch, so that about 32 cache lines are on their way.
+/// An array larger than this is taken to be in no cache.
+const COLD: usize = 64 << 20;
+
+/// How many rows ahead to prefetch.
 #[inline(always)]
 fn lookahead(row_bytes: usize) -> usize {
-    (32 / row_bytes.div_ceil(CACHE_LINE).max(1)).max(2)
+    if row_bytes <= CACHE_LINE { 32 } else { 8 }
 }
 
-/// Starts loading the head of `array[run]`; the hardware follows a longer run by itself.
+/// Starts loading `array[run]`.
+///
+/// Of a long run in a cold array, it asks only for the first line. That finds the page and sets off
+/// the hardware's own prefetcher, while more would fill the core's few slots for misses.
 #[inline(always)]
 fn prefetch<T>(array: &[T], run: std::ops::Range<usize>) {
     let start = array.as_ptr().wrapping_add(run.start).cast::<u8>();
-    for offset in (0..(run.len() * size_of::<T>()).min(1024)).step_by(CACHE_LINE) {
-        let line = start.wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch is a hint that never faults, and SSE is part of x86-64.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    let len = (run.len() * size_of::<T>()).min(1024);
+    prefetch_line(start);
+    if len > 16 && (len <= CACHE_LINE || size_of_val(array) <= COLD) {
+        // Few callers' arrays start on a line, so the last byte may be in a line of its own.
+        for line in 1..=len.div_ceil(CACHE_LINE) {
+            prefetch_line(start.wrapping_add((line * CACHE_LINE).min(len - 1)));
         }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a prefetch is a hint that never faults.
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly));
-        }
+    }
+}
+
+#[inline(always)]
+fn prefetch_line(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint that never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint that never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly));
     }
 }

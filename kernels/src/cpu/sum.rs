@@ -3,7 +3,7 @@
 //! `dtype` is always that of the values. Sums have the dtype `dtype.summed()`.
 
 use super::number::{Stored, for_dtype};
-use super::{elements, elements_mut, lookahead, prefetch, vectorized};
+use super::{elements, elements_mut, lookahead, prefetch, vectorized, with_width};
 use crate::{DType, Pick};
 
 /// Sums `terms` from first to last, onto what `sums` holds if `onto` is set.
@@ -35,16 +35,25 @@ pub fn sum(dtype: DType, sums: &mut [u8], terms: &[&[u8]], onto: bool) {
 pub fn add(dtype: DType, values: &mut [u8], to: Pick<'_>, sums: &[u8]) {
     fn typed<T: Stored>(values: &mut [u8], to: Pick<'_>, sums: &[u8]) {
         let (values, sums): (&mut [T], &[T::Sum]) = (elements_mut(values), elements(sums));
-        let ahead = lookahead(to.width * size_of::<T>());
         vectorized(
             #[inline(always)]
             || {
-                for index in 0..to.count() {
-                    if index + ahead < to.count() {
-                        prefetch(values, to.run(index + ahead));
-                    }
-                    T::add_from(&mut values[to.run(index)], &sums[index * to.width..][..to.width]);
-                }
+                with_width!(
+                    to.width,
+                    |width| {
+                        let (to, ahead) = (Pick { width, ..to }, lookahead(width * size_of::<T>()));
+                        for index in 0..to.count() {
+                            if index + ahead < to.count() {
+                                prefetch(values, to.run(index + ahead));
+                            }
+                            T::add_from(
+                                &mut values[to.run(index)],
+                                &sums[index * width..][..width],
+                            );
+                        }
+                    },
+                    1
+                )
             },
         );
     }

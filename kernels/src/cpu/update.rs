@@ -144,7 +144,9 @@ fn each_run<F: Float, const N: usize>(
         move || {
             for (index, gradients) in gradients[..at.len()].chunks_exact(at.width).enumerate() {
                 if index + ahead < at.count() {
-                    arrays.iter().for_each(|array| prefetch(array, at.run(index + ahead)));
+                    for array in &arrays {
+                        prefetch(array, at.run(index + ahead));
+                    }
                 }
                 let run = at.run(index);
                 update(arrays.each_mut().map(|array| &mut array[run.clone()]), run, gradients);

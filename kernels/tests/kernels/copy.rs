@@ -1,6 +1,6 @@
 use fastrand::Rng;
 use proptest::prelude::*;
-use rowire_kernels::cpu::{self, Cache};
+use rowire_kernels::cpu::{self, Cache, Copying};
 use rowire_kernels::{Buffer, DType, Pick};
 
 use crate::scalar::{Part, decode, dtypes, parts, random, rngs};
@@ -52,6 +52,28 @@ proptest! {
         if let Some((&first, &last)) = places.iter().min().zip(places.iter().max()) {
             prop_assert_eq!(pick.hull(), first..last + 1);
         }
+    }
+
+    #[test]
+    fn pieces_in_any_order_make_the_whole_copy(
+        dtype in dtypes(), from in parts(), bytes in 1..600usize, dealt: bool, mut rng in rngs(),
+    ) {
+        let (from_pick, source) = (from.pick(), random(dtype, from.table_len(), &mut rng));
+        let (count, width) = (from_pick.count(), from_pick.extent().len());
+        let rows: Vec<_> = (0..count as u64).map(|run| 3 * run + rng.u64(..3)).collect();
+        let to = match dealt {
+            true => Pick::columns(&rows, width + 2, 1..1 + width),
+            false => Pick::span(5..5 + from_pick.len()),
+        };
+        let mut target = random(dtype, 3 * count * (width + 2) + 5, &mut rng).to_vec();
+        let mut expected = target.clone();
+        cpu::copy(dtype, &mut expected, to, &source, from_pick, Cache::Keep);
+
+        let copy = Copying::new(dtype, &mut target, to, &source, from_pick);
+        let mut pieces: Vec<_> = copy.pieces(bytes).collect();
+        rng.shuffle(&mut pieces);
+        pieces.into_iter().for_each(|piece| piece.run(Cache::Keep));
+        prop_assert_eq!(target, expected);
     }
 
     #[test]

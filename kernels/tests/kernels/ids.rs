@@ -20,6 +20,31 @@ fn numeric_dtypes() -> impl Strategy<Value = DType> {
     dtypes().prop_filter("bools are no ids", |&dtype| dtype != DType::Bool)
 }
 
+#[test]
+fn a_bad_id_far_down_a_list_is_the_one_named() {
+    let (mut ids, mut list) = (vec![1i64; 5000], vec![7]);
+    (ids[3000], ids[4999]) = (10, -1);
+    let refusal = cpu::read_ids(DType::I64, bytemuck::cast_slice(&ids), 10, &mut list);
+    assert_eq!((refusal, list), (Err(BadId::OutOfRange { id: "10".into(), rows: 10 }), vec![7]));
+}
+
+#[test]
+fn repeats_are_noticed_in_lists_of_any_length() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for len in [200, 16_384, 300_000] {
+        let mut drawn = |rows| Vec::from_iter((0..len).map(|_| rng.u64(..rows)));
+        assert!(cpu::often_repeat(&drawn(len)) && !cpu::often_repeat(&drawn(100 * len)));
+        assert!(cpu::often_repeat(&Vec::from_iter((0..len).map(|place| place % (len / 2)))));
+        assert!(!cpu::often_repeat(&Vec::from_iter((0..len).map(|place| place << 12))));
+        for id in 0..20 {
+            assert!(cpu::often_repeat(&vec![id; len as usize]), "{len} times {id}");
+            let padded = (0..len).map(|place| if place % 3 == 0 { id } else { 100 + place });
+            assert!(cpu::often_repeat(&Vec::from_iter(padded)), "{len} padded with {id}");
+        }
+    }
+    assert!(!cpu::often_repeat(&[]));
+}
+
 proptest! {
     #[test]
     fn ids_pass_in_order_unless_one_is_out_of_range_and_the_first_such_is_named(

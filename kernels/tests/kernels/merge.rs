@@ -43,7 +43,41 @@ fn no_ids_make_no_groups() {
     }
 }
 
+#[test]
+fn lists_too_long_for_the_cache_are_grouped_however_skewed() {
+    let (mut rng, mut groups) = (Rng::with_seed(0), Groups::default());
+    for (bits, skew) in [(11, 0), (12, 0), (24, 0), (24, 24), (40, 2), (46, 46)] {
+        let list: Vec<_> = (0..100_000).map(|_| rng.u64(..1 << bits) >> rng.u32(..=skew)).collect();
+        groups.build(&list, 1 << bits);
+        assert!(contents(&groups) == grouped(&list), "{bits} bits, skew {skew}");
+    }
+}
+
 proptest! {
+    #[test]
+    fn spread_gives_each_place_the_row_of_its_id(
+        dtype in dtypes(), width in 0..100usize, len in 0..80usize, mut rng in rngs(),
+    ) {
+        let list: Vec<_> = (0..len).map(|_| rng.u64(..20)).collect();
+        let all = grouped(&list);
+        let (which, columns) = (subrange(all.len(), &mut rng), subrange(width, &mut rng));
+        let packed = random(dtype, which.len() * columns.len(), &mut rng);
+        let mut target = random(dtype, len * width, &mut rng);
+
+        let (values, mut expected) = (decode(dtype, &packed), decode(dtype, &target));
+        for (row, (_, places)) in all[which.clone()].iter().enumerate() {
+            for &place in places {
+                expected[place as usize * width..][columns.clone()]
+                    .copy_from_slice(&values[row * columns.len()..][..columns.len()]);
+            }
+        }
+
+        let mut groups = Groups::default();
+        groups.build(&list, 20);
+        cpu::spread(dtype, &mut target, &packed, width, columns, &groups, which);
+        prop_assert_eq!(decode(dtype, &target), expected);
+    }
+
     #[test]
     fn groups_ascend_by_id_and_then_by_place_however_often_reused(
         lists in prop::collection::vec(lists(), 1..4),
@@ -53,6 +87,17 @@ proptest! {
             groups.build(&list, limit);
             prop_assert_eq!(contents(&groups), grouped(&list));
         }
+    }
+
+    #[test]
+    fn limited_groups_are_short_and_keep_every_place((list, limit) in lists(), most in 1..5usize) {
+        let mut groups = Groups::default();
+        groups.build(&list, limit);
+        groups.limit(most);
+        let parts = |(id, places): (u64, Vec<u64>)| {
+            Vec::from_iter(places.rchunks(most).rev().map(|part| (id, part.to_vec())))
+        };
+        prop_assert_eq!(contents(&groups), Vec::from_iter(grouped(&list).into_iter().flat_map(parts)));
     }
 
     #[test]

@@ -1,0 +1,60 @@
+//! A radix sort of words by some of their bits.
+
+use std::ops::Range;
+
+/// Fewer words are sorted faster by comparing them.
+const FEW: usize = 256;
+/// More words than this, with as many spare ones, do not stay in a core's own cache.
+const CACHED: usize = 32 << 10;
+const WIDEST_DIGIT: u32 = 11;
+
+/// Sorts `words`, which ascend in the bits below `bits`, and agree in those above. `spare` is as long.
+pub(super) fn sort(words: &mut [u64], spare: &mut [u64], bits: Range<u32>) {
+    if words.len() < FEW {
+        return words.sort_unstable();
+    }
+    if words.len() > CACHED && bits.len() > WIDEST_DIGIT as usize {
+        // One pass through memory deals the words into piles that are then sorted in the cache.
+        let (rest, mut ends) = (bits.end - 8, [0; 1 << 8]);
+        deal(words, spare, rest, &mut ends);
+        ends.into_iter().fold(0, |start, end| {
+            let (pile, home) = (&mut spare[start..end], &mut words[start..end]);
+            sort(pile, home, bits.start..rest);
+            home.copy_from_slice(pile);
+            end
+        });
+        return;
+    }
+    sort_from_lowest_digit(words, spare, bits);
+}
+
+/// Not inlined, so that its counts are on the stack once, however deep `sort` goes.
+#[inline(never)]
+fn sort_from_lowest_digit(words: &mut [u64], spare: &mut [u64], bits: Range<u32>) {
+    let total = bits.end - bits.start;
+    let passes = total.div_ceil(WIDEST_DIGIT);
+    let digit = total.div_ceil(passes.max(1));
+    let (mut from, mut to, mut ends) = (words, spare, [0; 1 << WIDEST_DIGIT]);
+    for pass in 0..passes {
+        deal(from, to, bits.start + pass * digit, &mut ends[..1 << digit]);
+        std::mem::swap(&mut from, &mut to);
+    }
+    if passes % 2 == 1 {
+        to.copy_from_slice(from);
+    }
+}
+
+/// Deals `from` into one pile for each value of the digit at `shift`, keeping their order, and says
+/// where in `to` each pile `ends`. The number of piles is a power of two.
+fn deal(from: &[u64], to: &mut [u64], shift: u32, ends: &mut [usize]) {
+    let mask = ends.len() - 1;
+    let digit = |word: u64| (word >> shift) as usize & mask;
+    ends.fill(0);
+    from.iter().for_each(|&word| ends[digit(word)] += 1);
+    ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+    for &word in from {
+        let end = &mut ends[digit(word)];
+        to[*end] = word;
+        *end += 1;
+    }
+}
