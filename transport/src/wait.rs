@@ -66,7 +66,7 @@ impl Doorbell {
     }
 }
 
-/// Decides whether an idle thread keeps polling.
+/// Decides whether an idle thread keeps polling, and when a busy one lets others run.
 ///
 /// Polling beats sleeping only while nobody else wants the core. So a poller offers the core now
 /// and then, and when busy threads take the offers, it sleeps at once for a while.
@@ -81,17 +81,21 @@ pub struct Spinner {
     sharing: u32,
     /// From when the thread may change cores again, if it ever may.
     may_move: Option<Instant>,
+    taken: Option<Duration>,
+    /// The passes that found work, and from when one of them may offer the core.
+    passes: u32,
+    next_break: Option<Instant>,
 }
 
 impl Spinner {
-    /// A reply from a peer that is awake comes sooner than this.
-    const BEFORE_OFFERING: Duration = Duration::from_micros(4);
+    /// A reply from a peer that is awake comes sooner than this many offers would take, and so does
+    /// an interpreter's next call.
+    const BEFORE_OFFERING: u32 = 8;
     /// A few times the cost of sleeping and being woken.
     const LONGEST: Duration = Duration::from_micros(200);
-    /// An offer that takes this long was taken.
-    const TAKEN: Duration = Duration::from_nanos(1500);
-    /// One that takes this long went to a busy thread. A quick return is cheaper than a sleep.
+    /// An offer that takes this long went to a busy thread. A quick return is cheaper than a sleep.
     const KEPT: Duration = Duration::from_micros(100);
+    const BETWEEN_BREAKS: Duration = Duration::from_micros(300);
     const BETWEEN_MOVES: Duration = Duration::from_millis(1);
 
     /// For a thread of our own, which may leave a core that it finds itself sharing. Linux often
@@ -101,9 +105,31 @@ impl Spinner {
         Spinner { may_move: Some(Instant::now()), ..Spinner::default() }
     }
 
-    /// Notes that there was work.
+    /// Starts a new wait.
     pub fn reset(&mut self) {
-        (self.polls, self.idle_since) = (0, None);
+        (self.polls, self.idle_since, self.passes) = (0, None, 0);
+    }
+
+    /// Whether busy threads have lately been waiting for this core.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.crowded_until.is_some_and(|until| Instant::now() < until)
+    }
+
+    /// Notes that there was work. A long transfer offers its core now and then, or a short call that
+    /// shares the core would wait for the end of its time slice, several milliseconds away.
+    pub fn worked(&mut self) {
+        (self.polls, self.idle_since, self.passes) = (0, None, self.passes.wrapping_add(1));
+        if !self.passes.is_multiple_of(4) {
+            return;
+        }
+        let now = Instant::now();
+        if self.next_break.is_none_or(|due| due <= now) {
+            std::thread::yield_now();
+            // A thread that keeps the core for long gets few such gifts.
+            let away = now.elapsed();
+            let pause = if away > 4 * Spinner::BETWEEN_BREAKS { 16 * away } else { away };
+            self.next_break = Some(now + pause + Spinner::BETWEEN_BREAKS);
+        }
     }
 
     /// Notes that there was none. Pauses a moment and returns true, or says to sleep.
@@ -120,12 +146,24 @@ impl Spinner {
             self.polls = self.polls.wrapping_sub(1);
             return false;
         }
-        if idle < Spinner::BEFORE_OFFERING && self.sharing == 0 {
+        if idle < Spinner::BEFORE_OFFERING * self.taken() && self.sharing == 0 {
             std::hint::spin_loop();
             return true;
         }
         self.offer(now);
         true
+    }
+
+    /// An offer that takes this long was taken. It is measured, since a system call can cost ten
+    /// times as much on one machine as on another.
+    fn taken(&mut self) -> Duration {
+        let system_call = || {
+            let start = Instant::now();
+            _ = rustix::process::getppid();
+            start.elapsed()
+        };
+        let quickest = || std::iter::repeat_with(system_call).take(4).min().unwrap_or_default();
+        *self.taken.get_or_insert_with(|| Duration::from_micros(1) + 4 * quickest())
     }
 
     fn offer(&mut self, now: Instant) {
@@ -137,7 +175,7 @@ impl Spinner {
         } else {
             self.crowding = self.crowding.saturating_sub(1);
         }
-        if away < Spinner::TAKEN {
+        if away < self.taken() {
             self.sharing = self.sharing.saturating_sub(1);
         } else if self.sharing > 0 && self.may_move.is_some_and(|from| from <= now) {
             leave_core().ok();

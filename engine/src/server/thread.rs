@@ -15,8 +15,10 @@ use crate::protocol::channel::Channel;
 use crate::protocol::control::Seat;
 use crate::status::sample::{Caller, LinkSample, Sample};
 
-/// While some links are busy, the others are looked at this often.
+/// While some links are busy, the others are looked at this often, and less often by so much for
+/// each link, since a look costs time for each.
 const GLANCE: Duration = Duration::from_micros(50);
+const GLANCE_PER_LINK: Duration = Duration::from_micros(2);
 /// Requests for a sample stop piling up here, before a lane that is stuck.
 const MOST_INQUIRIES: usize = 256;
 
@@ -114,10 +116,11 @@ impl LaneThread {
         for pass in (0..16).cycle() {
             let busy = self.serve();
             if busy {
-                spinner.reset();
+                spinner.worked();
             }
             let drowsy = !busy && !spinner.spin();
-            if drowsy || (busy || pass == 0) && glanced.elapsed() > GLANCE {
+            let pause = || GLANCE + GLANCE_PER_LINK * self.ports.len() as u32;
+            if drowsy || (busy || pass == 0) && glanced.elapsed() > pause() {
                 if self.listen(drowsy)? && !self.obey() {
                     break;
                 }

@@ -423,7 +423,6 @@ impl Driver {
     ) -> MutexGuard<'a, Desk> {
         let Some(mut baton) = desk.baton.take() else { return desk };
         desk.holder = Some(thread::current().id());
-        baton.spinner.reset();
         loop {
             self.knock.store(false, Relaxed);
             std::mem::swap(&mut desk.mail, &mut baton.mail);
@@ -468,20 +467,21 @@ impl Driver {
     /// Steps until there is something for the desk or from it, nothing left to do, or `until`.
     fn step_until_news(&self, baton: &mut Baton, until: Option<Instant>) {
         baton.mail.drain(..).for_each(|mail| baton.scheduler.handle(mail));
+        baton.spinner.reset();
         for step in (0..32).cycle() {
             let busy = baton.scheduler.step().unwrap_or_else(|broken| {
                 baton.scheduler.fail(self.first_cause(broken));
                 true
             });
             baton.speak();
-            if busy {
-                baton.spinner.reset();
-            }
             if !baton.scheduler.finished.is_empty()
                 || self.knock.load(Relaxed)
                 || !baton.scheduler.has_work()
             {
                 return;
+            }
+            if busy {
+                baton.spinner.worked();
             }
             let drowsy = !busy && !baton.spinner.spin();
             if drowsy || step == 31 {
