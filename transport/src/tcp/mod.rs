@@ -15,6 +15,9 @@ use crate::{Interest, Link, Sleep, Staging};
 const BYPASS: usize = 32 << 10;
 /// How much more than was asked for a read may take: many small frames, but little of a large one.
 const READ_AHEAD: usize = 8 << 10;
+/// The socket holds about this much that it has not begun to send, since nothing can overtake it
+/// there. What is in flight is not limited, so a long link still fills.
+const BACKLOG: u32 = 256 << 10;
 
 /// One end of a TCP connection. Small writes gather in the ring and share a system call; large
 /// ones go to the socket from where they lie.
@@ -32,6 +35,8 @@ impl TcpLink {
     pub fn new(socket: TcpStream, capacity: usize) -> io::Result<TcpLink> {
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
+        // A sandbox may refuse this, which only delays urgent frames.
+        socket2::SockRef::from(&socket).set_tcp_notsent_lowat(BACKLOG).ok();
         let (outgoing, incoming) = (Staging::new(capacity)?, Staging::new(capacity)?);
         Ok(TcpLink { socket, outgoing, incoming, congested: false })
     }
