@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Deals out ring sizes. Rings get smaller as links get more, so their sum stays bounded.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Budget {
+    /// Each grant holds a copy, which also counts them.
     left: Arc<AtomicUsize>,
     total: usize,
 }
@@ -27,14 +28,15 @@ impl Budget {
         Budget { left: Arc::new(AtomicUsize::new(total)), total }
     }
 
-    /// Rings for one of about `links` links, of at most `largest` bytes each. Half of the budget
-    /// is shared evenly among those; any further links take a sixteenth of what is left.
+    /// Rings for one of about `links` links, of at most `largest` bytes each. Half of the budget is
+    /// shared evenly among those. Further links get less and less, so that thousands of them fit.
     pub fn grant(&self, links: usize, largest: usize) -> io::Result<Grant> {
-        let smallest = crate::memory::page_size().max(16 << 10);
-        let even = (self.total / 4 / links.max(1)).min(largest).min(Budget::LARGEST_RING);
-        let ring = |left: usize| 1 << even.min(left / 32).max(smallest).ilog2();
-        match self.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(2 * ring(left))) {
-            Ok(left) => Ok(Grant { left: self.left.clone(), ring: ring(left) }),
+        let granted = Arc::strong_count(&self.left) - 1;
+        let links = if granted < links { links } else { 4 * granted.max(1) };
+        let even = (self.total / 4 / links).min(largest).min(Budget::LARGEST_RING);
+        let ring = 1 << even.max(crate::memory::page_size()).max(16 << 10).ilog2();
+        match self.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(2 * ring)) {
+            Ok(_) => Ok(Grant { left: self.left.clone(), ring }),
             Err(_) => Err(io::Error::new(
                 io::ErrorKind::OutOfMemory,
                 format!("too many links: they have used up the {} MiB for rings", self.total >> 20),
@@ -65,7 +67,7 @@ mod tests {
         let budget = Budget::new(256 << 20);
         let grants: Vec<_> = std::iter::from_fn(|| budget.grant(1, usize::MAX).ok()).collect();
         assert_eq!(grants[0].ring(), Budget::LARGEST_RING);
-        assert!(grants.len() > 128, "more links fit than at full size");
+        assert!(grants.len() > 1000, "only {} links that nobody planned for fit", grants.len());
         assert!(grants.iter().map(|grant| 2 * grant.ring()).sum::<usize>() <= 256 << 20);
         drop(grants);
         assert_eq!(budget.grant(1024, usize::MAX).unwrap().ring(), 64 << 10);

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use rowire_kernels::DType;
-use rustix::process::{Resource, getrlimit};
 
 use super::file::{Entry, Index, Pages, open_regular};
 use super::folder::{MANIFEST, has_lost_its_manifest};
 use super::layout::{Field, tensor_name};
 use super::manifest::{self, Manifest, SavedSlice};
+use crate::cluster::files;
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::TableSpec;
 
@@ -58,9 +58,7 @@ impl Reader {
     pub fn index(&self, file: usize) -> Result<&Index> {
         let read = || {
             let mut index = Index::read(&self.folder, &self.manifest.files[file])?;
-            index.kept.take_if(|_| {
-                getrlimit(Resource::Nofile).current.is_some_and(|most| file as u64 >= most / 4)
-            });
+            index.kept.take_if(|_| file as u64 >= files::share());
             Ok(index)
         };
         self.indexes[file].get_or_init(read).as_ref().map_err(Error::clone)
