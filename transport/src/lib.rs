@@ -7,6 +7,7 @@
 mod budget;
 pub mod device;
 mod fork;
+mod helper;
 mod journal;
 mod link;
 mod memory;
@@ -26,6 +27,7 @@ mod wait;
 
 pub use budget::{Budget, Grant};
 pub use fork::{ForkDetector, keep_from_children};
+pub use helper::Helper;
 pub use journal::Changes;
 pub use link::{ALIGNMENT, Interest, Link, Sleep};
 pub use memory::Memory;

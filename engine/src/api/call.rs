@@ -1,6 +1,8 @@
 //! A call on one table: described, checked, and compiled to ops.
 
-use rowire_kernels::{Tensor, TensorMut, cpu};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rowire_kernels::{Context, Tensor, TensorMut, cpu};
 use smallvec::SmallVec;
 
 use super::Table;
@@ -139,7 +141,7 @@ impl<'a> Call<'a> {
                 bail!(Invalid, "a write takes one tensor, and no push beside it")
             }
             0 => op.plan.all(info),
-            _ if with_ids == op.inputs.len() => op.plan.sort(info, self.writes),
+            _ if with_ids == op.inputs.len() => op.plan.sort(info, op.action.as_ref()),
             _ => bail!(Invalid, "either every tensor of a push has ids, or none has"),
         }
         if !self.writes {
@@ -163,7 +165,11 @@ impl<'a> Call<'a> {
                 match &ids {
                     Some(ids) => {
                         read_ids(&self.table, ids, &mut op.plan.ids)?;
-                        op.plan.list(info);
+                        let to_host = out.as_tensor().context() == Context::Cpu;
+                        match to_host && self.gains_by_grouping(&op.plan.ids) {
+                            true => op.plan.sort(info, None),
+                            false => op.plan.list(info),
+                        }
                     }
                     None => {
                         op.plan.all(info);
@@ -175,6 +181,18 @@ impl<'a> Call<'a> {
             ops[index].outputs.push(Output::new(out, loan)?);
         }
         Ok(())
+    }
+
+    /// Whether to fetch each of a pull's rows once: only where most travel on links, and are wide
+    /// enough to cost more than their place in a sort.
+    fn gains_by_grouping(&self, ids: &[u64]) -> bool {
+        let (state, spec) = (&self.table.state, &self.table.state.info.spec);
+        let row = spec.width() * spec.dtype.size();
+        !state.mapped.load(Relaxed)
+            && self.table.session.resident_on(spec).is_none()
+            && row >= 64
+            && ids.len().saturating_mul(row) >= 64 << 10
+            && cpu::often_repeat(ids)
     }
 }
 

@@ -167,8 +167,8 @@ impl Weights {
         if self.needs_whole_rows() && !self.is_whole_rows(at) {
             bail!(Server, "the rule changed to one that needs whole rows in the middle of a row");
         }
-        let (mut call, mut called);
-        called = Ok(());
+        let mut called = Ok(());
+        let mut call;
         let change = match &self.method {
             Method::Assign => Change::Assign,
             Method::Add => Change::Add,

@@ -179,7 +179,8 @@ impl Worker {
             op.plan.ids.extend(ids.iter().flatten());
         }
         match (call.inputs.first(), &call.pull) {
-            (Some((Some(_), _)), _) => op.plan.sort(&state.info, call.writes),
+            (Some((Some(_), _)), _) => op.plan.sort(&state.info, op.action.as_ref()),
+            (None, Some(Some(ids))) if ids.len() % 2 == 1 => op.plan.sort(&state.info, None),
             (None, Some(Some(_))) => op.plan.list(&state.info),
             _ => op.plan.all(&state.info),
         }

@@ -3,25 +3,38 @@
 use std::io;
 use std::task::Poll;
 
-use rowire_kernels::cpu::{self, Cache};
+use rowire_kernels::cpu::{self, Cache, Copying};
 use rowire_kernels::{DType, Pick};
-use rowire_transport::Reader;
+use rowire_transport::{Helper, Reader};
 
-use super::op::{Chunk, Op};
+use super::op::{Chunk, Op, Rows};
 use super::route::{Pull, Question, Route};
 use super::send::bytes;
+use crate::protocol::WHOLE_ROW_BYTES;
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::{Header, Kind, LEND};
 
 /// Reads of the same rows that may collide with updates before the lane is asked instead.
 const ATTEMPTS: usize = 3;
+/// A pull reads up to this much of a slice at once.
+pub(super) const STRETCH: usize = 2 << 20;
+/// From this size on, a copy lasts long enough for the helper to wake and take pieces of it.
+const SHARED: usize = 512 << 10;
+const PIECE: usize = 32 << 10;
+/// Finding a row takes about as long as copying this many bytes.
+const ROW_COST: usize = 64;
 /// From this size on, values go from the link to the output without a stop in the ring.
 const RECEIVE_IN_PLACE: usize = 32 << 10;
 
 impl Op {
     /// Copies a chunk straight from the slice, and says whether every row came whole. `None` means
     /// that the way to the GPUs is full.
-    pub(super) fn read(&mut self, chunk: &Chunk, slice: &Reader) -> Option<bool> {
+    pub(super) fn read(
+        &mut self,
+        chunk: &Chunk,
+        slice: &Reader,
+        helper: &mut Helper,
+    ) -> Option<bool> {
         let (info, dtype) = (&*self.table.info, self.table.info.spec.dtype);
         let among_legs = self.plan.among_legs(chunk, info.spec.width(), dtype.size());
         let (from, to) = self.plan.locate(info, chunk);
@@ -38,9 +51,15 @@ impl Op {
                 )
             });
         }
+        let cache = self.cache;
         Some(read_whole_rows(slice, dtype, to, from, |to, values, from| {
             for output in &mut self.outputs {
-                cpu::copy(dtype, output.bytes(), to, values, from, self.cache);
+                let copy = Copying::new(dtype, output.bytes(), to, values, from);
+                match from.len() * dtype.size() + from.count().max(to.count()) * ROW_COST >= SHARED
+                {
+                    true => helper.share(copy.pieces(PIECE), |piece| piece.run(cache)),
+                    false => copy.run(cache),
+                }
             }
         }))
     }
@@ -54,13 +73,8 @@ impl Op {
         let target = route.channel.nic().map(|nic| self.poll_target(chunk, nic));
         let Poll::Ready(target) = target.unwrap_or(Poll::Ready(None)) else { return Ok(false) };
         let (info, header) = (&self.table.info, header.flagged(LEND, target.is_some()));
-        let ids: &[u8] = match header.rows {
-            0 => &[],
-            _ => bytemuck::cast_slice(&self.plan.ids[chunk.entries.clone()]),
-        };
-        route.channel.send_with(header, header.ids_len(), |payload| {
-            payload[..ids.len()].copy_from_slice(ids)
-        })?;
+        let pack = |ids: &mut [u8]| self.plan.pack_ids(info, chunk, ids);
+        route.channel.send_with(header, header.ids_len(), pack)?;
         let bytes = chunk.elements.len() * info.spec.dtype.size();
         route.asked(Question {
             op: Some((info.id, self.number)),
@@ -82,6 +96,23 @@ impl Op {
             return Ok(staging
                 .put(self.plan.among_legs(chunk, spec.width(), spec.dtype.size()), fill)
                 .is_some());
+        }
+        if self.plan.rows == Rows::Sorted {
+            let Some(values) = channel.payload()? else { return Ok(false) };
+            let (spec, groups) = (&self.table.info.spec, &self.plan.groups);
+            for output in &mut self.outputs {
+                let Chunk { entries, columns, .. } = chunk.clone();
+                cpu::spread(
+                    spec.dtype,
+                    output.bytes(),
+                    values,
+                    spec.width(),
+                    columns,
+                    groups,
+                    entries,
+                );
+            }
+            return Ok(true);
         }
         let (dtype, (_, to)) =
             (self.table.info.spec.dtype, self.plan.locate(&self.table.info, chunk));
@@ -109,6 +140,9 @@ fn read_whole_rows(
     let changes = slice.read(|values| copy(to, values, from));
     if changes.is_empty() {
         return true;
+    }
+    if from.extent().len() * dtype.size() > WHOLE_ROW_BYTES {
+        return false;
     }
     // Only the runs that an update touched are read again, each by itself.
     let mut torn = (0..from.count()).filter(|&run| changes.touch(&bytes(dtype, from.run(run))));

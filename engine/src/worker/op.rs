@@ -16,6 +16,9 @@ use crate::error::Error;
 use crate::protocol::frame::Header;
 use crate::protocol::table::{Rule, TableInfo, TableSpec};
 
+/// A pull fetches a row again for each so many repeats, which bounds the work that a chunk makes.
+const MOST_COPIES: usize = 32;
+
 /// What an op sends.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
@@ -29,7 +32,7 @@ pub(crate) enum Action {
 pub(super) enum Rows {
     #[default]
     All,
-    /// Those of [`Plan::groups`], to send.
+    /// Those of [`Plan::groups`].
     Sorted,
     /// Those of [`Plan::ids`], to fetch.
     Listed,
@@ -45,6 +48,8 @@ pub(super) struct Leg {
     pub ended: bool,
     /// The elements asked for or read.
     pub fetched: usize,
+    /// Updates spoiled a read of the slice, so it is read in short stretches.
+    pub contended: bool,
 }
 
 /// An op's lists. They are reused from op to op, so the steady state allocates nothing.
@@ -53,7 +58,7 @@ pub(crate) struct Plan {
     pub(super) rows: Rows,
     /// One for each slice.
     pub(super) legs: Vec<Leg>,
-    /// The caller's ids; once planned for fetching, their rows within each leg's slice.
+    /// The caller's ids. Planning makes them positions or, if listed, rows of each leg's slice.
     pub ids: Vec<u64>,
     /// Where each of `ids` goes in the output. Empty if they are still in order.
     pub(super) places: Vec<u64>,
@@ -69,12 +74,14 @@ impl Plan {
         self.cut(Rows::All, table, |_, slice| table.placement.positions(slice).end);
     }
 
-    /// Plans to send the rows `self.ids`: sorted by position, and so by slice.
-    pub fn sort(&mut self, table: &TableInfo, keep_last: bool) {
+    /// Plans for the distinct rows of `self.ids`: sorted by position, and so by slice.
+    pub fn sort(&mut self, table: &TableInfo, action: Option<&Action>) {
         table.placement.to_positions(&mut self.ids);
         self.groups.build(&self.ids, table.spec.rows() as u64);
-        if keep_last {
-            self.groups.keep_last();
+        match action {
+            Some(Action::Write) => self.groups.keep_last(),
+            Some(_) => {}
+            None => self.groups.limit(MOST_COPIES),
         }
         self.cut(Rows::Sorted, table, |plan, slice| {
             let end = table.placement.positions(slice).end as u64;
@@ -169,6 +176,20 @@ impl Plan {
                 header.naming(chunk.entries.len(), chunk.columns.clone())
             }
         }
+    }
+
+    /// Writes a chunk's rows, as their slice numbers them, to a frame's `list` of them.
+    pub(super) fn pack_ids(&self, table: &TableInfo, chunk: &Chunk, list: &mut [u8]) {
+        let (ids, first) = match self.rows {
+            Rows::All => return,
+            Rows::Sorted => (self.groups.ids(), table.placement.positions(chunk.slice).start),
+            Rows::Listed => (&self.ids[..], 0),
+        };
+        let packed: &mut [u64] = bytemuck::cast_slice_mut(list);
+        packed
+            .iter_mut()
+            .zip(&ids[chunk.entries.clone()])
+            .for_each(|(to, id)| *to = id - first as u64);
     }
 
     /// Where a chunk's values are in the slice, and in the caller's tensors. Not for sorted rows.
@@ -272,8 +293,11 @@ impl Op {
 
     /// The bytes of one of its tensors.
     pub fn bytes(&self) -> usize {
-        let spec = &self.table.info.spec;
-        self.plan.legs.last().map_or(0, |leg| leg.entries.end) * spec.width() * spec.dtype.size()
+        let rows = match self.plan.rows {
+            Rows::All => self.plan.legs.last().map_or(0, |leg| leg.entries.end),
+            Rows::Sorted | Rows::Listed => self.plan.ids.len(),
+        };
+        rows * self.table.info.spec.width() * self.table.info.spec.dtype.size()
     }
 
     pub(super) fn pushes(&self) -> bool {

@@ -9,9 +9,10 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use rowire_transport::Reader;
+use rowire_transport::{Helper, Reader};
 
-use super::op::{Action, Op, Sending};
+use super::fetch::STRETCH;
+use super::op::{Action, Op, Rows, Sending};
 use super::route::Route;
 use crate::error::{Error, Result};
 use crate::lock;
@@ -30,6 +31,8 @@ pub(crate) struct TableState {
     pub own_rule: AtomicBool,
     /// The scheduler has been given its queue.
     pub open: AtomicBool,
+    /// Most of its slices are read straight from shared memory. It is set before `open`.
+    pub mapped: AtomicBool,
     pub deleted: AtomicBool,
     /// Anyone has given it a rule that counts empty rounds, so every slice hears of every push.
     pub counted: AtomicBool,
@@ -39,13 +42,14 @@ pub(crate) struct TableState {
 
 impl TableState {
     pub fn new(info: Arc<TableInfo>) -> Arc<TableState> {
-        let (open, deleted, failure) = Default::default();
+        let (open, mapped, deleted, failure) = Default::default();
         Arc::new(TableState {
             rule: Mutex::new(info.spec.rule.clone()),
             own_rule: info.spec.own_rule.into(),
             counted: info.spec.rule.counts_empty_rounds().into(),
             info,
             open,
+            mapped,
             deleted,
             failure,
         })
@@ -113,6 +117,8 @@ pub(crate) struct Queue {
 
 impl Queue {
     pub fn new(table: Arc<TableState>, slices: Vec<Remote>, shared: bool) -> Queue {
+        let mapped = slices.iter().filter(|slice| slice.reader.is_some()).count();
+        table.mapped.store(2 * mapped > slices.len(), Relaxed);
         let (ops, held) = Default::default();
         Queue { table, slices, ops, rounds: 0, held, shared, resident: None }
     }
@@ -131,11 +137,12 @@ impl Queue {
         self.slices.iter().all(|slice| slice.has_applied(round))
     }
 
-    /// Moves each op that may move by about a chunk a leg, and hands those that end to `finished`,
-    /// which says whether they ended well. Returns the bytes moved.
+    /// Moves each op that may move by about a chunk a leg, or the first that can by a stretch, and
+    /// hands those that end to `finished`, which says whether they ended well. Returns the bytes moved.
     pub(super) fn advance(
         &mut self,
         routes: &mut [Route],
+        helper: &mut Helper,
         mut finished: impl FnMut(Op) -> bool,
     ) -> Result<usize> {
         let (mut earlier, mut moved, mut index) = (Earlier::default(), 0, 0);
@@ -146,7 +153,7 @@ impl Queue {
             }
             moved += self.send(index, routes)?;
             if !earlier.sending && !earlier.writing {
-                moved += self.fetch(index, routes)?;
+                self.fetch(index, routes, helper, &mut moved)?;
             }
             if self.finishes(index, earlier) {
                 moved += HEADER;
@@ -236,28 +243,32 @@ impl Queue {
         Ok(moved)
     }
 
-    fn fetch(&mut self, index: usize, routes: &mut [Route]) -> Result<usize> {
+    fn fetch(
+        &mut self,
+        index: usize,
+        routes: &mut [Route],
+        helper: &mut Helper,
+        moved: &mut usize,
+    ) -> Result<()> {
         let (op, spec) = (&mut self.ops[index], &self.table.info.spec);
         if !op.pulls() || op.sending == Sending::Waiting {
-            return Ok(0);
+            return Ok(());
         }
         if let Some(lane) = &self.resident {
             let fetched = (op.sending == Sending::Done).then(|| op.fetch_on_gpu(&lock(lane)));
             fetched.and_then(Result::err).into_iter().for_each(|error| self.abort(index, error));
-            return Ok(0);
+            return Ok(());
         }
-        let mut moved = 0;
         for (leg, slice) in self.slices.iter().enumerate() {
             // Two chunks to every one sent, so that reading keeps up and finds them in the cache.
             for _ in 0..2 {
                 let (route, state) = (&mut routes[slice.route], &op.plan.legs[leg]);
-                let chunk = op.plan.chunk(
-                    spec,
-                    leg,
-                    state.fetched,
-                    route.channel.chunk(),
-                    spec.dtype.size(),
-                );
+                let reader = slice.reader.as_ref().filter(|_| op.plan.rows != Rows::Sorted);
+                // A pushpull follows its own chunks, and leaves the other core to the lane.
+                let is_long =
+                    reader.is_some() && !(state.contended || op.pushes() || op.staging.is_some());
+                let budget = if is_long { STRETCH } else { route.channel.chunk() };
+                let chunk = op.plan.chunk(spec, leg, state.fetched, budget, spec.dtype.size());
                 let within = |reached: usize| op.pushes() && chunk.elements.end <= reached;
                 let applied = slice.has_applied(op.round)
                     || (slice.applied.0.checked_add(1) == Some(op.round)
@@ -267,15 +278,16 @@ impl Queue {
                 let sent =
                     op.sending == Sending::Done || (within(state.sent) && !spec.has_wide_rows());
                 let ready = applied || (sent && !self.shared && slice.reader.is_none());
-                if chunk.elements.is_empty() || !ready {
+                if chunk.elements.is_empty() || !ready || (is_long && *moved > STRETCH / 16) {
                     break;
                 }
-                moved += match slice
-                    .reader
-                    .as_ref()
-                    .map_or(Some(false), |reader| op.read(&chunk, reader))
-                {
+                *moved += match reader.map_or(Some(false), |it| op.read(&chunk, it, helper)) {
                     Some(true) => chunk.elements.len() * spec.dtype.size(),
+                    Some(false) if is_long => {
+                        op.plan.legs[leg].contended = true;
+                        *moved += HEADER;
+                        break;
+                    }
                     Some(false) if op.ask(&chunk, route).map_err(|error| route.lost(error))? => {
                         HEADER
                     }
@@ -284,7 +296,7 @@ impl Queue {
                 op.plan.legs[leg].fetched = chunk.elements.end;
             }
         }
-        Ok(moved)
+        Ok(())
     }
 
     /// Whether an op has ended, on the links and then on the GPUs.

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rowire_transport::Sleep;
+use rowire_transport::{Helper, Sleep};
 use rustc_hash::FxHashMap;
 
 use super::Ticket;
@@ -85,6 +85,7 @@ pub(crate) struct Scheduler {
     stranded: Vec<Op>,
     pub(super) meetings: VecDeque<Meeting>,
     pub(super) stalls: Stalls,
+    helper: Helper,
     next_number: u64,
     /// Why no more calls are taken.
     pub(super) refusal: Option<Error>,
@@ -192,7 +193,7 @@ impl Scheduler {
             self.requests.push_back(Request::Quit(error.clone()));
         }
         // The links go first, so that no NIC still has a tensor when its op ends.
-        (self.active, self.routes) = Default::default();
+        (self.active, self.routes, self.helper) = Default::default();
         self.end_stranded();
         for queue in std::mem::take(&mut self.queues).into_values() {
             self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, &error)));
@@ -239,7 +240,7 @@ impl Scheduler {
     }
 
     fn advance(&mut self) -> Result<bool> {
-        let Scheduler { routes, queues, active, finished, .. } = self;
+        let Scheduler { routes, queues, active, helper, finished, .. } = self;
         if std::mem::take(&mut self.unsorted) {
             // Small ops go before large ones of the same priority, which they hardly delay.
             active.sort_unstable_by_key(|id| {
@@ -252,8 +253,8 @@ impl Scheduler {
         while moved < TURN
             && let Some(queue) = active.get(index).and_then(|id| queues.get_mut(id))
         {
-            moved +=
-                queue.advance(routes, |op| finished.push_mut(Finished::of(op)).result.is_ok())?;
+            moved += queue
+                .advance(routes, helper, |op| finished.push_mut(Finished::of(op)).result.is_ok())?;
             if queue.ops.is_empty() {
                 active.remove(index);
             } else {

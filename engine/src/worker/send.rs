@@ -7,63 +7,73 @@ use rowire_kernels::{DType, Pick, cpu};
 use smallvec::SmallVec;
 
 use super::loan::Input;
-use super::op::{Action, Chunk, Op, Plan, Rows};
+use super::op::{Action, Chunk, Op, Rows};
 use super::route::{Question, Route};
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::{CONFIRM, HEADER, Header, Kind, LAST, SUMMED};
-use crate::protocol::table::TableInfo;
 
 type Tensors<'a> = SmallVec<[&'a [u8]; 8]>;
 
 impl Op {
     /// Sends the next frame of a leg, with `flags`, if there is credit. Returns its bytes, or 0.
     pub(super) fn send(&mut self, slice: usize, flags: u8, route: &mut Route) -> io::Result<usize> {
+        if let Some(Action::SetRule(rule)) = &self.action {
+            let rule = postcard::to_stdvec(rule).map_err(io::Error::other)?;
+            return self.send_rule(&rule, slice, route);
+        }
         let (info, plan, channel) = (&*self.table.info, &*self.plan, &mut route.channel);
         let summed = self.merges();
         let size = if summed { info.spec.dtype.summed() } else { info.spec.dtype }.size();
         let chunk = plan.chunk(&info.spec, slice, plan.legs[slice].sent, channel.chunk(), size);
         let header = self.header(&chunk).flagged(flags, true).flagged(SUMMED, summed);
-        let rule = match &self.action {
-            Some(Action::SetRule(rule)) => postcard::to_stdvec(rule).map_err(io::Error::other)?,
-            _ => Vec::new(),
-        };
-        let len = header.ids_len() + chunk.elements.len() * size + rule.len();
+        let len = header.ids_len() + chunk.elements.len() * size;
         if !channel.can_send(len)? {
             return Ok(0);
         }
-        let staged = self.staging.as_ref().is_some_and(|staging| staging.outflow.is_some());
-        let in_place =
-            !chunk.elements.is_empty() && self.send_in_place(header, &chunk, len, route)?;
-        let channel = &mut route.channel;
-        match self.plan.rows {
-            _ if in_place => {}
-            _ if chunk.elements.is_empty() => channel.send(header, &rule)?,
-            _ if staged => {
-                if !self.send_staged(header, &chunk, size, channel)? {
-                    return Ok(0);
-                }
+        if chunk.elements.is_empty() {
+            channel.send(header, &[])?;
+        } else if self.send_in_place(header, &chunk, len, route)? {
+            // The NIC fetches it.
+        } else if self.staging.as_ref().is_some_and(|staging| staging.outflow.is_some()) {
+            if !self.send_staged(header, &chunk, size, &mut route.channel)? {
+                return Ok(0);
             }
-            Rows::Sorted => channel
-                .send_with(header, len, |payload| self.pack_rows(&header, &chunk, payload))?,
-            _ => self.send_span(header, &chunk, len, channel)?,
+        } else if self.plan.rows == Rows::Sorted {
+            let pack = |payload: &mut [u8]| self.pack_rows(&header, &chunk, payload);
+            route.channel.send_with(header, len, pack)?;
+        } else {
+            self.send_span(header, &chunk, len, &mut route.channel)?;
         }
         let leg = &mut self.plan.legs[slice];
         (leg.sent, leg.ended) = (chunk.elements.end, chunk.last);
+        Ok(self.sent(header, len, route))
+    }
+
+    fn send_rule(&mut self, rule: &[u8], slice: usize, route: &mut Route) -> io::Result<usize> {
+        let header = Header::new(Kind::Rule, self.table.info.id).in_round(self.round + 1);
+        let header = header.flagged(CONFIRM, true);
+        if !route.channel.can_send(rule.len())? {
+            return Ok(0);
+        }
+        route.channel.send(header, rule)?;
+        self.plan.legs[slice].ended = true;
+        Ok(self.sent(header, rule.len(), route))
+    }
+
+    /// Notes the answer that a frame is owed, and returns the frame's bytes.
+    fn sent(&mut self, header: Header, len: usize, route: &mut Route) -> usize {
         if header.has(CONFIRM) {
             self.unanswered += 1;
             route.asked(Question { op: Some((header.table, self.number)), pull: None });
         }
-        Ok(HEADER + len)
+        HEADER + len
     }
 
     fn header(&self, chunk: &Chunk) -> Header {
         let new = |kind| Header::new(kind, self.table.info.id);
-        let header = match self.action {
-            Some(Action::Push) => new(Kind::Push).in_round(self.round).flagged(LAST, chunk.last),
-            Some(Action::SetRule(_)) => {
-                new(Kind::Rule).in_round(self.round + 1).flagged(CONFIRM, true)
-            }
-            _ => new(Kind::Write).flagged(CONFIRM, chunk.last),
+        let header = match self.pushes() {
+            true => new(Kind::Push).in_round(self.round).flagged(LAST, chunk.last),
+            false => new(Kind::Write).flagged(CONFIRM, chunk.last),
         };
         self.plan.name(header, chunk)
     }
@@ -72,17 +82,14 @@ impl Op {
         let (info, groups) = (&*self.table.info, &self.plan.groups);
         let (dtype, width) = (info.spec.dtype, info.spec.width());
         let Chunk { entries, columns, .. } = chunk.clone();
-        let values = self.plan.pack_ids(info, header, chunk, payload);
+        let (ids, values) = payload.split_at_mut(header.ids_len());
+        self.plan.pack_ids(info, chunk, ids);
         let tensors: Tensors<'_> = self.inputs.iter().map(Input::bytes).collect();
         if header.has(SUMMED) {
             cpu::merge(dtype, values, &tensors, width, columns, groups, entries);
         } else {
-            cpu::gather(
-                dtype,
-                values,
-                tensors[0],
-                Pick::columns(groups.places(entries), width, columns),
-            );
+            let from = Pick::columns(groups.places(entries), width, columns);
+            cpu::gather(dtype, values, tensors[0], from);
         }
     }
 
@@ -106,7 +113,9 @@ impl Op {
         match header.rows {
             0 => channel.send(header, values)?,
             _ => channel.send_with(header, header.ids_len() + values.len(), |payload| {
-                plan.pack_ids(info, &header, chunk, payload).copy_from_slice(values);
+                let (ids, rest) = payload.split_at_mut(header.ids_len());
+                plan.pack_ids(info, chunk, ids);
+                rest.copy_from_slice(values);
             })?,
         }
         staging.outflow.iter_mut().for_each(|outflow| outflow.pop(chunk.slice));
@@ -136,25 +145,6 @@ impl Op {
                 }
             }),
         }
-    }
-}
-
-impl Plan {
-    /// Starts a payload with a chunk's rows within their slice, and returns the rest of it.
-    fn pack_ids<'a>(
-        &self,
-        table: &TableInfo,
-        header: &Header,
-        chunk: &Chunk,
-        payload: &'a mut [u8],
-    ) -> &'a mut [u8] {
-        let (ids, values) = payload.split_at_mut(header.ids_len());
-        let (ids, first): (&mut [u64], _) =
-            (bytemuck::cast_slice_mut(ids), table.placement.positions(chunk.slice).start as u64);
-        ids.iter_mut()
-            .zip(&self.groups.ids()[chunk.entries.clone()])
-            .for_each(|(id, at)| *id = at - first);
-        values
     }
 }
 

@@ -64,6 +64,23 @@ contract!(
         });
     }
 
+    /// Such pulls are shared with the helper thread on one host, and grouped across a link.
+    #[also(local)]
+    fn a_large_pull_gives_every_repeat_its_row(job: Job) {
+        job.servers(2).run(|store, _| {
+            let shapes = [[200_000, 1], [30_000, 33], [7, 100_000]];
+            for (key, shape) in (0..).zip(shapes.iter().flat_map(|shape| [shape; 2])) {
+                let partition = if key % 2 == 0 { Partition::Range } else { Partition::Hash };
+                let table = store.init(key, zeros(shape).partition(partition))?;
+                let (values, ids) = (table.ramp(1), random_ids(&table));
+                table.write(&values)?;
+                assert!(table.rows(&ids)? == table.pick(&values, &ids), "{table:?}");
+                table.assert_holds(&values);
+            }
+            Ok(())
+        });
+    }
+
     #[also(local)]
     fn a_pull_returns_rows_in_request_order(job: Job) {
         job.servers(3).lanes(2).run(|store, _| {

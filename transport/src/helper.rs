@@ -1,0 +1,115 @@
+//! A second core for work that is limited by how fast one core can reach memory.
+
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, TryLockError};
+use std::thread::{self, Thread};
+
+use crossbeam_utils::CachePadded;
+
+use crate::{Spinner, lock};
+
+/// A thread that takes a part of its owner's work, if it wakes in time. The owner never waits for it
+/// to start, and does without it while other threads want the core.
+#[derive(Debug, Default)]
+pub struct Helper {
+    board: Arc<Board>,
+    /// Started on first use. The inner `None` means that there is no second core, or no thread.
+    thread: Option<Option<Thread>>,
+    spinner: Spinner,
+}
+
+#[derive(Debug, Default)]
+struct Board {
+    /// The helper holds the lock for as long as it runs the task.
+    task: Mutex<Option<Task>>,
+    /// Only a hint to look at `task`.
+    posted: CachePadded<AtomicBool>,
+    dismissed: AtomicBool,
+}
+
+type Erased = NonNull<dyn Fn() + Sync>;
+
+#[derive(Debug)]
+struct Task(Erased);
+
+// SAFETY: the closure is `Sync`, so any thread may call it.
+unsafe impl Send for Task {}
+
+impl Helper {
+    /// One whose thread starts now, even if it has no core of its own.
+    pub fn started() -> Helper {
+        let board = Arc::default();
+        Helper { thread: Some(start(&board)), board, spinner: Spinner::default() }
+    }
+
+    /// Calls `work` with each of `items`, here or on the helper, and returns when all are done.
+    pub fn share<T>(&mut self, items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+        let has_a_core = || thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+        let thread = self.thread.get_or_insert_with(|| has_a_core().then(|| start(&self.board))?);
+        let Some(thread) = thread.as_ref().filter(|_| !self.spinner.is_crowded()) else {
+            return items.for_each(work);
+        };
+        let items = CachePadded::new(Mutex::new(items));
+        let task = || std::iter::from_fn(|| lock(&items).next()).for_each(&work);
+        let borrowed = NonNull::from(&task as &(dyn Fn() + Sync));
+        // SAFETY: only the lifetime changes. `posting` takes the task back, under the lock that the
+        // helper runs it under, before the closure is gone; also if `work` panics.
+        let erased =
+            unsafe { std::mem::transmute::<NonNull<dyn Fn() + Sync + '_>, Erased>(borrowed) };
+        let posting = Posting { board: &self.board, spinner: &mut self.spinner };
+        *lock(&self.board.task) = Some(Task(erased));
+        self.board.posted.store(true, Relaxed);
+        thread.unpark();
+        task();
+        drop(posting);
+        assert!(!self.board.task.is_poisoned(), "the helper thread panicked");
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        self.board.dismissed.store(true, Relaxed);
+        self.thread.iter().flatten().for_each(Thread::unpark);
+    }
+}
+
+/// A task's time on the board.
+struct Posting<'a> {
+    board: &'a Board,
+    spinner: &'a mut Spinner,
+}
+
+impl Drop for Posting<'_> {
+    fn drop(&mut self) {
+        self.board.posted.store(false, Relaxed);
+        // The helper's last item is usually done far sooner than a sleep would be.
+        let is_running = || matches!(self.board.task.try_lock(), Err(TryLockError::WouldBlock));
+        self.spinner.reset();
+        while is_running() && self.spinner.spin() {}
+        *lock(&self.board.task) = None;
+    }
+}
+
+fn start(board: &Arc<Board>) -> Option<Thread> {
+    let board = board.clone();
+    let spawned = thread::Builder::new().name("rowire-helper".into()).spawn(move || help(&board));
+    Some(spawned.ok()?.thread().clone())
+}
+
+fn help(board: &Board) {
+    let mut spinner = Spinner::roaming();
+    while !board.dismissed.load(Relaxed) {
+        if board.posted.load(Relaxed) {
+            board.posted.store(false, Relaxed);
+            let mut posted = lock(&board.task);
+            if let Some(Task(task)) = posted.take() {
+                // SAFETY: the closure lives until its owner has had the lock that we hold.
+                unsafe { task.as_ref()() };
+            }
+            spinner.reset();
+        } else if !spinner.spin() {
+            thread::park();
+        }
+    }
+}
