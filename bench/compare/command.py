@@ -5,7 +5,7 @@ rows (all by default; a group such as tcp, or a workload such as latency, names 
                  RPC. W is one of the workloads of `rowire bench`, which also gives the bare figure:
                  dense-64m, dense-resnet, latency, sparse-pull or sparse-step.
   pair/W         Two workers summing, through two servers over shared memory, against gloo's
-                 all_reduce. W is dense-64m or dense-resnet.
+                 all_reduce, which has only TCP. W is dense-64m or dense-resnet.
   array/OP-N     Rows of N floats, in a local store and on a server over shared memory, against an
                  array in the worker's own process. OP is pull (against NumPy's take), push (against
                  PyTorch's index_add_), adagrad or adam (against torch.optim, on a sparse gradient).

@@ -13,7 +13,7 @@ from . import Failure
 GROUPS = {
     "tcp": "TCP",
     "shm": "shared memory",
-    "pair": "two workers summing",
+    "pair": "two workers: shm, gloo on TCP",
     "array-local": "local store",
     "array-shm": "server over shm",
 }

@@ -59,18 +59,20 @@ def sparse(client: Any, workload: Sparse, first_id: int) -> list[float]:
     def pull(ids: Ids) -> Any:
         return client.pull("table", torch.from_numpy(ids + first_id if is_remote else ids))
 
-    def step_in_place(ids: Ids) -> None:
-        pull(ids)
+    def step_in_place(ids: Ids) -> Any:
+        rows = pull(ids)
         client.push("table", torch.from_numpy(ids), gradients)
+        return rows
 
-    def step_merged(ids: Ids) -> None:
+    def step_merged(ids: Ids) -> Any:
         distinct, places = map(torch.from_numpy, np.unique(ids + first_id, return_inverse=True))
-        client.pull("table", distinct).index_select(0, places)
+        rows = client.pull("table", distinct).index_select(0, places)
         sums = torch.zeros(len(distinct), workload.width).index_add_(0, places, gradients)
         client.push("table", distinct, sums)
+        return rows
 
     step = step_merged if is_remote else step_in_place
-    return trials.sparse(workload, step if workload.pushes else pull, lambda i: pull(i).numpy())
+    return trials.sparse(workload, step if workload.pushes else pull)
 
 
 def serve(member: Member, machines: str, book: Any) -> None:

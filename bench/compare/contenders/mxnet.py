@@ -45,12 +45,12 @@ def sparse(mx: Any, workload: Sparse) -> list[float]:
     gradients, ones = nd.array(trials.gradients(workload)), nd.ones(workload.batch)
     rows = nd.empty(gradients.shape)
 
-    def exchange(ids: Ids, push: bool) -> Any:
+    def step(ids: Ids) -> Any:
         distinct, places, counts = np.unique(ids, return_inverse=True, return_counts=True)
         row_ids = nd.array(distinct, dtype="int64")
         store.row_sparse_pull(0, out=fetched, row_ids=row_ids)
         nd.take(fetched.data, nd.array(places, dtype="int64"), out=rows)
-        if push:
+        if workload.pushes:
             rows.wait_to_read()  # Gradients would be computed from them.
             # Its fastest way to sum repeats is a sparse product. NumPy sorts 16 bits by radix.
             order = np.argsort(places.astype(np.min_scalar_type(len(ids))), kind="stable")
@@ -61,11 +61,7 @@ def sparse(mx: Any, workload: Sparse) -> list[float]:
         nd.waitall()
         return rows
 
-    return trials.sparse(
-        workload,
-        lambda ids: exchange(ids, workload.pushes),
-        lambda ids: exchange(ids, False).asnumpy(),
-    )
+    return trials.sparse(workload, step, nd.NDArray.asnumpy)
 
 
 def main(member: Member) -> None:

@@ -40,12 +40,13 @@ def sparse(store: rowire.Store, workload: Sparse) -> list[float]:
     gradients = trials.gradients(workload)
     rows = np.empty_like(gradients)
 
-    def step(ids: Ids) -> None:
+    def step(ids: Ids) -> Floats:
         store.pull("table", ids=ids, out=rows)
         if workload.pushes:
             store.push("table", gradients, ids=ids)
+        return rows
 
-    return trials.sparse(workload, step, lambda ids: table[ids])
+    return trials.sparse(workload, step)
 
 
 def main(member: Member) -> None:

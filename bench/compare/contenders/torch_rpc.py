@@ -49,14 +49,15 @@ def sparse(workload: Sparse) -> list[float]:
     def pull(ids: Ids) -> Any:
         return rpc.rpc_sync("server", gather, (torch.from_numpy(ids),))
 
-    def step(ids: Ids) -> None:
+    def step(ids: Ids) -> Any:
         """It waits for its push, since calls are not ordered."""
         distinct, places = map(torch.from_numpy, np.unique(ids, return_inverse=True))
-        rpc.rpc_sync("server", gather, (distinct,)).index_select(0, places)
+        rows = rpc.rpc_sync("server", gather, (distinct,)).index_select(0, places)
         sums = torch.zeros(len(distinct), workload.width).index_add_(0, places, gradients)
         rpc.rpc_sync("server", descend, (distinct, sums))
+        return rows
 
-    return trials.sparse(workload, step if workload.pushes else pull, lambda i: pull(i).numpy())
+    return trials.sparse(workload, step if workload.pushes else pull)
 
 
 def main(member: Member) -> None:

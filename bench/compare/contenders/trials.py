@@ -51,20 +51,20 @@ def dense(
 
 
 def sparse(
-    workload: Sparse, step: Callable[[Ids], object], pull: Callable[[Ids], Floats]
+    workload: Sparse, step: Callable[[Ids], Any], to_numpy: Callable[[Any], Floats] = np.asarray
 ) -> list[float]:
-    """Time `step` on fresh ids each time, and check the last ones' rows. Gradients are all ones.
+    """Time `step` on fresh ids each time, and check the rows that one more step pulls.
 
-    A push need not wait to be applied, since the next step's pull waits for it.
+    Gradients are all ones. A push need not wait to be applied, since the next step's pull waits.
     """
     batches = _batches(workload)
     seconds = timed(step, batches, workload.warmup)
-    ids = batches[-1]
+    ids = batches[-1][::-1].copy()  # The rows of the last push, where no stale answer has them.
     expected = initial_rows(ids, workload.width)
     if workload.pushes:
         pushes = np.bincount(batches.ravel(), minlength=workload.rows)[ids]
         expected -= (LEARNING_RATE * pushes[:, None]).astype(np.float32)
-    if wrong := np.count_nonzero((pull(ids) != expected).any(axis=1)):
+    if wrong := np.count_nonzero((to_numpy(step(ids)) != expected).any(axis=1)):
         raise Failure(f"wrong answer: {wrong} of {len(ids)} rows differ")
     return seconds
 

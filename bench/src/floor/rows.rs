@@ -12,8 +12,11 @@ use crate::workload::sparse::{BATCH, BATCH_BYTES, LEARNING_RATE, ROWS, WIDTH};
 
 type Row = [f32; WIDTH];
 
-/// How many rows ahead to prefetch. Each is tried, and the best counts.
-const DISTANCES: [usize; 5] = [0, 2, 4, 8, 16];
+/// How many rows ahead to prefetch, and how many of a row's eight cache lines.
+type Ahead = (usize, usize);
+
+/// Each is tried, and the best counts.
+const PREFETCHES: [Ahead; 5] = [(0, 0), (4, 8), (8, 8), (4, 1), (16, 1)];
 const STEPS: Steps = Steps { warmup: 2, timed: 41 };
 
 /// Copying a batch of rows out of the table.
@@ -36,13 +39,13 @@ pub(super) fn gather_and_update(popularity: &Popularity) -> io::Result<f64> {
     })
 }
 
-/// The median of `step` at its best prefetch distance. Every step has fresh ids.
+/// The median of `step` with its best prefetching. Every step has fresh ids.
 fn best(
     popularity: &Popularity,
-    mut step: impl FnMut(&mut [Row], &[u64], usize),
+    mut step: impl FnMut(&mut [Row], &[u64], Ahead),
 ) -> io::Result<f64> {
     let (mut table, mut batches) = (Memory::new(ROWS * ROW_BYTES)?, popularity.batches(0, BATCH));
-    let medians = DISTANCES.map(|ahead| {
+    let medians = PREFETCHES.map(|ahead| {
         let drawn: Vec<_> = batches.by_ref().take(STEPS.all().len()).collect();
         let mut watch = Stopwatch::new(STEPS);
         drawn.iter().for_each(|ids| watch.time(|| step(rows(&mut table), ids, ahead)));
@@ -55,13 +58,13 @@ fn best(
 fn visit(
     table: &mut [Row],
     ids: &[u64],
-    ahead: usize,
+    (rows, lines): Ahead,
     batch: &mut [Row],
     action: impl Fn(&mut Row, &mut Row),
 ) {
     for (place, (&id, packed)) in ids.iter().zip(batch).enumerate() {
-        if let Some(&later) = ids.get(place + ahead).filter(|_| ahead > 0) {
-            table[later as usize].iter().step_by(16).for_each(prefetch);
+        if let Some(&later) = ids.get(place + rows) {
+            table[later as usize].iter().step_by(16).take(lines).for_each(prefetch);
         }
         action(&mut table[id as usize], packed);
     }
