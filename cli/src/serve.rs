@@ -59,7 +59,7 @@ settings! {
     deterministic: "BOOL",
     /// How long to call a root at which no job answers [default: 300]
     start_timeout: "SECONDS",
-    /// How long a peer may be silent while a connection is set up [default: 15]
+    /// How long a peer may be silent before it is taken for dead [default: 15]
     peer_timeout: "SECONDS",
     /// The limit of any one wait, other than for the job's end [default: 1800]
     timeout: "SECONDS",
