@@ -69,7 +69,7 @@ const COLD: usize = 64 << 20;
 /// How many rows ahead to prefetch.
 #[inline(always)]
 fn lookahead(row_bytes: usize) -> usize {
-    if row_bytes <= CACHE_LINE { 32 } else { 8 }
+    if row_bytes <= CACHE_LINE { 64 } else { 8 }
 }
 
 /// Starts loading `array[run]`.

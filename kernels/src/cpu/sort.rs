@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::prefetch;
+
 /// Fewer words are sorted faster by comparing them.
 const FEW: usize = 256;
 /// More words than this, with as many spare ones, do not stay in a core's own cache.
@@ -54,6 +56,8 @@ fn deal(from: &[u64], to: &mut [u64], shift: u32, ends: &mut [usize]) {
     ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
     for &word in from {
         let end = &mut ends[digit(word)];
+        // There are more piles than streams that the hardware follows.
+        prefetch(to, *end + 16..*end + 17);
         to[*end] = word;
         *end += 1;
     }
