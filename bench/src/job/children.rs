@@ -41,6 +41,8 @@ impl<'a> Children<'a> {
         let mut child = Command::new(program)
             .args(args)
             .arg(serde_json::to_string(assignment)?)
+            // The Python package's command loads NumPy, whose threads would spin beside the job.
+            .env("OPENBLAS_NUM_THREADS", "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
