@@ -26,7 +26,8 @@ pub(crate) enum Request {
         purpose: Purpose,
         pushed: Rounds,
     },
-    /// Gives up the last `Meet`, and any table that was waiting for its initial value.
+    /// Gives up the last `Meet`, and any table that was waiting for its initial value. A worker's
+    /// barrier still gets its `Met`, which says whether it had been passed.
     Withdraw,
     /// The rounds that blocked calls wait for. If one of those calls is a barrier, `pushed` is all
     /// that the worker will push before it.

@@ -27,6 +27,9 @@ pub(super) struct Meeting {
     pub closes: bool,
     /// Closing found that a round of ours cannot complete.
     pub doomed: Option<Error>,
+    is_barrier: bool,
+    /// The timeout that it ends with, unless it was passed before the coordinator heard of that.
+    overdue: Option<Error>,
 }
 
 impl Meeting {
@@ -73,9 +76,11 @@ impl Scheduler {
             ticket,
             number,
             stage: Stage::Draining,
+            is_barrier: matches!(purpose, Some(Purpose::Barrier)),
             purpose,
             closes,
             doomed: None,
+            overdue: None,
         });
     }
 
@@ -128,7 +133,8 @@ impl Scheduler {
     }
 
     pub(super) fn met(&mut self, id: u64, result: Result<Outcome>) {
-        if self.meetings.front().is_some_and(|meeting| meeting.number == id) {
+        if let Some(meeting) = self.meetings.front_mut().filter(|meeting| meeting.number == id) {
+            let result = result.map_err(|error| meeting.overdue.take().unwrap_or(error));
             self.end_meeting(0, result);
         }
     }
@@ -137,12 +143,27 @@ impl Scheduler {
         let Some(index) = self.meetings.iter().position(|meeting| meeting.ticket == ticket) else {
             return;
         };
-        match &self.meetings[index] {
-            Meeting { closes: true, .. } => return self.fail(error.clone()),
-            Meeting { stage: Stage::Arrived, .. } => self.requests.push_back(Request::Withdraw),
-            _ => {}
+        let meeting = &mut self.meetings[index];
+        if meeting.closes {
+            return self.fail(error.clone());
+        } else if meeting.stage == Stage::Arrived {
+            self.requests.push_back(Request::Withdraw);
+            // Only the coordinator knows whether the others have passed it. If they have and it
+            // failed here, a second try would leave this worker a barrier behind.
+            if meeting.is_barrier && error.kind() == ErrorKind::Timeout {
+                meeting.overdue = Some(error.clone());
+                return;
+            }
         }
         self.end_meeting(index, Err(error.clone()));
+    }
+
+    /// Ends a barrier whose withdrawal the coordinator has not answered.
+    pub(super) fn give_up_meeting(&mut self, ticket: Ticket) {
+        let meeting = self.meetings.front_mut().filter(|meeting| meeting.ticket == ticket);
+        if let Some(timeout) = meeting.and_then(|meeting| meeting.overdue.take()) {
+            self.end_meeting(0, Err(timeout));
+        }
     }
 
     pub(super) fn end_meeting(&mut self, index: usize, result: Result<Outcome>) {
@@ -157,4 +178,93 @@ impl Scheduler {
 
 fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the store is closed")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::control::{Endpoint, Join, Mode, Notice, Part};
+    use crate::protocol::coordinator::Coordinator;
+    use crate::worker::scheduler::Mail;
+
+    const SERVER: u64 = 2;
+    const TICKET: Ticket = 1;
+
+    /// Two workers, whose requests reach the coordinator only when they are delivered.
+    struct Job(Coordinator, [Scheduler; 2]);
+
+    impl Job {
+        fn new() -> Job {
+            let mut coordinator = Coordinator::new(1, 2, 1);
+            let endpoint = Endpoint::nowhere(1);
+            let server = Part::Server { id: Some(0), endpoint, shards: Vec::new() };
+            let mode = Mode { sync: true, deterministic: false };
+            let worker = |rank| Part::Worker { rank: Some(rank), mode };
+            for (member, part) in [(SERVER, server), (0, worker(0)), (1, worker(1))] {
+                let join = Join { workers: None, servers: None, part };
+                coordinator.handle(member, "", Request::Join(join));
+            }
+            Job(coordinator, Default::default())
+        }
+
+        fn arrive(&mut self, rank: usize) {
+            self.1[rank].handle(Mail::Meet(TICKET, Some(Purpose::Barrier)));
+            while self.1[rank].advance_meeting() {}
+            self.deliver(rank);
+        }
+
+        fn deliver(&mut self, rank: usize) {
+            for request in self.1[rank].requests.drain(..) {
+                self.0.handle(rank as u64, "", request);
+            }
+            while let Some((member, notice)) = self.0.poll() {
+                if let Notice::Met { .. } = notice {
+                    self.1[member as usize].handle(Mail::Notice(notice));
+                }
+            }
+        }
+
+        /// How each worker's barrier has ended, if it has.
+        fn endings(&mut self) -> [Option<Result<(), ErrorKind>>; 2] {
+            let ending = |it: Finished| it.result.map(drop).map_err(|error| error.kind());
+            self.1.each_mut().map(|worker| worker.finished.pop().map(ending))
+        }
+    }
+
+    fn timeout() -> Error {
+        Error::new(ErrorKind::Timeout, "too long")
+    }
+
+    /// Worker 0 has timed out at a barrier, and its withdrawal is on the way.
+    fn overdue() -> Job {
+        let mut job = Job::new();
+        job.arrive(0);
+        job.1[0].handle(Mail::Cancel(TICKET, timeout()));
+        job
+    }
+
+    #[test]
+    fn a_barrier_that_is_passed_as_it_times_out_succeeds_for_all() {
+        let mut job = overdue();
+        job.arrive(1);
+        job.deliver(0);
+        assert_eq!(job.endings(), [Some(Ok(())); 2]);
+    }
+
+    #[test]
+    fn a_barrier_that_has_timed_out_has_not_counted() {
+        let mut job = overdue();
+        job.deliver(0);
+        job.arrive(1);
+        assert_eq!(job.endings(), [Some(Err(ErrorKind::Timeout)), None]);
+        job.arrive(0);
+        assert_eq!(job.endings(), [Some(Ok(())); 2]);
+    }
+
+    #[test]
+    fn a_barrier_times_out_even_if_the_coordinator_is_silent() {
+        let mut job = overdue();
+        job.1[0].handle(Mail::GiveUp(TICKET, timeout()));
+        assert_eq!(job.endings(), [Some(Err(ErrorKind::Timeout)), None]);
+    }
 }

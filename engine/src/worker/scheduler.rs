@@ -40,7 +40,7 @@ pub(crate) enum Mail {
     /// Finds out whom the ticket waits for, and logs it.
     Inquire(Ticket),
     Cancel(Ticket, Error),
-    /// Ends the store if a cancelled ticket is still in the middle of sending.
+    /// Ends a cancelled barrier, or the store if a cancelled ticket is still in the middle of sending.
     GiveUp(Ticket, Error),
     /// Gives up the table whose initial value this worker was to write.
     Withdraw,
@@ -109,6 +109,7 @@ impl Scheduler {
             Mail::Inquire(ticket) => self.inquire(ticket),
             Mail::Cancel(ticket, error) => self.cancel(ticket, &self.stalls.explain(error)),
             Mail::GiveUp(ticket, error) => {
+                self.give_up_meeting(ticket);
                 let mut ops = self.queues.values().flat_map(|queue| &queue.ops);
                 if ops.any(|op| op.ticket == ticket && op.sending != Sending::Done) {
                     self.fail(error.within("the store was given up in the middle of a send"));

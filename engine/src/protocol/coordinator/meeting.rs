@@ -141,6 +141,15 @@ impl Coordinator {
         }
     }
 
+    /// A worker that was still waiting is told that its arrival has not counted.
+    pub(super) fn confirm_withdrawal(&mut self, member: MemberId, rank: Option<usize>) {
+        if let Some(arrival) = rank.and_then(|rank| self.workers[rank].arrival.take()) {
+            let withdrawn = Error::new(ErrorKind::Interrupted, "the call was given up");
+            self.answer(&[(member, arrival.id)], &Err(withdrawn));
+        }
+        self.withdraw(member);
+    }
+
     pub(super) fn withdraw(&mut self, member: MemberId) {
         if let Some(rank) = self.rank_of(member) {
             self.workers[rank].arrival = None;

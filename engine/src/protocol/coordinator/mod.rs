@@ -81,7 +81,7 @@ impl Coordinator {
             (Request::Meet { id, purpose, pushed }, _) => {
                 self.meet(rank, Arrival { member: from, id, purpose, pushed });
             }
-            (Request::Withdraw, _) => self.withdraw(from),
+            (Request::Withdraw, _) => self.confirm_withdrawal(from, rank),
             (Request::Stalled { waits, pushed }, Some(rank)) => {
                 (self.workers[rank].waits, self.workers[rank].heading) = (waits, pushed);
             }
