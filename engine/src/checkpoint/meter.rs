@@ -74,7 +74,7 @@ mod tests {
         };
         let patience = Patience { timeout, interrupt: Some(Arc::new(hook)) };
         let driver = slot.get_or_init(|| Driver::new(patience, |_| Ok(Box::new(Deaf))).unwrap());
-        let error = driver.meet(Some(Purpose::Barrier)).unwrap_err();
+        let error = driver.meet(Some(Purpose::CatchUp)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout);
         assert!(began.elapsed() > timeout * 3 / 2, "it gave up while there was progress");
         driver.post(Mail::Fail(error));

@@ -15,7 +15,7 @@ pub(crate) mod placement;
 pub(crate) mod table;
 
 /// Changes whenever a message or a frame does. Only equal versions can share a job.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 
 /// A worker may have this many unapplied rounds of a table.
 pub(crate) const OPEN_ROUNDS: u64 = 2;

@@ -134,7 +134,10 @@ impl Scheduler {
 
     pub(super) fn met(&mut self, id: u64, result: Result<Outcome>) {
         if let Some(meeting) = self.meetings.front_mut().filter(|meeting| meeting.number == id) {
-            let result = result.map_err(|error| meeting.overdue.take().unwrap_or(error));
+            let result = result.map_err(|error| match meeting.overdue.take() {
+                Some(timeout) if error.kind() == ErrorKind::Interrupted => timeout,
+                _ => error,
+            });
             self.end_meeting(0, result);
         }
     }
@@ -149,7 +152,8 @@ impl Scheduler {
         } else if meeting.stage == Stage::Arrived {
             self.requests.push_back(Request::Withdraw);
             // Only the coordinator knows whether the others have passed it. If they have and it
-            // failed here, a second try would leave this worker a barrier behind.
+            // failed here, a second try would leave this worker a barrier behind. An interrupt
+            // cannot wait for that, since success would swallow it.
             if meeting.is_barrier && error.kind() == ErrorKind::Timeout {
                 meeting.overdue = Some(error.clone());
                 return;
@@ -162,7 +166,8 @@ impl Scheduler {
     pub(super) fn give_up_meeting(&mut self, ticket: Ticket) {
         let meeting = self.meetings.front_mut().filter(|meeting| meeting.ticket == ticket);
         if let Some(timeout) = meeting.and_then(|meeting| meeting.overdue.take()) {
-            self.end_meeting(0, Err(timeout));
+            let doubt = format!("{timeout}; the coordinator is silent, so it may have counted");
+            self.end_meeting(0, Err(Error::new(timeout.kind(), doubt)));
         }
     }
 
@@ -265,6 +270,8 @@ mod tests {
     fn a_barrier_times_out_even_if_the_coordinator_is_silent() {
         let mut job = overdue();
         job.1[0].handle(Mail::GiveUp(TICKET, timeout()));
-        assert_eq!(job.endings(), [Some(Err(ErrorKind::Timeout)), None]);
+        let error = job.1[0].finished.pop().unwrap().result.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+        assert!(error.to_string().ends_with("may have counted"), "{error}");
     }
 }

@@ -40,7 +40,7 @@ pub(crate) enum Mail {
     /// Finds out whom the ticket waits for, and logs it.
     Inquire(Ticket),
     Cancel(Ticket, Error),
-    /// Ends a cancelled barrier, or the store if a cancelled ticket is still in the middle of sending.
+    /// Ends a barrier that timed out, or the store if a cancelled ticket is still sending.
     GiveUp(Ticket, Error),
     /// Gives up the table whose initial value this worker was to write.
     Withdraw,

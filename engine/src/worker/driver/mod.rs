@@ -31,7 +31,7 @@ use crate::protocol::control::{Notice, Outcome, Purpose, Request};
 use crate::protocol::coordinator::job_ended;
 use crate::protocol::table::TableId;
 
-/// How long a push that has begun, or a barrier, may take to end once its caller has given up.
+/// How long a push that has begun, or a barrier that timed out, may still take to end.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long a broken link waits for the coordinator to name the first cause.
 const VERDICT: Duration = Duration::from_millis(300);
