@@ -55,7 +55,10 @@ def test_rowire_launch_starts_servers_and_workers(processes):
     assert sorted(process.finish().split()) == ["0:2:6", "1:2:6", "2:2:6"]
 
 
-def test_ctrl_c_ends_rowire_serve(processes, root):
+def test_ctrl_c_ends_rowire_serve(processes, root, request):
+    # A shell's background job ignores SIGINT, and the server would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     pool = {"ROWIRE_ROOT": root, "ROWIRE_WORKERS": 0, "ROWIRE_SERVERS": 1}
     server = processes.start(sys.executable, "-m", "rowire", "serve", **pool)
     rowire.connect(root=root, timeout=60).close()
