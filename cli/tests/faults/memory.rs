@@ -44,8 +44,7 @@ fn under_a_cgroup_limit_a_table_is_refused_with_the_bytes_needed_and_available()
     let worker = Process::start(limited.args(program::words()));
     goes_on(&worker);
     job.stop();
-    worker.ends(
-        0,
-        &["OutOfMemory", "100000000 bytes are needed and", "under the cgroup's memory limit"],
-    );
+    // The lanes race for the room, so a slice may be refused only once it is rounded up to pages.
+    let (slice, limit) = ("100000000 bytes", "are available under the cgroup's memory limit");
+    worker.ends(0, &["OutOfMemory", slice, "bytes are needed and", limit]);
 }
