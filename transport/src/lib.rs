@@ -5,13 +5,11 @@
 //! A transport is one folder that implements [`Link`] and passes `tests/conformance.rs`.
 
 mod budget;
-pub mod device;
 mod fork;
 mod helper;
 mod journal;
 mod link;
 mod memory;
-pub mod nccl;
 pub mod one_sided;
 mod published;
 mod registry;

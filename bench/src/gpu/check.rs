@@ -1,8 +1,8 @@
 //! Checked work on GPUs that is not timed, for `rowire doctor`.
 
 use rowire::{DType, Init, Store};
+use rowire_gpu::nccl::Clique;
 use rowire_kernels::cuda::Gpu;
-use rowire_transport::nccl::Clique;
 
 use super::array::{Array, finish};
 use super::devices::{self, Devices};

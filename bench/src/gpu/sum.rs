@@ -4,8 +4,8 @@
 //! NCCL, which is how the two are told apart.
 
 use rowire::{Config, Context, DType, Init, Kind, Store};
+use rowire_gpu::nccl::Clique;
 use rowire_kernels::cuda::Gpu;
-use rowire_transport::nccl::Clique;
 
 use super::array::Array;
 use super::source::{Checker, Source};

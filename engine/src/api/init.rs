@@ -3,8 +3,8 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use rowire_gpu::Gpus;
 use rowire_kernels::{Context, DType, Fill, Tensor, cpu};
-use rowire_transport::device::Gpus;
 
 use super::{Store, Table, Update};
 use crate::config::Kind;

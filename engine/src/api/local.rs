@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use rowire_transport::device::Gpus;
+use rowire_gpu::Gpus;
 
 use super::session::{Identity, Reach, Session};
 use crate::checkpoint::clerk::{Clerk, Site};

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
+use rowire_gpu::Gpus;
 use rowire_kernels::cpu::{self, Groups};
 use rowire_kernels::{Buffer, Tensor};
-use rowire_transport::device::Gpus;
 
 use super::Update;
 use crate::cluster::host::Host;

@@ -4,8 +4,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use rowire_gpu::Gpus;
 use rowire_kernels::{Context, DType};
-use rowire_transport::device::Gpus;
 use rowire_transport::{ForkDetector, Registry};
 
 use super::start::Embedded;

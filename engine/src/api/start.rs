@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 
-use rowire_transport::device::Gpus;
+use rowire_gpu::Gpus;
 
 use super::Store;
 use super::session::{Identity, Reach, Session};

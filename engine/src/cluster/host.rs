@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 
-use rowire_transport::device::Gpus;
+use rowire_gpu::Gpus;
 
 use super::board::{self, Posting};
 use super::dialer::SMALLEST_MAPPED;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use rowire_gpu::Gpus;
 use rowire_kernels::{Buffer, Context, DType, Fill, Method, Optimizer};
-use rowire_transport::device::Gpus;
 use rowire_transport::{Interest, Link, Sleep};
 
 use crate::protocol::channel::Channel;

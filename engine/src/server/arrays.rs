@@ -3,8 +3,8 @@
 use std::io;
 use std::ops::Range;
 
+use rowire_gpu::Change;
 use rowire_kernels::{Buffer, DType, Pick, Tensor, TensorMut, cpu};
-use rowire_transport::device::Change;
 use rowire_transport::{Memory, Published};
 
 /// Working space that a lane's slices share.

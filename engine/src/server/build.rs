@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use rowire_gpu::{Gpus, Resident, Values};
 use rowire_kernels::{Buffer, Context, Fill, Pick, cpu};
 use rowire_transport::Published;
-use rowire_transport::device::{Gpus, Resident, Values};
 
 use super::arrays::Arrays;
 use super::updater::Updaters;

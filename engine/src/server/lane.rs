@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
+use rowire_gpu::Values;
 use rowire_kernels::{DType, Pick, cpu};
-use rowire_transport::device::Values;
 use rowire_transport::{Published, Reader};
 use rustc_hash::FxHashMap;
 use slab::Slab;

@@ -2,8 +2,8 @@
 
 use std::io;
 
+use rowire_gpu::Values;
 use rowire_kernels::{Buffer, DType, Pick};
-use rowire_transport::device::Values;
 use smallvec::SmallVec;
 
 use super::accumulator::{Accumulator, Layout, Pool};

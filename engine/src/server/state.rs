@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rowire_gpu::Values;
 use rowire_kernels::Pick;
-use rowire_transport::device::Values;
 
 use super::arrays::Scratch;
 use super::lane::Lane;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use rowire_gpu::{Change, Inflow, Resident, Values};
 use rowire_kernels::{DType, Optimizer, Pick, Tensor, TensorMut, cpu};
 use rowire_transport::Published;
-use rowire_transport::device::{Change, Inflow, Resident, Values};
 
 use super::arrays::{Arrays, Scratch};
 use super::updater::{Rows, Updater, Updaters};

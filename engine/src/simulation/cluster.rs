@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
-use rowire_transport::device::Gpus;
+use rowire_gpu::Gpus;
 
 use super::deaths::Death;
 use super::link::{self, Awake, Pipe};

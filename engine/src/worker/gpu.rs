@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 
+use rowire_gpu::{Gpus, Inflow, Outflow, Selection, Values};
 use rowire_kernels::Pick;
-use rowire_transport::device::{Gpus, Inflow, Outflow, Selection, Values};
 use rowire_transport::one_sided::{Local, Nic};
 
 use super::loan::{self, Input, Loan, Output};

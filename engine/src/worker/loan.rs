@@ -10,8 +10,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Poll;
 
+use rowire_gpu::{Gpus, Inflow, Outflow, Selection};
 use rowire_kernels::{Buffer, Context, DType, Pick, Tensor, TensorMut};
-use rowire_transport::device::{Gpus, Inflow, Outflow, Selection};
 use rowire_transport::one_sided::{Local, Nic, Registration};
 use smallvec::SmallVec;
 

@@ -3,19 +3,21 @@
 //! rdma-sys gives the types, and the data path, which goes through each device's own table. One
 //! direct call of an exported function would make the program need the library in order to start.
 
+use std::error::Error as _;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock};
 
+use libloading::Library;
 use rdma_sys::*;
-use rowire_kernels::cuda::Library;
 
 use crate::ForkDetector;
 
 macro_rules! verbs {
     (@load $library:ident $name:ident) => {
-        $library.function(stringify!($name)).map_err(|error| error.to_string())
+        $library.get(stringify!($name)).map(|symbol| *symbol).map_err(explain)
     };
     ($($name:ident($($parameter:ty),*) $(-> $result:ty)?;)*) => {
         pub(super) struct Verbs {
@@ -71,11 +73,18 @@ verbs! {
     ibv_wc_status_str(ibv_wc_status::Type) -> *const c_char;
 }
 
+/// The dynamic linker's own words, which name the file and the symbol.
+fn explain(error: libloading::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), ToString::to_string)
+}
+
 pub(super) fn verbs() -> Result<&'static Verbs, String> {
     static VERBS: LazyLock<Result<Verbs, String>> = LazyLock::new(|| {
         // SAFETY: the library is made to be loaded, and `ibv_fork_init` takes no arguments.
         unsafe {
-            let verbs = find(&Library::open("libibverbs.so.1").map_err(|error| error.to_string())?)?;
+            // It is never unloaded, so its functions stay valid.
+            let library = ManuallyDrop::new(Library::new("libibverbs.so.1").map_err(explain)?);
+            let verbs = find(&library)?;
             // Before Linux 5.12, a fork would otherwise take registered pages from under the NIC.
             // It fails only if the program has registered memory already, and so made that choice.
             (verbs.ibv_fork_init)();

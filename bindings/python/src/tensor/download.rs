@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyTuple};
-use rowire_transport::device::Gpus;
+use rowire_gpu::Gpus;
 
 use super::{Imported, arrays, dlpack};
 use crate::Object;

@@ -1,6 +1,6 @@
+use rowire_gpu::nccl::Clique;
 use rowire_kernels::cuda::{DeviceMemory, Gpu, Span};
 use rowire_kernels::{Buffer, DType, Fill, cpu};
-use rowire_transport::nccl::Clique;
 
 use crate::support::{Counter, Machine, NcclFault, StandIn, report};
 

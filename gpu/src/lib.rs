@@ -1,5 +1,7 @@
 //! Tensors in GPU memory, on their way to and from links.
 //!
+//! **Internal to Rowire.** Nothing here is stable; use the `rowire` crate.
+//!
 //! ```text
 //! push:  tensors -> aggregate (sum, merge) -> Outflow -> pinned ring -> link
 //! pull:  link -> pinned ring -> Inflow -> spread (broadcast, unpack) -> tensors
@@ -12,29 +14,29 @@
 
 mod aggregate;
 mod direct;
-mod inflow;
-mod outflow;
+pub mod nccl;
 mod pool;
-mod resident;
 mod ring;
+mod sink;
+mod source;
 mod spare;
+mod storage;
 mod team;
 mod work;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Once, OnceLock};
 
-pub use inflow::Inflow;
-pub use outflow::{Outflow, Selection};
-pub use resident::{Change, Resident, Values};
 use rowire_kernels::cuda::Result;
 use rowire_kernels::{Buffer, Tensor};
+pub use sink::Inflow;
+pub use source::{Outflow, Selection};
+pub use storage::{Change, Resident, Values};
 
 use self::pool::Device;
 use self::ring::Ring;
 use self::team::Teams;
 use self::work::Work;
-use crate::lock;
 
 /// From this size on, a sum or a broadcast is split, so that every GPU's PCIe link carries a part.
 const SPLIT: usize = 1 << 20;
@@ -114,4 +116,9 @@ impl Gpus {
         work.download(bytes.resize(placed.span.len), &placed)?;
         Ok(bytes)
     }
+}
+
+/// Locks a mutex even if a thread panicked with it.
+fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

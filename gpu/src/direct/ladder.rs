@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use rowire_kernels::cuda::{Allocation, Gpu, Span};
 
-use crate::one_sided::{Nic, Pages, Registration};
+use rowire_transport::one_sided::{Nic, Pages, Registration};
 
 /// The unit in which nvidia-peermem pins.
 const GPU_PAGE: u64 = 64 << 10;

@@ -6,9 +6,9 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
+use rowire_gpu::{Gpus, Inflow, Outflow, Selection};
 use rowire_kernels::cuda::{DeviceMemory, Gpu, Span};
 use rowire_kernels::{Context, DType, Pick, Tensor};
-use rowire_transport::device::{Gpus, Inflow, Outflow, Selection};
 use rowire_transport::one_sided::{Local, Nic, Pages, Registration};
 
 use crate::support::{Counter, Machine, Quirk, StandIn};

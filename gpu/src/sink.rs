@@ -14,7 +14,7 @@ use super::pool::Mark;
 use super::team::Team;
 use super::work::{Placed, Work, devices_of, ordinal_of, overlap, share, span_of};
 use super::{Gpus, SPLIT};
-use crate::one_sided::{Local, Nic};
+use rowire_transport::one_sided::{Local, Nic};
 
 /// Values on their way in. All memory is taken when it is made.
 pub struct Inflow {

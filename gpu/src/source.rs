@@ -15,7 +15,7 @@ use super::direct::Lender;
 use super::pool::all_passed;
 use super::ring::Slot;
 use super::work::{Placed, Work, ordinal_of, overlap};
-use crate::one_sided::{Local, Nic};
+use rowire_transport::one_sided::{Local, Nic};
 
 /// The chunks of one leg that cross PCIe while an earlier one crosses the link.
 const AHEAD: usize = 4;

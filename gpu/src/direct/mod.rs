@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 pub(super) use self::registry::Registry;
 use super::Gpus;
 use super::work::Placed;
-use crate::one_sided::{Local, Nic, Registration};
+use rowire_transport::one_sided::{Local, Nic, Registration};
 
 /// The registrations of one call's memory. That stays allocated for the call, so each is looked up
 /// once, and the answer holds whatever the registry forgets meanwhile.

@@ -9,8 +9,8 @@ use std::time::Duration;
 use rowire_kernels::cuda::{Allocation, Gpu, Span, Visibility};
 
 use super::ladder::{Rung, climb};
-use crate::device::lock;
-use crate::one_sided::{Nic, Registration};
+use crate::lock;
+use rowire_transport::one_sided::{Nic, Registration};
 
 /// The most entries. Beyond it, the least recently used goes.
 const KEPT: usize = 1024;
@@ -18,7 +18,7 @@ const KEPT: usize = 1024;
 /// this often, while there are entries.
 const SWEEP: Duration = Duration::from_millis(200);
 
-pub(in crate::device) struct Registry {
+pub(crate) struct Registry {
     gpu: Gpu,
     state: Mutex<State>,
 }

@@ -1,6 +1,0 @@
-//! The transport's use of GPUs. These tests run on real ones, or under `ci/stand-in/run`.
-
-mod direct;
-mod nccl;
-#[path = "../../../ci/stand-in/support.rs"]
-mod support;
