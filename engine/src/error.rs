@@ -151,6 +151,11 @@ macro_rules! bail {
 }
 pub(crate) use bail;
 
+/// For a process that outlives its job, or comes too late for it.
+pub(crate) fn job_ended() -> Error {
+    Error::new(ErrorKind::Closed, "the job has ended")
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)

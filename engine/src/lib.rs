@@ -26,14 +26,17 @@
 
 mod api;
 mod checkpoint;
-mod cluster;
 mod config;
+mod coordinator;
 mod error;
 #[doc(hidden)]
 pub mod foreign;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzz;
+mod net;
+mod node;
+mod os;
 mod protocol;
 mod server;
 #[cfg(test)]
@@ -43,17 +46,19 @@ pub mod status;
 mod worker;
 
 pub use api::{
-    Adagrad, Adam, Call, Init, LinkInfo, Optimizer, Partition, Pending, Pinned, Reduce, Server,
-    Sgd, Shard, Store, Table, Traffic, Update, connect, create, serve,
+    Adagrad, Adam, Call, Init, Optimizer, Partition, Pending, Pinned, Reduce, Server, Sgd, Shard,
+    Store, Table, Update, connect, create, serve,
 };
 pub use checkpoint::export::Checkpoint;
-pub use config::{Config, Kind, Rendezvous, Transport};
+pub use config::{Config, Kind, Rendezvous};
 pub use error::{Error, ErrorKind, Peer, Result, Role};
+pub use node::link_info::{LinkInfo, Traffic};
 pub use protocol::key::Key;
+pub use protocol::transport::Transport;
+pub use protocol::updater::{Rows, UpdaterResult};
 pub use rowire_kernels::{
     Context, DType, Element, Fill, Tensor, TensorMut, UnknownDType, bf16, f16,
 };
-pub use server::updater::{Rows, UpdaterResult};
 
 /// Locks a mutex even if a thread panicked with it: every panic is caught and made an error.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -9,7 +9,7 @@ use super::Table;
 use super::submit::Ops;
 use crate::error::{Result, bail};
 use crate::protocol::table::{Shape, TableSpec};
-use crate::worker::loan::{Input, Loan, Output, host_copy, packed};
+use crate::worker::borrow::{Input, Loan, Output, host_copy, packed};
 use crate::worker::op::{Action, Op};
 
 /// Pushes, or a write, and then pulls, on one table: the general form of [`Table`]'s methods.

@@ -8,12 +8,12 @@ use rowire_kernels::{Context, DType, Fill, Tensor, cpu};
 
 use super::{Store, Table, Update};
 use crate::config::Kind;
+use crate::coordinator::check_book;
 use crate::error::{Result, bail};
 use crate::protocol::control::{Outcome, Purpose};
-use crate::protocol::coordinator::check_book;
 use crate::protocol::key::Key;
 use crate::protocol::table::{Source, Spread, TableSpec};
-use crate::worker::loan::{host_copy, packed};
+use crate::worker::borrow::{host_copy, packed};
 
 /// How a table's rows are spread over the servers.
 #[derive(Clone, Debug, Default)]

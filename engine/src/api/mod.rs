@@ -18,7 +18,7 @@ pub use init::{Init, Partition, Reduce};
 pub use pinned::Pinned;
 pub use server::{Server, Shard, serve};
 pub use start::{connect, create};
-pub use store::{LinkInfo, Store, Traffic};
+pub use store::Store;
 pub use submit::Pending;
 pub use table::Table;
 pub use update::{Adagrad, Adam, Optimizer, Sgd, Update};

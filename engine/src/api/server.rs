@@ -9,15 +9,15 @@ use rowire_kernels::cpu::{self, Groups};
 use rowire_kernels::{Buffer, Tensor};
 
 use super::Update;
-use crate::cluster::host::Host;
-use crate::cluster::scheduler::Scheduler;
 use crate::config::{Config, Plan};
 use crate::error::{Result, Role, bail};
+use crate::node::scheduler::Scheduler;
+use crate::node::server::Host;
 use crate::protocol::control::ShardSpec;
 use crate::protocol::key::Key;
 use crate::protocol::table::Shape;
 use crate::server::build::Brought;
-use crate::worker::loan::{host_copy, packed};
+use crate::worker::borrow::{host_copy, packed};
 
 /// Runs a server until its job ends, or a scheduler if that is the process's role. The error, if
 /// any, is why the job failed.

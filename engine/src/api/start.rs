@@ -8,16 +8,19 @@ use rowire_gpu::Gpus;
 
 use super::Store;
 use super::session::{Identity, Reach, Session};
-use crate::cluster::dialer::Dialer;
-use crate::cluster::fabric::Fabric;
-use crate::cluster::host::Host;
-use crate::cluster::line::Line;
-use crate::cluster::{interfaces, search, spawn};
-use crate::config::{Config, Kind, Patience, Plan, Root, Transport};
+use crate::config::{Config, Kind, Plan, Root};
 use crate::error::{Result, Role, bail};
-use crate::protocol::control::{Join, Mode, Notice, Part, Request, Seat};
-use crate::worker::catalog::Catalog;
-use crate::worker::driver::{Control, Driver};
+use crate::net::control_connection::Line;
+use crate::net::fabric::Fabric;
+use crate::net::{interfaces, search};
+use crate::node::catalog::Catalog;
+use crate::node::dialer::Dialer;
+use crate::node::driver::Driver;
+use crate::node::server::Host;
+use crate::os::spawn;
+use crate::os::timeouts::Patience;
+use crate::protocol::control::{Control, Join, Mode, Notice, Part, Request, Seat};
+use crate::protocol::transport::Transport;
 
 /// Makes a local store, or joins a job as a worker.
 ///

@@ -7,14 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::session::Session;
 use super::{Call, Optimizer, Pending, Table};
-use crate::config::{Kind, Transport};
+use crate::config::Kind;
 use crate::error::{ErrorKind, Result, bail};
 use crate::lock;
+use crate::node::link_info::LinkInfo;
 use crate::protocol::checkpoint::Folder;
 use crate::protocol::control::Purpose;
 use crate::protocol::key::Key;
 use crate::protocol::table::Rule;
-use crate::server::updater::{Rows, Updater, UpdaterResult};
+use crate::protocol::updater::{Rows, Updater, UpdaterResult};
 
 /// A worker's or a guest's way into a job. Cheap to clone, and usable from many threads.
 ///
@@ -23,40 +24,6 @@ use crate::server::updater::{Rows, Updater, UpdaterResult};
 #[derive(Clone)]
 pub struct Store {
     pub(super) session: Arc<Session>,
-}
-
-/// How a store reaches one server.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LinkInfo {
-    /// The server's id.
-    pub server: u32,
-    /// Where it listens, as `host:port`.
-    pub address: String,
-    /// The transport in use.
-    pub transport: Transport,
-    /// The RDMA devices in use, if any, with commas between them.
-    pub nic: Option<String>,
-    /// Whether the NIC reaches GPU memory directly. It is false until a call has had it do so.
-    pub gpudirect: bool,
-    /// Why this transport was chosen.
-    pub why: String,
-    /// What the RDMA links to it have done so far.
-    pub traffic: Traffic,
-}
-
-/// The work of a store's RDMA links to one server. On other transports, all is zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// Requests given to the NIC.
-    pub work_requests: u64,
-    /// Calls that gave it a chain of them.
-    pub doorbells: u64,
-    /// Bytes of values and ids that were copied to or from a ring.
-    pub copied_bytes: u64,
-    /// Bytes that the NIC took from a tensor, or put in one, by itself.
-    pub in_place_bytes: u64,
 }
 
 impl Store {

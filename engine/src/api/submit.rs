@@ -10,7 +10,7 @@ use super::session::Session;
 use super::{Call, Store};
 use crate::error::{Error, Result, bail};
 use crate::worker::Ticket;
-use crate::worker::loan::{Kept, Loan};
+use crate::worker::borrow::{Kept, Loan};
 use crate::worker::op::Op;
 
 pub(super) type Ops = SmallVec<[Op; 1]>;

@@ -3,9 +3,9 @@
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 
-use crate::config::Patience;
 use crate::error::Result;
 use crate::lock;
+use crate::os::timeouts::Patience;
 
 #[derive(Default)]
 pub(super) struct Turn {

@@ -10,7 +10,7 @@ use rowire_kernels::{Buffer, DType, Pick, cpu};
 
 use super::file::{self, Entry, Pages};
 use super::layout::{BLOCK, Block, Layout};
-use super::meter::Meter;
+use super::progress::Meter;
 use super::reader::{Ids, Reader, not_a_partition};
 use crate::error::{Error, Result, bail};
 use crate::protocol::checkpoint::Progress;

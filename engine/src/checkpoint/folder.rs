@@ -92,7 +92,7 @@ impl Draft {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!(Invalid, "another job is saving to {folder:?}; give each job its own folder");
         }
-        let (save, earlier) = (crate::cluster::nonce()?, BTreeSet::new());
+        let (save, earlier) = (crate::os::nonce()?, BTreeSet::new());
         let mut draft = Draft { save, folder: folder.to_owned(), lock, earlier };
         File::create_new(draft.path()).map_err(failed)?;
         draft.earlier.extend(files(folder).map(|(other, _)| other).filter(|&other| other != save));

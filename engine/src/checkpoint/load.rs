@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rowire_kernels::{Buffer, Context, Pick, cpu};
 
-use super::clerk::{Clerk, Site};
+use super::agent::{Clerk, Site};
 use super::folder;
 use super::layout::{BLOCK, Block, Layout};
 use super::manifest::SavedTable;

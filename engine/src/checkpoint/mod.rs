@@ -1,17 +1,17 @@
 //! Checkpoints: a safetensors file for each lane, under one manifest. `docs/checkpoints.md` has the
 //! format.
 //!
-//! The coordinator gives each server's [`clerk`] the steps of a [`save`] or a [`load`]. Rows pass
+//! The coordinator gives each server's [`agent`] the steps of a [`save`] or a [`load`]. Rows pass
 //! between a lane and a [`file`](mod@file) a block at a time, so the lane goes on serving.
 
-pub(crate) mod clerk;
+pub(crate) mod agent;
 pub(crate) mod export;
 mod file;
 mod folder;
 mod layout;
 mod load;
 pub(crate) mod manifest;
-pub(crate) mod meter;
+pub(crate) mod progress;
 mod reader;
 mod save;
 mod v1;

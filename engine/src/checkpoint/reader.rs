@@ -11,8 +11,8 @@ use super::file::{Entry, Index, Pages, open_regular};
 use super::folder::{MANIFEST, has_lost_its_manifest};
 use super::layout::{Field, tensor_name};
 use super::manifest::{self, Manifest, SavedSlice};
-use crate::cluster::files;
 use crate::error::{Error, Result, bail};
+use crate::os::files;
 use crate::protocol::table::TableSpec;
 
 pub(super) struct Reader {

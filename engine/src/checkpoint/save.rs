@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rowire_kernels::Buffer;
 
-use super::clerk::{Clerk, Site};
+use super::agent::{Clerk, Site};
 use super::file::Writer;
 use super::folder;
 use super::layout::{BLOCK, Layout};

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use crate::error::{Error, Result, bail};
+use crate::protocol::transport::Transport;
 
 /// The kind of a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,28 +18,6 @@ pub enum Kind {
     DistSync,
     /// Tables live on servers, and each push is a round.
     DistAsync,
-}
-
-/// How workers reach servers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Transport {
-    /// The fastest that works, for each server.
-    #[default]
-    Auto,
-    /// Shared memory, between processes of one user on one host.
-    Shm,
-    /// TCP, over IPv4 or IPv6.
-    Tcp,
-    /// RDMA verbs.
-    Verbs,
-}
-
-impl Transport {
-    /// Whether this setting lets a link use `transport`.
-    pub(crate) fn allows(self, transport: Transport) -> bool {
-        self == Transport::Auto || self == transport
-    }
 }
 
 /// The first name of each value is the one that it prints.

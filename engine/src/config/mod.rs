@@ -7,7 +7,6 @@ mod choices;
 mod env;
 pub(crate) mod ip_config;
 mod launcher;
-mod patience;
 mod plan;
 mod rendezvous;
 mod root;
@@ -21,17 +20,19 @@ use std::time::Duration;
 
 use rowire_transport::verbs::Wanted;
 
-pub use self::choices::{Kind, Transport};
+pub use self::choices::Kind;
 use self::launcher::Launcher;
-pub(crate) use self::patience::{Patience, Wait};
 pub(crate) use self::plan::{Advertise, Plan};
 use self::plan::{Directions, Place};
 pub use self::rendezvous::Rendezvous;
 pub(crate) use self::root::{Address, Board, Invitation, Launch, Root};
 pub(crate) use self::token::{Proof, Token};
 use crate::error::{Result, Role, bail};
+use crate::os::cores;
+use crate::os::timeouts::Patience;
 use crate::protocol::limits::{MOST_LANES, MOST_SERVERS, MOST_WORKERS};
-use crate::server::updater::{Rows, Updater, UpdaterResult};
+use crate::protocol::transport::Transport;
+use crate::protocol::updater::{Rows, Updater, UpdaterResult};
 
 /// The settings of a worker, a server or a guest. `docs/settings.md` lists them.
 ///
@@ -279,7 +280,6 @@ impl Config {
 
     /// The lanes of a server that is reached in so many ways.
     pub(crate) fn lanes(&self, ways: usize) -> u32 {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         self.threads.unwrap_or_else(|| (cores() / 8).clamp(1, 4).max(ways) as u32)
     }
 }

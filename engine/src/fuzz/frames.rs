@@ -14,9 +14,9 @@ use crate::protocol::control::Seat;
 use crate::protocol::frame::HEADER;
 use crate::protocol::placement::{Home, Placement};
 use crate::protocol::table::{Rule, Source, Spread, TableInfo, TableSpec};
+use crate::protocol::updater::{Updater, Updaters};
 use crate::server::build::build;
 use crate::server::lane::Lane;
-use crate::server::updater::{Updater, Updaters};
 
 const DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::I8, DType::Bool];
 const SHAPES: [[usize; 2]; 4] = [[8, 4], [3, 5], [4, 0], [0, 4]];

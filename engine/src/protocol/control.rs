@@ -219,3 +219,13 @@ impl Seat {
         (mode.sync && workers > 1).then_some(Seat { rank, workers, ordered: mode.deterministic })
     }
 }
+
+/// Names a control connection.
+pub(crate) type MemberId = u64;
+
+/// Carries requests to the coordinator.
+pub(crate) trait Control: Send {
+    /// A failure shows as a [`Notice::Ended`], which is also how all answers come.
+    fn send(&mut self, request: Request);
+    fn hang_up(&mut self);
+}

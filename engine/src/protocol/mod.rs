@@ -1,4 +1,4 @@
-//! What the processes of a job say to each other, and the rules of membership and barriers.
+//! What the processes of a job say to each other.
 //!
 //! Nothing here opens a socket or reads a clock.
 
@@ -7,12 +7,15 @@
 pub(crate) mod channel;
 pub(crate) mod checkpoint;
 pub(crate) mod control;
-pub(crate) mod coordinator;
 pub(crate) mod frame;
 pub(crate) mod key;
 pub(crate) mod limits;
 pub(crate) mod placement;
+pub(crate) mod report;
+pub(crate) mod sample;
 pub(crate) mod table;
+pub(crate) mod transport;
+pub(crate) mod updater;
 
 /// Changes whenever a message or a frame does. Only equal versions can share a job.
 pub(crate) const VERSION: u32 = 4;

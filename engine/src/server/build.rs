@@ -9,10 +9,10 @@ use rowire_kernels::{Buffer, Context, Fill, Pick, cpu};
 use rowire_transport::Published;
 
 use super::arrays::Arrays;
-use super::updater::Updaters;
 use super::weights::{Storage, Weights};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Source, TableInfo};
+use crate::protocol::updater::Updaters;
 
 /// Values for a GPU are made on the host, about this many bytes at a time.
 const BLOCK: usize = 8 << 20;

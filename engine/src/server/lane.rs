@@ -11,10 +11,9 @@ use rowire_transport::{Published, Reader};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::loans::Loans;
+use super::remote_read::Loans;
 use super::round::{Part, Round, Workshop};
 use super::slice::{News, Slice};
-use super::updater::Updaters;
 use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::channel::Channel;
@@ -22,10 +21,11 @@ use crate::protocol::control::Seat;
 use crate::protocol::frame::{
     CONFIRM, Header, IF_CHANGED, Kind, LARGEST_PAYLOAD, LAST, LEND, RETURN,
 };
+use crate::protocol::report::Traffic;
+use crate::protocol::sample::{SliceSample, rule_name};
 use crate::protocol::table::{Rule, TableId, deleted};
+use crate::protocol::updater::Updaters;
 use crate::protocol::violation;
-use crate::status::Traffic;
-use crate::status::sample::{SliceSample, rule_name};
 
 /// A worker reads while it sends, so only a broken one lets this many notes pile up.
 const MOST_NOTES: usize = 1 << 20;

@@ -4,12 +4,12 @@ use std::io;
 use std::sync::Arc;
 
 use super::round::{Part, Round, Workshop};
-use super::updater::Updaters;
 use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::checkpoint::RuleState;
 use crate::protocol::control::Seat;
 use crate::protocol::table::{Rule, TableInfo};
+use crate::protocol::updater::Updaters;
 use crate::protocol::{OPEN_ROUNDS, violation};
 
 /// What a round's workers are to be told.
@@ -24,7 +24,7 @@ pub(super) enum News {
 
 pub(crate) struct Slice {
     pub weights: Weights,
-    pub traffic: crate::status::Traffic<u64>,
+    pub traffic: crate::protocol::report::Traffic<u64>,
     /// The shared rounds applied so far.
     applied: u64,
     /// How far the next has been reported.

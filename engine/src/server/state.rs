@@ -8,11 +8,11 @@ use rowire_kernels::Pick;
 
 use super::arrays::Scratch;
 use super::lane::Lane;
-use super::updater::Updaters;
 use super::weights::{Method, Storage, Weights};
 use crate::error::{Error, Result, bail};
 use crate::protocol::checkpoint::RuleState;
 use crate::protocol::table::{Rule, TableInfo, deleted};
+use crate::protocol::updater::Updaters;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Array {

@@ -7,9 +7,9 @@ use rowire_kernels::{DType, Optimizer, Pick, Tensor, TensorMut, cpu};
 use rowire_transport::Published;
 
 use super::arrays::{Arrays, Scratch};
-use super::updater::{Rows, Updater, Updaters};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Rule, TableInfo};
+use crate::protocol::updater::{Rows, Updater, Updaters};
 
 pub(super) enum Storage {
     Host(Arrays),

@@ -9,7 +9,7 @@ use rowire_transport::Budget;
 use super::cluster::{self, Trace};
 use super::program::{Call, Ids, Job, Partition, Step, Table};
 use super::tally::Tally;
-use crate::cluster::RING_BUDGET;
+use crate::node::RING_BUDGET;
 use crate::protocol::control::Mode;
 
 const ROW_BYTES: usize = 512;

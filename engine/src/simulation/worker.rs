@@ -13,7 +13,7 @@ use crate::protocol::control::{Notice, Purpose};
 use crate::protocol::key::Key;
 use crate::protocol::table::{Rule, Source, Spread, TableSpec};
 use crate::worker::Ticket;
-use crate::worker::loan::{Input, Loan, Output};
+use crate::worker::borrow::{Input, Loan, Output};
 use crate::worker::op::{Action, Op};
 use crate::worker::queue::TableState;
 use crate::worker::scheduler::{Mail, Scheduler};

@@ -15,7 +15,7 @@ use rowire_kernels::DType;
 use rowire_transport::Registry;
 use rowire_transport::one_sided::{Local, Nic};
 
-use super::loan::{lend, lend_outflow};
+use super::borrow::{lend, lend_outflow};
 use super::op::{Chunk, Op, Rows};
 use super::route::Route;
 use super::send::bytes;

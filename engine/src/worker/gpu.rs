@@ -13,7 +13,7 @@ use rowire_gpu::{Gpus, Inflow, Outflow, Selection, Values};
 use rowire_kernels::Pick;
 use rowire_transport::one_sided::{Local, Nic};
 
-use super::loan::{self, Input, Loan, Output};
+use super::borrow::{self, Input, Loan, Output};
 use super::op::{Chunk, Op, Plan, Rows};
 use crate::error::{Error, Result};
 use crate::protocol::table::TableInfo;
@@ -89,10 +89,10 @@ impl Op {
                     .filter(|order| order.row_ids().is_some())
                     .map_or(Selection::Whole, Selection::Rows),
             };
-            staging.outflow = Some(loan::outflow(gpus, &self.inputs, selection, home, loan)?);
+            staging.outflow = Some(borrow::outflow(gpus, &self.inputs, selection, home, loan)?);
         }
         if fetches {
-            staging.inflow = Some(loan::inflow(
+            staging.inflow = Some(borrow::inflow(
                 gpus,
                 info.spec.dtype,
                 &self.outputs,
@@ -179,7 +179,7 @@ impl Staging {
         let Some(inflow) = self.inflow.as_mut().filter(|_| self.failure.is_none()) else {
             return Poll::Ready(None);
         };
-        let target = loan::lend_inflow(inflow, bytes, nic).unwrap_or_else(|error| {
+        let target = borrow::lend_inflow(inflow, bytes, nic).unwrap_or_else(|error| {
             self.failure = Some(error);
             Poll::Ready(None)
         });

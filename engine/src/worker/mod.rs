@@ -1,15 +1,12 @@
 //! The worker's side: calls become ops, ops become frames, and answers fill outputs.
 //!
-//! [`scheduler::Scheduler`] is the state machine, and [`driver::Driver`] lends it a thread.
+//! [`scheduler::Scheduler`] is the state machine, and the node's driver lends it a thread.
 
-pub(crate) mod catalog;
+pub(crate) mod borrow;
+mod collective;
 mod direct;
-pub(crate) mod driver;
 mod fetch;
 mod gpu;
-pub(crate) mod inline;
-pub(crate) mod loan;
-mod meeting;
 pub(crate) mod op;
 pub(crate) mod queue;
 pub(crate) mod route;

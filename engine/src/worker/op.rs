@@ -9,8 +9,8 @@ use rowire_transport::Registrable;
 use smallvec::SmallVec;
 
 use super::Ticket;
+use super::borrow::{Input, Output};
 use super::gpu::Staging;
-use super::loan::{Input, Output};
 use super::queue::TableState;
 use crate::error::Error;
 use crate::protocol::frame::Header;

@@ -10,14 +10,13 @@ use rowire_transport::{Helper, Sleep};
 use rustc_hash::FxHashMap;
 
 use super::Ticket;
-use super::meeting::Meeting;
+use super::collective::Meeting;
 use super::op::{Action, Op, Plan, Sending};
 use super::queue::{Queue, TableState};
 use super::route::Route;
 use super::stall::Stalls;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, job_ended};
 use crate::protocol::control::{Notice, Outcome, Purpose, Request};
-use crate::protocol::coordinator::job_ended;
 use crate::protocol::frame::{Header, Kind};
 use crate::protocol::table::{TableId, deleted};
 use crate::protocol::violation;
@@ -63,7 +62,7 @@ impl Finished {
             heard.then(|| op.table.take_failure()).flatten().map(|e| e.within(op.describe()));
         let result = op.error.take().or(late).map_or(Ok(Outcome::Done), Err);
         if result.is_ok() {
-            op.outputs.drain(..).for_each(super::loan::Output::deliver);
+            op.outputs.drain(..).for_each(super::borrow::Output::deliver);
         }
         Finished { ticket: op.ticket, result, op: Some((op.table, op.plan)) }
     }

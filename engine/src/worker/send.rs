@@ -6,7 +6,7 @@ use std::ops::Range;
 use rowire_kernels::{DType, Pick, cpu};
 use smallvec::SmallVec;
 
-use super::loan::Input;
+use super::borrow::Input;
 use super::op::{Action, Chunk, Op, Rows};
 use super::route::{Question, Route};
 use crate::protocol::channel::Channel;

@@ -1,7 +1,7 @@
 //! Waits that take long: saying whom they wait for, and ending those that never can end.
 
 use super::Ticket;
-use super::meeting::Stage;
+use super::collective::Stage;
 use super::op::{Op, Sending};
 use super::scheduler::Scheduler;
 use crate::error::{Error, ErrorKind, Peer, Role, name_all};
@@ -143,7 +143,7 @@ impl Scheduler {
 
     /// Fails all that waits for `round` of `table`, or a later one.
     pub(super) fn doom(&mut self, table: TableId, round: u64, error: &Error) {
-        let blocks = |meeting: &super::meeting::Meeting| {
+        let blocks = |meeting: &super::collective::Meeting| {
             self.waits(&[meeting.ticket]).get(&table).is_some_and(|&waited| waited >= round)
         };
         let blocked = self.meetings.front().is_some_and(blocks);

@@ -1,0 +1,150 @@
+//! A server's part in checkpoints: it carries out the coordinator's tasks, away from the lanes.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::folder::Draft;
+use super::load::Load;
+use super::save::assemble;
+use crate::error::{Error, Result, bail, job_ended};
+use crate::lock;
+use crate::protocol::checkpoint::{Progress, Report, Task};
+use crate::protocol::control::Request;
+use crate::protocol::table::{TableId, TableInfo};
+use crate::protocol::updater::Updaters;
+use crate::server::lane::Lane;
+
+const BETWEEN_REPORTS: Duration = Duration::from_millis(50);
+
+/// A server, or a local store's stand-in for one.
+pub(crate) trait Site: Sync {
+    fn lanes(&self) -> u32;
+    /// Runs `task` between two of a lane's frames, and waits for it.
+    fn on_lane<T: Send + 'static>(
+        &self,
+        lane: u32,
+        task: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
+    ) -> Result<T>;
+    fn create(&self, table: &Arc<TableInfo>) -> Result<()>;
+    fn delete(&self, table: TableId) -> Result<()>;
+    fn updaters(&self) -> &Updaters;
+    /// Sends a request to the coordinator.
+    fn tell(&self, request: Request);
+}
+
+pub(crate) struct Clerk<S> {
+    pub site: S,
+    pub(super) server: u32,
+    open: Mutex<Option<Open>>,
+    /// With the time of the last report.
+    progress: Mutex<(Progress, Option<Instant>)>,
+    stopped: AtomicBool,
+}
+
+/// What one task leaves for the next.
+enum Open {
+    Save(Draft),
+    Load(Load),
+}
+
+impl<S: Site> Clerk<S> {
+    pub fn new(site: S, server: u32) -> Clerk<S> {
+        Clerk {
+            site,
+            server,
+            open: Mutex::default(),
+            progress: Mutex::default(),
+            stopped: false.into(),
+        }
+    }
+
+    /// Does a task, which may take long, and tells the coordinator how it went.
+    pub fn carry_out(&self, task: &Task) {
+        let done = catch_unwind(AssertUnwindSafe(|| self.attempt(task)));
+        let done = done.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)));
+        let done = done.map(|report| report.into_iter().for_each(|it| self.report(it)));
+        self.site.tell(Request::Done(done));
+    }
+
+    /// Makes the task in hand, and every later one, fail at its next block.
+    pub fn stop(&self) {
+        self.stopped.store(true, Relaxed);
+    }
+
+    fn attempt(&self, task: &Task) -> Result<Option<Report>> {
+        let mut open = lock(&self.open);
+        if !matches!(task, Task::Overwrite { .. }) {
+            *lock(&self.progress) = Default::default();
+        }
+        match (task, open.take_if(|_| !matches!(task, Task::Write { .. }))) {
+            (Task::Begin(folder), _) => {
+                let draft = Draft::begin(folder.path())?;
+                let report = Report::Begun(draft.save);
+                *open = Some(Open::Save(draft));
+                return Ok(Some(report));
+            }
+            (Task::Write { folder, save, tables }, _) => {
+                return Ok(Some(Report::Written(self.write(folder.path(), *save, tables)?)));
+            }
+            (Task::Commit(written), Some(Open::Save(draft))) => {
+                draft.commit(&assemble(written)?)?
+            }
+            (Task::Inspect { folder, servers }, _) => {
+                return self.inspect(folder.path(), *servers).map(Some);
+            }
+            (Task::Prepare { folder, seal, targets }, _) => {
+                let load = self.open(folder.path(), *seal, targets)?;
+                let prepared = self.prepare(&load);
+                *open = Some(Open::Load(load));
+                prepared?;
+            }
+            (Task::Overwrite { replaced }, Some(Open::Load(load))) => {
+                self.overwrite(&load, replaced)?;
+            }
+            (Task::Abandon, Some(Open::Load(load))) => self.undo(&load)?,
+            (Task::Abandon, _) => {}
+            _ => bail!(Io, "the coordinator gave a task out of turn"),
+        }
+        Ok(None)
+    }
+
+    fn report(&self, report: Report) {
+        self.site.tell(Request::Report(report));
+    }
+
+    /// Adds to the work that there is to do.
+    pub(super) fn expect(&self, bytes: usize) {
+        lock(&self.progress).0.total += bytes as u64;
+    }
+
+    /// Counts work that is done, which keeps the callers' patience from running out.
+    pub(super) fn advance(&self, bytes: usize) -> Result<()> {
+        let (progress, reported) = &mut *lock(&self.progress);
+        progress.done += bytes as u64;
+        if reported.is_none_or(|reported| reported.elapsed() >= BETWEEN_REPORTS) {
+            *reported = Some(Instant::now());
+            self.report(Report::Progress(*progress));
+        }
+        if self.stopped.load(Relaxed) { Err(job_ended()) } else { Ok(()) }
+    }
+
+    /// Runs `work` for each lane, on a thread of its own.
+    pub(super) fn for_each_lane<T: Send>(
+        &self,
+        work: impl Fn(u32) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        thread::scope(|scope| {
+            let (work, builder) = (&work, || thread::Builder::new().name("rowire-disk".into()));
+            let spawn = |lane| builder().spawn_scoped(scope, move || work(lane));
+            let threads: Vec<_> = (0..self.site.lanes()).map(spawn).collect();
+            let results = threads.into_iter().map(|thread| {
+                let joined = thread.map_err(|error| Error::io("start a thread", error))?.join();
+                joined.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)))
+            });
+            results.collect::<Vec<_>>().into_iter().collect()
+        })
+    }
+}

@@ -1,0 +1,215 @@
+//! Making, deleting, saving and loading tables, one change at a time.
+
+use std::sync::Arc;
+
+use super::Coordinator;
+use super::catalog::check_alike;
+use super::collective::{OpenRounds, describe};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::protocol::checkpoint::Task;
+use crate::protocol::control::{MemberId, Notice, Outcome, Purpose};
+use crate::protocol::table::{Source, TableInfo};
+
+/// An agreed `init`, `delete`, `save` or `load`, and those who wait for it.
+pub(super) struct Change {
+    purpose: Purpose,
+    pub callers: Vec<(MemberId, u64)>,
+    /// A caller has gone, so no initial value will be written, and no save or load carried through.
+    pub abandoned: bool,
+    /// A load learns only from the manifest which of these it would disturb.
+    pub open: OpenRounds,
+}
+
+impl Change {
+    pub fn new(purpose: Purpose, callers: Vec<(MemberId, u64)>, open: OpenRounds) -> Change {
+        Change { purpose, callers, abandoned: false, open }
+    }
+
+    fn is_for(&self, member: MemberId) -> bool {
+        self.callers.iter().any(|&(caller, _)| caller == member)
+    }
+
+    /// A table of shards. If it cannot be made, the job cannot start.
+    pub fn unasked(purpose: Purpose) -> Change {
+        Change::new(purpose, Vec::new(), OpenRounds::default())
+    }
+}
+
+/// How far the first change has come.
+pub(super) enum Stage {
+    Idle,
+    /// Servers are at work. `made` is the table that they were told to make, if they were.
+    Ordered {
+        waiting: Vec<MemberId>,
+        made: Option<Arc<TableInfo>>,
+        result: Result<()>,
+    },
+    /// The callers know of the table, and one of them is writing its initial value.
+    Writing(Arc<TableInfo>),
+}
+
+impl Stage {
+    /// The servers that are at work.
+    pub fn waiting(&self) -> &[MemberId] {
+        if let Stage::Ordered { waiting, .. } = self { waiting } else { &[] }
+    }
+}
+
+impl Coordinator {
+    pub(super) fn advance_changes(&mut self) {
+        while matches!(self.stage, Stage::Idle) && self.ended.is_none() {
+            let Some(change) = self.changes.pop_front() else { return };
+            match self.begin(&change.purpose) {
+                Ok(()) if matches!(self.stage, Stage::Ordered { .. }) => {
+                    self.changes.push_front(change)
+                }
+                result => self.complete(&change, result),
+            }
+        }
+    }
+
+    fn begin(&mut self, purpose: &Purpose) -> Result<()> {
+        match purpose {
+            Purpose::Init { spec, exist_ok, book } => {
+                match self.catalog.get(&spec.key).map(|table| &table.spec) {
+                    Some(_) if !exist_ok => bail!(KeyExists, "the table exists already"),
+                    Some(old) => check_alike(old, spec)?,
+                    None => {
+                        let lanes = self.lanes();
+                        let table =
+                            self.catalog.plan(spec, book.as_deref(), &lanes, self.workers.len())?;
+                        self.order(Notice::Create(table.clone()), Some(table), Ok(()));
+                    }
+                }
+            }
+            Purpose::Delete(key) => {
+                let Some(table) = self.catalog.remove(key) else {
+                    bail!(UnknownKey, "there is no such table")
+                };
+                self.announce(&Notice::Delete(table.id));
+                self.order(Notice::Delete(table.id), None, Ok(()));
+            }
+            Purpose::Save(folder) => self.assign(Task::Begin(folder.clone()), Ok(())),
+            Purpose::Load(folder) => {
+                let (folder, servers) = (folder.clone(), self.servers.len() as u32);
+                self.assign(Task::Inspect { folder, servers }, Ok(()));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// How many each server has.
+    pub(super) fn lanes(&self) -> Vec<u32> {
+        self.servers.iter().flatten().map(|(_, endpoint)| endpoint.lanes).collect()
+    }
+
+    fn order(&mut self, order: Notice, made: Option<Arc<TableInfo>>, result: Result<()>) {
+        self.order_first(self.servers.len(), order, made, result);
+    }
+
+    /// Gives an order to the first so many `servers`.
+    pub(super) fn order_first(
+        &mut self,
+        servers: usize,
+        order: Notice,
+        made: Option<Arc<TableInfo>>,
+        result: Result<()>,
+    ) {
+        let waiting: Vec<_> =
+            self.servers[..servers].iter().flatten().map(|&(member, _)| member).collect();
+        waiting.iter().for_each(|&server| self.tell(server, order.clone()));
+        self.stage = Stage::Ordered { waiting, made, result };
+    }
+
+    /// Tells the workers and guests.
+    pub(super) fn announce(&mut self, news: &Notice) {
+        let audience =
+            self.members.iter().filter(|(_, member)| member.welcomed && !member.is_server());
+        self.outbox.extend(audience.map(|(&member, _)| (member, news.clone())));
+    }
+
+    pub(super) fn server_done(&mut self, server: MemberId, done: Result<()>) {
+        let Some(peer) = self.peer(server) else { return };
+        let Stage::Ordered { waiting, made, result } = &mut self.stage else { return };
+        waiting.retain(|&member| member != server);
+        if result.is_ok() {
+            *result = done.map_err(|error| error.within(peer));
+        }
+        if !waiting.is_empty() {
+            return;
+        }
+        let (made, result) = (made.take(), result.clone());
+        self.stage = Stage::Idle;
+        match made {
+            Some(table) if result.is_err() => {
+                return self.order(Notice::Delete(table.id), None, result);
+            }
+            Some(table) if table.spec.source == Source::Value => return self.await_value(table),
+            Some(table) => {
+                self.announce(&Notice::Create(table.clone()));
+                self.catalog.insert(table);
+            }
+            None => {}
+        }
+        if let Some(result) = self.advance_errand(result)
+            && let Some(change) = self.changes.pop_front()
+        {
+            self.complete(&change, result);
+        }
+    }
+
+    fn complete(&mut self, change: &Change, result: Result<()>) {
+        match result {
+            Err(error) if !self.open => self.end(Err(error.within(describe(&change.purpose)))),
+            result => self.answer(&change.callers, &result.map(|()| Outcome::Done)),
+        }
+    }
+
+    fn await_value(&mut self, table: Arc<TableInfo>) {
+        if self.changes[0].abandoned {
+            return self.order(Notice::Delete(table.id), None, Err(given_up()));
+        }
+        let callers = self.changes[0].callers.clone();
+        callers.iter().for_each(|&(member, _)| self.tell(member, Notice::Create(table.clone())));
+        self.answer(&callers, &Ok(Outcome::Unwritten));
+        self.stage = Stage::Writing(table);
+    }
+
+    /// Whether `member` called the `init` whose value is being written.
+    pub(super) fn is_writing(&self, member: MemberId) -> bool {
+        matches!(self.stage, Stage::Writing(_)) && self.changes[0].is_for(member)
+    }
+
+    /// Tells the others of the table whose value has been written.
+    pub(super) fn publish(&mut self) {
+        let Stage::Writing(table) = &self.stage else { return };
+        let (table, Some(change)) = (table.clone(), self.changes.pop_front()) else { return };
+        let others = self
+            .members
+            .iter()
+            .filter(|&(&id, member)| member.welcomed && !member.is_server() && !change.is_for(id));
+        self.outbox.extend(others.map(|(&member, _)| (member, Notice::Create(table.clone()))));
+        self.catalog.insert(table);
+        self.stage = Stage::Idle;
+    }
+
+    /// Drops any table that would wait for `member` to help write its initial value.
+    pub(super) fn abandon_changes(&mut self, member: MemberId) {
+        self.changes.iter_mut().for_each(|change| change.abandoned |= change.is_for(member));
+        if let Stage::Writing(table) = &self.stage
+            && self.is_writing(member)
+        {
+            let table = table.id;
+            // The callers have had their answer to this change.
+            self.changes[0].callers.clear();
+            self.announce(&Notice::Delete(table));
+            self.order(Notice::Delete(table), None, Ok(()));
+            self.fail_meeting(&given_up());
+        }
+    }
+}
+
+pub(super) fn given_up() -> Error {
+    Error::new(ErrorKind::Disagreement, "a worker gave up before the initial value was written")
+}

@@ -1,0 +1,108 @@
+//! Leading the servers through a save or a load, a task at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Coordinator;
+use crate::error::{Result, bail};
+use crate::protocol::checkpoint::{Progress, Report, Target, Task};
+use crate::protocol::control::{MemberId, Notice};
+
+/// The task that servers are at, and what they have said of it.
+pub(super) struct Errand {
+    task: Arc<Task>,
+    reports: Vec<Report>,
+    progress: BTreeMap<MemberId, Progress>,
+}
+
+impl Coordinator {
+    /// `result` is how the errand ends if the task goes well.
+    pub(super) fn assign(&mut self, task: Task, result: Result<()>) {
+        let servers = if task.is_for_one() { 1 } else { self.servers.len() };
+        let progress = self.errand.take().map(|errand| errand.progress).unwrap_or_default();
+        let task = Arc::new(task);
+        self.order_first(servers, Notice::Task(task.clone()), None, result);
+        self.errand = Some(Errand { task, reports: Vec::new(), progress });
+    }
+
+    pub(super) fn take_report(&mut self, server: MemberId, report: Report) {
+        let Some(place) = self.stage.waiting().iter().position(|&member| member == server) else {
+            return;
+        };
+        let Some(errand) = &mut self.errand else { return };
+        let Report::Progress(progress) = report else { return errand.reports.push(report) };
+        errand.progress.insert(server, progress);
+        // One server sets the pace, so that the news does not grow with their number.
+        if place == 0 {
+            let sum = errand.progress.values().fold(Progress::default(), |sum, part| Progress {
+                done: sum.done.saturating_add(part.done),
+                total: sum.total.saturating_add(part.total),
+            });
+            let callers = self.changes.iter().flat_map(|change| &change.callers);
+            self.outbox.extend(callers.map(|&(member, _)| (member, Notice::Progress(sum))));
+        }
+    }
+
+    /// Assigns the task after the one that has ended with `result`, or returns how the errand ends.
+    pub(super) fn advance_errand(&mut self, result: Result<()>) -> Option<Result<()>> {
+        let Some(errand) = &mut self.errand else { return Some(result) };
+        let (task, reports) = (errand.task.clone(), std::mem::take(&mut errand.reports));
+        if matches!(*task, Task::Commit(_) | Task::Overwrite { .. } | Task::Abandon) {
+            self.errand = None;
+            return Some(result);
+        }
+        match result.and_then(|()| self.next_task(&task, reports)) {
+            Ok(next) => self.assign(next, Ok(())),
+            Err(error) => self.assign(Task::Abandon, Err(error)),
+        }
+        None
+    }
+
+    fn next_task(&mut self, ended: &Task, mut reports: Vec<Report>) -> Result<Task> {
+        // A caller that has given up may have gone on training, under a save's or a load's feet.
+        if self.changes[0].abandoned {
+            bail!(Disagreement, "a worker gave up or died meanwhile, so nothing was changed");
+        }
+        match (ended, reports.pop()) {
+            (Task::Begin(folder), Some(Report::Begun(save))) => {
+                let tables = self.catalog.tables().map(|table| table.id).collect();
+                Ok(Task::Write { folder: folder.clone(), save, tables })
+            }
+            (Task::Write { .. }, last) => {
+                let files = reports.into_iter().chain(last).flat_map(|report| match report {
+                    Report::Written(files) => files,
+                    _ => Vec::new(),
+                });
+                Ok(Task::Commit(files.collect()))
+            }
+            (Task::Inspect { folder, .. }, Some(Report::Found { seal, tables })) => {
+                let affected = tables.iter().filter_map(|(spec, _)| self.catalog.get(&spec.key));
+                self.changes[0].open.check(affected)?;
+                let targets = self.catalog.plan_load(tables, &self.lanes(), self.workers.len())?;
+                Ok(Task::Prepare { folder: folder.clone(), seal, targets })
+            }
+            (Task::Prepare { targets, .. }, _) => Ok(self.admit(targets)),
+            _ => bail!(Io, "server 0 did not answer as it should"),
+        }
+    }
+
+    /// Enters the loaded tables in the catalog. From here on there is no way back.
+    fn admit(&mut self, targets: &[Target]) -> Task {
+        let mut replaced = Vec::new();
+        for Target { table, exists } in targets {
+            if *exists {
+                let (rule, own_rule) = (table.spec.rule.clone(), table.spec.own_rule);
+                self.announce(&Notice::Reloaded { key: table.spec.key.clone(), rule, own_rule });
+                self.catalog.amend(table.clone());
+                continue;
+            }
+            if let Some(old) = self.catalog.remove(&table.spec.key) {
+                self.announce(&Notice::Delete(old.id));
+                replaced.push(old.id);
+            }
+            self.announce(&Notice::Create(table.clone()));
+            self.catalog.insert(table.clone());
+        }
+        Task::Overwrite { replaced }
+    }
+}

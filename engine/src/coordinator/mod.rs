@@ -1,0 +1,136 @@
+//! The coordinator: who is in the job, which tables exist, and who waits for whom.
+//!
+//! Requests and lost connections go in; notices come out.
+
+mod catalog;
+mod changes;
+mod checkpoint_job;
+mod collective;
+#[cfg(test)]
+mod limit_tests;
+mod members;
+mod shards;
+mod status;
+mod waits;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use self::catalog::Catalog;
+pub(crate) use self::catalog::check_book;
+use self::changes::{Change, Stage};
+use self::checkpoint_job::Errand;
+use self::collective::Arrival;
+use self::members::{Member, Worker};
+use crate::error::Result;
+use crate::protocol::control::{Endpoint, MemberId, Mode, Notice, Request, ShardSpec};
+
+pub(crate) struct Coordinator {
+    job: u64,
+    members: BTreeMap<MemberId, Member>,
+    workers: Vec<Worker>,
+    servers: Vec<Option<(MemberId, Endpoint)>>,
+    /// What each server brought, until all have joined.
+    shards: Vec<Vec<ShardSpec>>,
+    mode: Option<Mode>,
+    catalog: Catalog,
+    /// Changes to the catalog, made one at a time; `stage` belongs to the first.
+    changes: VecDeque<Change>,
+    stage: Stage,
+    /// Set while the first change is a save or a load.
+    errand: Option<Errand>,
+    /// Guests that asked to push before any worker had joined.
+    asking: Vec<Arrival>,
+    /// Every server has joined, and holds its shards.
+    open: bool,
+    ended: Option<Result<()>>,
+    outbox: VecDeque<(MemberId, Notice)>,
+}
+
+impl Coordinator {
+    /// `job` tells this job from others that had its address. A job of no workers is a pool.
+    pub fn new(job: u64, workers: u32, servers: u32) -> Coordinator {
+        Coordinator {
+            job,
+            members: BTreeMap::new(),
+            workers: (0..workers).map(|_| Worker::default()).collect(),
+            servers: vec![None; servers as usize],
+            shards: (0..servers).map(|_| Vec::new()).collect(),
+            mode: (workers == 0).then_some(Mode { sync: false, deterministic: false }),
+            catalog: Catalog::default(),
+            changes: VecDeque::new(),
+            stage: Stage::Idle,
+            errand: None,
+            asking: Vec::new(),
+            open: false,
+            ended: None,
+            outbox: VecDeque::new(),
+        }
+    }
+
+    /// Takes a request from the connection `from`, whose other end is at `address`.
+    pub fn handle(&mut self, from: MemberId, address: &str, request: Request) {
+        let rank = self.rank_of(from);
+        match (request, rank) {
+            (Request::Join(join), _) => {
+                if let Err(refusal) = self.join(from, address, join) {
+                    self.tell(from, Notice::Ended(Err(refusal)));
+                }
+            }
+            _ if self.ended.is_some() || !self.members.contains_key(&from) => return,
+            (Request::Meet { id, purpose, pushed }, _) => {
+                self.meet(rank, Arrival { member: from, id, purpose, pushed });
+            }
+            (Request::Withdraw, _) => self.confirm_withdrawal(from, rank),
+            (Request::Stalled { waits, pushed }, Some(rank)) => {
+                (self.workers[rank].waits, self.workers[rank].heading) = (waits, pushed);
+            }
+            (Request::Leave { pushed, gone }, Some(rank)) => self.leave(rank, pushed, gone),
+            (Request::Counted(table), _) => {
+                if self.catalog.counted.insert(table) {
+                    self.announce(&Notice::Counted(table));
+                }
+            }
+            (Request::Who, _) => self.tell(from, Notice::Missing(self.missing())),
+            (Request::Quit(cause), _) => self.remove(from, format_args!("failed: {cause}")),
+            (Request::Report(report), _) => self.take_report(from, report),
+            (Request::Done(result), _) => self.server_done(from, result),
+            (Request::Stalled { .. } | Request::Leave { .. }, None) => {}
+        }
+        self.settle();
+    }
+
+    /// Notes that a connection closed.
+    pub fn disconnect(&mut self, member: MemberId) {
+        self.remove(member, format_args!("is gone: its connection closed"));
+        self.settle();
+    }
+
+    /// The next notice to send.
+    pub fn poll(&mut self) -> Option<(MemberId, Notice)> {
+        self.outbox.pop_front()
+    }
+
+    /// Does whatever the last event made possible.
+    fn settle(&mut self) {
+        if self.ended.is_none() {
+            self.break_waits();
+            self.advance_changes();
+            self.welcome();
+        }
+    }
+
+    fn tell(&mut self, member: MemberId, notice: Notice) {
+        self.outbox.push_back((member, notice));
+    }
+
+    fn end(&mut self, result: Result<()>) {
+        // Workers hear first, so that they know the cause before servers close their links.
+        let mut members: Vec<_> = self.members.iter().map(|(&id, m)| (m.is_server(), id)).collect();
+        members.sort_unstable();
+        for (_, member) in members {
+            self.tell(member, Notice::Ended(result.clone()));
+        }
+        self.members.clear();
+        self.ended = Some(result);
+    }
+}

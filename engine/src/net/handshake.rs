@@ -1,0 +1,79 @@
+//! The start of every connection: a [`Greeting`], and then a hello and its answer.
+
+use std::io::{self, Read, Write};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::greeting::Greeting;
+use super::wire;
+use crate::config::{Invitation, Token};
+use crate::error::{Error, ErrorKind, Result, Role, job_ended};
+use crate::protocol::control::{MemberId, Seat};
+use crate::protocol::table::TableId;
+
+/// What a connection is for. `server` is the nonce of the server that the caller means.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Hello {
+    /// Answered with an [`Introduction`]. `job` is set by a caller that has an invitation.
+    Control { job: Option<u64> },
+    /// Answered with nothing, and then with that server's samples or else the coordinator's roll.
+    Status { server: Option<u64>, patience: std::time::Duration },
+    /// Answered with the size of the rings, at most `ring`. With `verbs`, both ends go on to connect
+    /// their NICs.
+    Link { server: u64, lane: u32, rank: Option<u32>, seat: Option<Seat>, ring: u64, verbs: bool },
+    /// Answered with whether the slice's file follows.
+    Map { server: u64, table: TableId, slice: u32 },
+    /// Answered with nothing, and then heartbeats. `to` is a server's nonce; or a job's, for the
+    /// heartbeats of its `member`.
+    Pulse { to: u64, member: Option<MemberId> },
+}
+
+/// What a coordinator says of itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Introduction {
+    pub role: Role,
+    pub invitation: Invitation,
+    /// It listens at every address of its host.
+    pub everywhere: bool,
+    /// What it calls the caller.
+    pub member: MemberId,
+}
+
+/// The name of a server's Unix socket.
+pub(crate) fn socket_name(server: u64) -> String {
+    format!("rowire-{server:016x}")
+}
+
+/// The caller's side. The outer error is the connection's, and the inner one a refusal.
+pub(crate) fn call<T: DeserializeOwned>(
+    mut socket: impl Read + Write,
+    hello: &Hello,
+    token: Option<&Token>,
+) -> io::Result<Result<T>> {
+    let greeting = Greeting::exchange(&mut socket, token, None)?;
+    // A job that has taken over the address may have any token.
+    let is_other = matches!(hello, Hello::Control { job: Some(job) } if *job != greeting.job());
+    match greeting.prove(&mut socket) {
+        Err(_) if is_other => return Ok(Err(job_ended())),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            return Ok(Err(Error::new(ErrorKind::Config, error.to_string())));
+        }
+        proved => proved?,
+    }
+    wire::send(&mut socket, hello)?;
+    wire::receive(socket, wire::SHORT)
+}
+
+/// The listener's side, from the proofs to the hello.
+pub(crate) fn take_call(
+    mut socket: impl Read + Write,
+    greeting: Greeting<'_>,
+) -> io::Result<Hello> {
+    greeting.examine(&mut socket)?;
+    wire::receive(socket, wire::SHORT)
+}
+
+pub(crate) fn answer<T: Serialize>(socket: impl Write, answer: &Result<T>) -> io::Result<()> {
+    wire::send(socket, answer)
+}

@@ -1,0 +1,16 @@
+//! How the processes of a job find and reach each other: listening, dialling, handshakes and
+//! heartbeats.
+
+pub(crate) mod address_exchange;
+pub(crate) mod control_connection;
+pub(crate) mod fabric;
+pub(crate) mod greeting;
+pub(crate) mod handshake;
+pub(crate) mod heartbeat;
+pub(crate) mod interfaces;
+pub(crate) mod listeners;
+pub(crate) mod pending_handshakes;
+mod root_file;
+pub(crate) mod search;
+pub(crate) mod socket;
+pub(crate) mod wire;

@@ -1,0 +1,139 @@
+//! Finding the coordinator, which may not have started yet: processes start in any order.
+
+use std::net::SocketAddr;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use super::control_connection::Line;
+use super::{address_exchange, socket};
+use crate::config::{Config, Invitation, Root};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::os::timeouts::Wait;
+
+/// How long one of a host's addresses has to answer before the next is called as well.
+const HEAD_START: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Calls `root` until a job answers, for up to `start_timeout`.
+pub(crate) fn find(root: &Root, config: &Config) -> Result<Line> {
+    let (wait, began) = (config.patience.begin(), Instant::now());
+    let mut search = Search { root, config, wait, began, failure: absent("no answer yet") };
+    loop {
+        search.failure = match (search.attempt()?, root) {
+            (Ok(line), _) => return Ok(line),
+            // It is the job that we look for, and it will not have us.
+            (Err(failure), _) if failure.kind() == ErrorKind::Config => return Err(failure),
+            (Err(failure), Root::Invitation(_)) => {
+                bail!(Closed, "the job has ended: nothing answers at {root} ({failure})")
+            }
+            // An old posting can lead anywhere, but an address that the user gave should not.
+            (Err(failure), Root::Address(_)) if failure.kind() != ErrorKind::Closed => {
+                return Err(failure);
+            }
+            (Err(failure), _) => failure,
+        };
+        search.pause()?;
+    }
+}
+
+/// Whether the job of `invitation` answers at any of its addresses, if only to refuse us.
+pub(crate) fn answers(invitation: &Invitation, config: &Config) -> bool {
+    let answer = call_any(&invitation.addresses, Some(invitation.job), config, || Ok(()));
+    answer.is_ok_and(|line| line.err().is_none_or(|error| error.kind() == ErrorKind::Config))
+}
+
+struct Search<'a> {
+    root: &'a Root,
+    config: &'a Config,
+    wait: Wait<'a>,
+    began: Instant,
+    /// Why the last attempt came to nothing.
+    failure: Error,
+}
+
+impl Search<'_> {
+    /// The outer error ends the search, and the inner one only this attempt.
+    fn attempt(&mut self) -> Result<Result<Line>> {
+        let (addresses, job) = match self.root {
+            // Where hosts are made for a job, their names may appear late.
+            Root::Address(address) => match socket::resolve(&address.host, address.port) {
+                Ok(addresses) => (addresses, None),
+                Err(error) => return Ok(Err(absent(error))),
+            },
+            Root::Board(board) => match address_exchange::read(board)? {
+                Some(Invitation { job, addresses }) => (addresses, Some(job)),
+                None => return Ok(Err(absent("no address is posted"))),
+            },
+            Root::Invitation(Invitation { job, addresses }) => (addresses.clone(), Some(*job)),
+        };
+        call_any(&addresses, job, self.config, || self.check())
+    }
+
+    /// The longer the wait, the rarer the calls: thousands of processes may be making them.
+    fn pause(&mut self) -> Result<()> {
+        let until = Instant::now() + (self.began.elapsed() / 10).min(LONGEST_PAUSE);
+        loop {
+            std::thread::sleep(self.wait.until_next_check());
+            self.check()?;
+            if Instant::now() >= until {
+                return Ok(());
+            }
+        }
+    }
+
+    fn check(&mut self) -> Result<()> {
+        let Search { root, failure, config: Config { start_timeout, .. }, .. } = self;
+        let finding =
+            format!("no job answers at {root} ({failure}): it has not started, or it has ended");
+        if self.began.elapsed() >= *start_timeout {
+            bail!(
+                Timeout,
+                "{finding}: gave up after {start_timeout:?} (the start_timeout setting)"
+            );
+        }
+        if self.wait.check().map_err(|error| error.within(&finding))? {
+            tracing::warn!("still waiting: {finding}");
+        }
+        Ok(())
+    }
+}
+
+/// Calls the addresses of one host side by side, since some may be dead ends, and takes the first
+/// that answers. The outer error is one of `check`, which is called while none has.
+fn call_any(
+    addresses: &[SocketAddr],
+    job: Option<u64>,
+    config: &Config,
+    mut check: impl FnMut() -> Result<()>,
+) -> Result<Result<Line>> {
+    let (report, reports) = mpsc::channel();
+    let (mut uncalled, mut calling, mut last_call) = (addresses.iter(), 0, Instant::now());
+    let mut failure = absent("it has no address");
+    loop {
+        if (calling == 0 || last_call.elapsed() >= HEAD_START)
+            && let Some(&address) = uncalled.next()
+        {
+            let (report, config) = (report.clone(), config.clone());
+            crate::os::spawn("call", move || report.send(Line::call(address, job, &config)).ok())?;
+            (calling, last_call) = (calling + 1, Instant::now());
+        }
+        if calling == 0 {
+            return Ok(Err(failure));
+        }
+        match reports.recv_timeout(HEAD_START / 5) {
+            Ok(Ok(line)) => return Ok(Ok(line)),
+            Ok(Err(error)) => {
+                calling -= 1;
+                // A stranger's answer says more than no answer, and the job's own more than that.
+                if failure.kind() == ErrorKind::Closed || error.kind() == ErrorKind::Config {
+                    failure = error;
+                }
+            }
+            Err(_) => check()?,
+        }
+    }
+}
+
+fn absent(why: impl ToString) -> Error {
+    Error::new(ErrorKind::Closed, why.to_string())
+}

@@ -1,0 +1,69 @@
+//! TCP sockets, set up as every part of a job wants them.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use rowire_transport::keep_from_children;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+const KEEPALIVE: Duration = Duration::from_secs(120);
+
+pub(crate) fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    Ok((host, port).to_socket_addrs()?.collect())
+}
+
+/// A listener that a restarted job can have again at once, with room for a whole job's calls.
+/// An unspecified address of either family stands for all that the host has.
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let open = |address: SocketAddr| {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        keep_from_children(&socket);
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(4096)?;
+        Ok(socket.into())
+    };
+    if !address.ip().is_unspecified() {
+        return open(address);
+    }
+    open((Ipv6Addr::UNSPECIFIED, address.port()).into()).or_else(|error: io::Error| {
+        match error.kind() {
+            io::ErrorKind::AddrInUse => Err(error),
+            _ => open((Ipv4Addr::UNSPECIFIED, address.port()).into()),
+        }
+    })
+}
+
+/// Where to call a listener of this host.
+pub(crate) fn callable(listener: SocketAddr) -> SocketAddr {
+    match listener.ip().is_unspecified() {
+        true => (Ipv4Addr::LOCALHOST, listener.port()).into(),
+        false => listener,
+    }
+}
+
+/// A connection on which no read or write takes longer than `timeout`.
+pub(crate) fn dial(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect_timeout(&address, timeout)?;
+    // Calling a free port of one's own host can reach the calling socket itself.
+    if socket.local_addr()? == address {
+        socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    prepare(&socket, timeout)?;
+    Ok(socket)
+}
+
+pub(crate) fn prepare(socket: &TcpStream, timeout: Duration) -> io::Result<()> {
+    keep_from_children(socket);
+    // Nothing else would ever close a lane's link to a host that has vanished.
+    let probes = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
+    socket2::SockRef::from(socket).set_tcp_keepalive(&probes)?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))
+}

@@ -1,0 +1,57 @@
+//! The tables that a worker knows of, kept up to date by the coordinator's news.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use super::driver::Driver;
+use crate::lock;
+use crate::protocol::control::Notice;
+use crate::protocol::key::Key;
+use crate::worker::queue::TableState;
+use crate::worker::scheduler::Mail;
+
+#[derive(Default)]
+pub(crate) struct Catalog(Mutex<FxHashMap<Key, Arc<TableState>>>);
+
+impl Catalog {
+    pub fn get(&self, key: &Key) -> Option<Arc<TableState>> {
+        lock(&self.0).get(key).cloned()
+    }
+
+    pub fn keys(&self) -> Vec<Key> {
+        let mut keys: Vec<Key> = lock(&self.0).keys().cloned().collect();
+        keys.sort_unstable();
+        keys
+    }
+
+    /// Takes note of a notice, and passes it on to the scheduler.
+    pub fn deliver(&self, notice: Notice, driver: &Driver) {
+        match &notice {
+            Notice::Create(table) => {
+                lock(&self.0).insert(table.spec.key.clone(), TableState::new(table.clone()));
+                return;
+            }
+            Notice::Counted(id) => {
+                let tables = lock(&self.0);
+                let named = tables.values().filter(|table| table.info.id == *id);
+                return named.for_each(|table| table.counted.store(true, Relaxed));
+            }
+            Notice::Reloaded { key, rule, own_rule } => {
+                return self.get(key).into_iter().for_each(|table| {
+                    lock(&table.rule).clone_from(rule);
+                    table.own_rule.store(*own_rule, Relaxed);
+                    table.counted.fetch_or(rule.counts_empty_rounds(), Relaxed);
+                });
+            }
+            Notice::Progress(progress) => return driver.meter.note(*progress),
+            Notice::Delete(id) => lock(&self.0).retain(|_, table| {
+                table.deleted.fetch_or(table.info.id == *id, Relaxed);
+                table.info.id != *id
+            }),
+            _ => {}
+        }
+        driver.post(Mail::Notice(notice));
+    }
+}

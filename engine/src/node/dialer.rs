@@ -1,0 +1,327 @@
+//! A worker's calls to servers: for links, and for the memory of slices on the same host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rowire_transport::one_sided::Meter;
+use rowire_transport::shm::{self, ShmLink};
+use rowire_transport::tcp::TcpLink;
+use rowire_transport::verbs::Rail;
+use rowire_transport::{Budget, Link, Reader};
+
+use super::driver::Driver;
+use super::link_info::{LinkInfo, Traffic};
+use crate::config::{Config, Token};
+use crate::error::{Error, Peer, Result, Role, bail};
+use crate::net::control_connection::Line;
+use crate::net::fabric::Fabric;
+use crate::net::handshake::{self, Hello};
+use crate::net::heartbeat::Pulse;
+use crate::net::socket;
+use crate::os::files;
+use crate::protocol::channel::Channel;
+use crate::protocol::control::{Endpoint, Obstacle, Seat};
+use crate::protocol::placement::Home;
+use crate::protocol::table::TableInfo;
+use crate::protocol::transport::Transport;
+use crate::worker::route::Route;
+use crate::worker::scheduler::Mail;
+
+/// A smaller slice is not worth a file and a mapping: its values fit in one answer.
+pub(super) const SMALLEST_MAPPED: usize = 128 << 10;
+/// A pair of ports that has never worked, and has failed so often, each time perhaps after a
+/// timeout, is not tried again.
+const SETBACKS: usize = 3;
+
+pub(crate) struct Dialer {
+    servers: Vec<Endpoint>,
+    rank: Option<u32>,
+    seat: Option<Seat>,
+    transport: Transport,
+    timeout: Duration,
+    token: Option<Token>,
+    budget: Budget,
+    pub fabric: Fabric,
+    opened: BTreeMap<Home, Opened>,
+    /// By our device, and the name of the lane's: hosts of one cluster are cabled alike.
+    paths: BTreeMap<(String, String), Path>,
+    warned: bool,
+    pulse: Arc<Pulse>,
+    /// The addresses with which heartbeats are exchanged.
+    watched: BTreeSet<SocketAddr>,
+}
+
+/// What is known of a link that the scheduler has.
+struct Opened {
+    route: usize,
+    transport: Transport,
+    why: String,
+    nic: Option<(String, Arc<Meter>)>,
+}
+
+/// How RDMA has fared between two ports.
+#[derive(Default)]
+struct Path {
+    has_worked: bool,
+    /// Why each attempt has failed, since the last that worked.
+    setbacks: Vec<String>,
+}
+
+/// The outer error is the connection's, and the inner one a refusal.
+type Dialed = io::Result<Result<Box<dyn Link>>>;
+
+/// One call to a lane.
+struct Call<'a> {
+    home: Home,
+    server: &'a Endpoint,
+    address: SocketAddr,
+    ring: usize,
+}
+
+impl Dialer {
+    pub fn new(
+        mut servers: Vec<Endpoint>,
+        line: &Line,
+        (rank, seat): (Option<u32>, Option<Seat>),
+        fabric: Fabric,
+        config: &Config,
+    ) -> Dialer {
+        for address in servers.iter_mut().flat_map(|server| &mut server.addresses) {
+            if address.ip().is_unspecified() {
+                address.set_ip(line.remote.ip());
+            }
+        }
+        // A link to each lane, and heartbeats with each address.
+        let sockets = |server: &Endpoint| u64::from(server.lanes) + server.addresses.len() as u64;
+        files::allow(servers.iter().map(sockets).sum());
+        Dialer {
+            servers,
+            rank,
+            seat,
+            transport: config.transport,
+            timeout: config.peer_timeout,
+            token: config.token.clone(),
+            budget: Budget::new(super::RING_BUDGET),
+            fabric,
+            opened: BTreeMap::new(),
+            paths: BTreeMap::new(),
+            warned: false,
+            pulse: line.pulse.clone(),
+            watched: BTreeSet::new(),
+        }
+    }
+
+    /// The number of the route to a lane. A new one is opened, and handed to `driver`.
+    pub fn route(&mut self, home: Home, driver: &Arc<Driver>) -> Result<usize> {
+        if let Some(opened) = self.opened.get(&home) {
+            return Ok(opened.route);
+        }
+        let Some(server) = self.servers.get(home.server as usize).cloned() else {
+            bail!(Io, "the job has no server {}", home.server);
+        };
+        let Some(&address) = server.addresses.iter().cycle().nth(home.lane as usize) else {
+            bail!(Io, "server {} has no address", home.server);
+        };
+        let peer = Peer { role: Role::Server, rank: home.server, address: address.to_string() };
+        let grant = self.budget.grant(self.lanes(), usize::MAX);
+        let grant = grant.map_err(|error| Error::io("open a link", error))?;
+        let call = Call { home, server: &server, address, ring: grant.ring() };
+        let (link, transport, why) =
+            self.choose(&call, &peer).map_err(|error| driver.first_cause(error))?;
+        let unreachable = |error| {
+            driver.first_cause(Error::lost(&peer, format_args!("cannot be reached: {error}")))
+        };
+        let link = link.map_err(unreachable)?;
+        let channel = Channel::new(link.map_err(|refusal| {
+            refusal.within(format_args!("{peer} was called by {transport}, since {why}"))
+        })?);
+        // The coordinator sees who stops, but not a break between two others.
+        if transport != Transport::Shm && !self.watched.contains(&address) {
+            let (hello, driver, lost) = (
+                Hello::Pulse { to: server.nonce, member: None },
+                Arc::downgrade(driver),
+                peer.clone(),
+            );
+            let silent = move |silence| {
+                driver
+                    .upgrade()
+                    .inspect(|driver| driver.post(Mail::Fail(Error::lost(&lost, silence))));
+            };
+            self.pulse.call(address, &hello, silent).map_err(unreachable)?;
+            self.watched.insert(address);
+        }
+        let nic = channel.nic().map(|nic| nic.name().to_owned()).zip(channel.meter().cloned());
+        let route = self.opened.len();
+        self.opened.insert(home, Opened { route, transport, why, nic });
+        driver.post(Mail::Route(Route::new(channel, peer, Some(grant))));
+        Ok(route)
+    }
+
+    fn lanes(&self) -> usize {
+        self.servers.iter().map(|server| server.lanes as usize).sum()
+    }
+
+    /// Calls on the fastest transport that is allowed and works, and says why it was that one.
+    fn choose(&mut self, call: &Call<'_>, peer: &Peer) -> Result<(Dialed, Transport, String)> {
+        let mut why = format!("transport is {}", self.transport);
+        if self.transport.allows(Transport::Shm) {
+            match self.call_unix(call.server) {
+                Ok(socket) => {
+                    let link = self.open(socket, call, false, |socket, ring| {
+                        Ok(Box::new(ShmLink::accept(socket, ring)?))
+                    });
+                    return Ok((link, Transport::Shm, "the server is on this host".into()));
+                }
+                Err(error) if self.transport == Transport::Shm => {
+                    bail!(Config, "transport is shm, but {peer} {}", no_shm(&error))
+                }
+                Err(error) => why = format!("the server {}", no_shm(&error)),
+            }
+        }
+        if self.transport.allows(Transport::Verbs) {
+            let obstacle = match self.call_nic(call) {
+                Ok(link) => return Ok((link, Transport::Verbs, why)),
+                Err(obstacle) => obstacle,
+            };
+            if self.transport == Transport::Verbs {
+                bail!(
+                    Config,
+                    "transport is verbs, but {peer} cannot be reached so: {}",
+                    obstacle.why
+                );
+            }
+            if obstacle.expected && !std::mem::replace(&mut self.warned, true) {
+                tracing::warn!("using TCP and not RDMA for {peer}: {}", obstacle.why);
+            }
+            why = format!("{why}, and RDMA cannot be had: {}", obstacle.why);
+        }
+        let link = socket::dial(call.address, self.timeout).and_then(|socket| {
+            self.open(socket, call, false, |socket, ring| Ok(Box::new(TcpLink::new(socket, ring)?)))
+        });
+        Ok((link, Transport::Tcp, why))
+    }
+
+    /// An [`Obstacle`] is RDMA's own; a server that cannot be called at all is not one.
+    fn call_nic(&mut self, call: &Call<'_>) -> Result<Dialed, Obstacle> {
+        let Home { server, lane } = call.home;
+        let turn = server as usize + lane as usize + self.rank.unwrap_or(0) as usize;
+        let (mut rails, theirs) = self.fabric.rails_to(&call.server.rails, lane, turn)?;
+        let name = |rail: &Rail| (rail.device.clone(), theirs.device.clone());
+        rails.sort_by_key(|rail| {
+            self.paths.get(&name(rail)).is_some_and(|path| !path.setbacks.is_empty())
+        });
+        let mut why = "no port leads to it".to_owned();
+        for rail in &rails {
+            let mut path = self.paths.remove(&name(rail)).unwrap_or_default();
+            if path.has_worked || path.setbacks.len() < SETBACKS {
+                let mut trouble = None;
+                let link = socket::dial(call.address, self.timeout).and_then(|socket| {
+                    self.open(socket, call, true, |socket, ring| {
+                        let link = self.fabric.connect(socket, rail, (0, self.lanes()), ring);
+                        link.inspect_err(|error| trouble = Some(error.to_string()))
+                    })
+                });
+                let Some(trouble) = trouble else {
+                    self.paths.insert(name(rail), Path { has_worked: true, setbacks: Vec::new() });
+                    return Ok(link);
+                };
+                path.setbacks.push(trouble);
+            }
+            why = path.setbacks.last().cloned().unwrap_or(why);
+            self.paths.insert(name(rail), path);
+        }
+        Err(Obstacle { why, expected: true })
+    }
+
+    /// Asks for a link on `socket`, and has `make` make our end with the ring size that is granted.
+    fn open<S: Read + Write>(
+        &self,
+        mut socket: S,
+        call: &Call<'_>,
+        verbs: bool,
+        make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
+    ) -> Dialed {
+        let (server, lane, ring) = (call.server.nonce, call.home.lane, call.ring as u64);
+        let hello = Hello::Link { server, lane, rank: self.rank, seat: self.seat, ring, verbs };
+        match handshake::call::<u64>(&mut socket, &hello, self.token.as_ref())? {
+            Ok(ring) => make(socket, checked(ring)?).map(Ok),
+            Err(refusal) => Ok(Err(refusal)),
+        }
+    }
+
+    /// The links to a server, of which at least one is open. The slowest speaks for them.
+    pub fn describe(&self, server: u32) -> LinkInfo {
+        let lanes = Home { server, lane: 0 }..=Home { server, lane: u32::MAX };
+        let mut info = LinkInfo {
+            server,
+            address: self.servers[server as usize].addresses[0].to_string(),
+            transport: Transport::Auto,
+            nic: None,
+            gpudirect: false,
+            why: String::new(),
+            traffic: Traffic::default(),
+        };
+        let mut nics = BTreeSet::new();
+        for (_, opened) in self.opened.range(lanes) {
+            if info.transport != Transport::Tcp {
+                (info.transport, info.why) = (opened.transport, opened.why.clone());
+            }
+            if let Some((nic, meter)) = &opened.nic {
+                nics.insert(&**nic);
+                info.traffic.work_requests += meter.work_requests.get();
+                info.traffic.doorbells += meter.doorbells.get();
+                info.traffic.copied_bytes += meter.copied.get();
+                info.traffic.in_place_bytes += meter.in_place.get();
+            }
+        }
+        info.nic = (!nics.is_empty()).then(|| Vec::from_iter(nics).join(","));
+        info
+    }
+
+    fn call_unix(&self, server: &Endpoint) -> io::Result<UnixStream> {
+        let socket = shm::connect(&handshake::socket_name(server.nonce))?;
+        socket.set_read_timeout(Some(self.timeout))?;
+        socket.set_write_timeout(Some(self.timeout))?;
+        Ok(socket)
+    }
+
+    /// Maps a slice of a server that is reached by shared memory. Without it, the lane is asked.
+    pub fn map(&self, table: &TableInfo, slice: usize) -> Option<Reader> {
+        let home = table.placement.homes()[slice];
+        self.opened.get(&home).filter(|opened| opened.transport == Transport::Shm)?;
+        let server = &self.servers[home.server as usize];
+        let len = table.slice_len(slice) * table.spec.dtype.size();
+        let hello = Hello::Map { server: server.nonce, table: table.id, slice: slice as u32 };
+        let map = || -> io::Result<Option<Reader>> {
+            let socket = self.call_unix(server)?;
+            let offered =
+                handshake::call::<bool>(&socket, &hello, self.token.as_ref())?.unwrap_or(false);
+            offered.then(|| Reader::map(shm::receive_file(&socket)?.as_fd(), len)).transpose()
+        };
+        let mapped = (len >= SMALLEST_MAPPED).then(map)?;
+        mapped
+            .inspect_err(|error| {
+                tracing::debug!("cannot map a slice of {}: {error}", table.spec.key)
+            })
+            .ok()?
+    }
+}
+
+fn checked(ring: u64) -> io::Result<usize> {
+    let fits = (4 << 10..=Budget::LARGEST_RING as u64).contains(&ring) && ring.is_power_of_two();
+    fits.then_some(ring as usize)
+        .ok_or_else(|| crate::protocol::violation("rings of an impossible size"))
+}
+
+/// Completes a sentence about a server whose Unix socket could not be called.
+fn no_shm(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::ConnectionRefused => "is on another host, or offers no shared memory".into(),
+        _ => format!("cannot share memory with us: {error}"),
+    }
+}

@@ -1,0 +1,16 @@
+//! The threads that make a running worker, server or scheduler of the state machines.
+
+mod acceptor;
+pub(crate) mod catalog;
+mod coordinator_thread;
+pub(crate) mod dialer;
+pub(crate) mod driver;
+pub(crate) mod inline;
+mod lane_thread;
+pub(crate) mod link_info;
+pub(crate) mod scheduler;
+pub(crate) mod server;
+pub(crate) mod status;
+
+/// What the rings of a worker, or of a server, may take in all.
+pub(crate) const RING_BUDGET: usize = 256 << 20;

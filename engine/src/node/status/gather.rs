@@ -1,0 +1,116 @@
+//! The observer's side: asking the coordinator and every server, and piecing their answers together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::ops::Add;
+use std::time::Duration;
+
+use super::inquiry;
+use crate::config::{Config, Plan};
+use crate::error::{Error, Result};
+use crate::os::spawn;
+use crate::protocol::report::{Cause, Lane, Link, Part, Report, State, Table, Traffic, Wait};
+use crate::protocol::sample::{Roll, Sample, Samples};
+
+/// The servers that are asked side by side.
+const AT_ONCE: usize = 256;
+
+/// Two samples of one lane, a moment apart. The first is missing if the lane was slow to give it.
+type Pair = (Option<Sample>, Sample);
+
+/// Looks at the job that `config` points to, with rates over `interval`.
+///
+/// Each process has `timeout` to answer. Only the coordinator's silence is an error.
+pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<Report> {
+    config.check()?;
+    let Roll { mut report, servers } =
+        inquiry::roll(&Plan::new(config, None)?.root, config, timeout)?;
+    let mut lanes = BTreeMap::new();
+    for batch in Vec::from_iter(servers).chunks(AT_ONCE) {
+        let ask = |(id, (nonce, addresses)): &(u32, (u64, Vec<SocketAddr>))| {
+            let (nonce, addresses, config) = (*nonce, addresses.clone(), config.clone());
+            let sample = move || inquiry::samples(nonce, &addresses, &config, timeout);
+            Ok((*id, spawn("status", move || sample_twice(sample, interval))?))
+        };
+        for (server, asking) in batch.iter().map(ask).collect::<Result<Vec<_>>>()? {
+            match asking.join().unwrap_or_else(|panic| Err(Error::panicked("status", &*panic))) {
+                Ok(pairs) => {
+                    for (lane, pair) in (0..).zip(pairs) {
+                        report.lanes.push(Lane { server, lane, answers: pair.is_some() });
+                        lanes.extend(pair.map(|pair| ((server, lane), pair)));
+                    }
+                }
+                Err(error) => note_silence(&mut report, server, &error),
+            }
+        }
+    }
+    report.links = lanes.iter().flat_map(|(&home, pair)| links(home, pair)).collect();
+    report.links.sort_by_key(|link| (link.worker.is_none(), link.worker));
+    report.waits.extend(report.tables.iter_mut().filter_map(|table| fill(table, &lanes)));
+    Ok(report)
+}
+
+fn sample_twice(
+    sample: impl Fn() -> Result<Samples>,
+    interval: Duration,
+) -> Result<Vec<Option<Pair>>> {
+    let first = sample()?;
+    std::thread::sleep(interval);
+    Ok(first.into_iter().zip(sample()?).map(|(first, second)| Some((first, second?))).collect())
+}
+
+fn note_silence(report: &mut Report, server: u32, why: &Error) {
+    for member in &mut report.members {
+        if (member.role, member.rank) == (Part::Server, Some(server)) {
+            (member.state, member.why) = (State::Silent, Some(why.to_string()));
+        }
+    }
+}
+
+/// How fast a counter grew. One that the first sample lacks began at zero since.
+fn rate((first, second): &Pair, of: impl Fn(&Sample) -> Option<Traffic<u64>>) -> Traffic<f64> {
+    let Some(first) = first.as_ref().filter(|first| first.age < second.age) else {
+        return Traffic::default();
+    };
+    let [then, now] = [first, second].map(|sample| of(sample).unwrap_or_default());
+    let seconds = (second.age - first.age).as_secs_f64();
+    now.zip(then, |now, then| now.saturating_sub(then) as f64 / seconds)
+}
+
+fn links((server, lane): (u32, u32), pair: &Pair) -> impl Iterator<Item = Link> {
+    pair.1.links.iter().map(move |(number, link)| Link {
+        worker: link.caller.rank,
+        server,
+        lane,
+        transport: link.caller.transport.to_string(),
+        nic: link.nic.clone(),
+        total: link.traffic,
+        rate: rate(pair, |sample| Some(sample.links.get(number)?.traffic)),
+    })
+}
+
+/// Adds to a table what its lanes say, and returns whom its oldest open round waits for.
+fn fill(table: &mut Table, lanes: &BTreeMap<(u32, u32), Pair>) -> Option<Wait> {
+    let pairs = table.slices.iter().filter_map(|slice| lanes.get(&(slice.server, slice.lane)));
+    let slices: Vec<_> =
+        pairs.filter_map(|pair| Some((pair, pair.1.slices.get(&table.id)?))).collect();
+    table.rounds = slices.iter().map(|(_, slice)| slice.rounds).min()?;
+    let mut missing = BTreeSet::new();
+    for (pair, slice) in slices {
+        let rate = rate(pair, |sample| Some(sample.slices.get(&table.id)?.traffic));
+        // One push reaches several slices, so their counts of pushes do not add up.
+        let pushes =
+            (table.total.pushes.max(slice.traffic.pushes), table.rate.pushes.max(rate.pushes));
+        table.total =
+            Traffic { pushes: pushes.0, ..table.total.zip(slice.traffic, u64::saturating_add) };
+        table.rate = Traffic { pushes: pushes.1, ..table.rate.zip(rate, f64::add) };
+        table.rule.clone_from(&slice.rule);
+        missing.extend(slice.missing.iter().filter(|_| slice.rounds == table.rounds));
+    }
+    (!missing.is_empty()).then(|| Wait {
+        what: Cause::Round,
+        name: format!("round {} of {}", table.rounds.saturating_add(1), table.key),
+        role: Part::Worker,
+        ranks: missing.into_iter().collect(),
+    })
+}

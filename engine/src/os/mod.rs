@@ -1,0 +1,31 @@
+//! What several folders need of the operating system: threads, random bytes, open files and the clock.
+
+pub(crate) mod files;
+pub(crate) mod timeouts;
+
+use crate::error::{Error, Result};
+
+/// A number that no other job or server has.
+pub(crate) fn nonce() -> Result<u64> {
+    random().map(u64::from_ne_bytes).map_err(|error| Error::io("get random bytes", error))
+}
+
+/// The kernel fills up to 256 bytes in one call.
+pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let (mut bytes, flags) = ([0; N], rustix::rand::GetRandomFlags::empty());
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags))?;
+    Ok(bytes)
+}
+
+pub(crate) fn spawn<T: Send + 'static>(
+    name: &str,
+    run: impl FnOnce() -> T + Send + 'static,
+) -> Result<std::thread::JoinHandle<T>> {
+    let spawned = std::thread::Builder::new().name(format!("rowire-{name}")).spawn(run);
+    spawned.map_err(|error| Error::io("start a thread", error))
+}
+
+/// The cores that this process may use.
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}

@@ -1,0 +1,229 @@
+//! What is known of a job at one moment. `docs/status.md` gives its form in JSON.
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::key::Key;
+
+/// A running job.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Tells the job from others that had its address.
+    pub job: String,
+    /// Where its coordinator answered.
+    pub root: String,
+    /// `sync`, `async` or `pool`; unknown until a worker has joined.
+    pub mode: Option<String>,
+    /// By role and rank.
+    pub members: Vec<Member>,
+    /// Those of the servers that answered.
+    pub lanes: Vec<Lane>,
+    /// Those of the lanes that answered.
+    pub links: Vec<Link>,
+    /// By key.
+    pub tables: Vec<Table>,
+    /// What is held up, and by whom.
+    pub waits: Vec<Wait>,
+}
+
+/// A place in the job, whether or not a process has it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Member {
+    /// What it is.
+    pub role: Part,
+    /// A worker's rank or a server's id, once it has one.
+    pub rank: Option<u32>,
+    /// Where a server listens, or where another member called from.
+    pub address: Option<String>,
+    /// How it is.
+    pub state: State,
+    /// Why it is lost or silent.
+    pub why: Option<String>,
+}
+
+macro_rules! words {
+    ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum $type { $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)* }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $($type::$variant => $word,)* })
+            }
+        }
+    };
+}
+
+words! {
+    /// A member's role.
+    Part {
+        /// Coordinates, and holds nothing.
+        Scheduler = "scheduler",
+        /// Holds tables.
+        Server = "server",
+        /// Has a rank.
+        Worker = "worker",
+        /// Comes and goes.
+        Guest = "guest",
+    }
+}
+
+words! {
+    /// A member's state.
+    State {
+        /// No process has taken the rank yet.
+        Awaited = "awaited",
+        /// It waits for a rank, or for the servers.
+        Joining = "joining",
+        /// It is in the job.
+        Running = "running",
+        /// A server that is in the job, but did not answer the observer.
+        Silent = "silent",
+        /// It has begun to close.
+        Leaving = "leaving",
+        /// It has closed.
+        Left = "left",
+        /// It died, and another process may take its rank.
+        Lost = "lost",
+    }
+}
+
+words! {
+    /// What is held up.
+    Cause {
+        /// The start of the job.
+        Start = "start",
+        /// A barrier, or a call that is one.
+        Barrier = "barrier",
+        /// Work that the servers were ordered to do.
+        Order = "order",
+        /// A table's oldest open round.
+        Round = "round",
+    }
+}
+
+/// Something that is held up.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Wait {
+    /// Its kind.
+    pub what: Cause,
+    /// In words, such as `round 3 of "w"`.
+    pub name: String,
+    /// The role of those whom it waits for.
+    pub role: Part,
+    /// Their ranks, ascending.
+    pub ranks: Vec<u32>,
+}
+
+/// A thread of a server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Lane {
+    /// Its server's id.
+    pub server: u32,
+    /// Its number there.
+    pub lane: u32,
+    /// If not, its links and its slices' counters are missing from the report.
+    pub answers: bool,
+}
+
+/// A link, as its lane sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Link {
+    /// The rank at its other end; none for a guest.
+    pub worker: Option<u32>,
+    /// The server's id.
+    pub server: u32,
+    /// The lane's number there.
+    pub lane: u32,
+    /// `shm`, `tcp` or `verbs`.
+    pub transport: String,
+    /// The lane's RDMA device.
+    pub nic: Option<String>,
+    /// Since it opened.
+    pub total: Traffic<u64>,
+    /// In a second.
+    pub rate: Traffic<f64>,
+}
+
+/// A table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Table {
+    /// Its name.
+    #[serde(serialize_with = "plain")]
+    pub key: Key,
+    /// Never reused within a job.
+    pub id: u32,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its dtype.
+    pub dtype: String,
+    /// Where its servers keep it.
+    pub device: String,
+    /// The kind of update rule that is in force.
+    pub rule: String,
+    /// `auto`, `range`, `hash` or `book`.
+    pub partition: String,
+    /// Those of its values, without optimizer state.
+    pub bytes: u64,
+    /// The rounds that all of its slices have applied, where several workers share rounds.
+    pub rounds: u64,
+    /// Where it lives.
+    pub slices: Vec<Slice>,
+    /// Since it was made. Its `pushes` are those of its busiest slice.
+    pub total: Traffic<u64>,
+    /// In a second.
+    pub rate: Traffic<f64>,
+}
+
+/// The rows of a table that one lane holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Slice {
+    /// The server's id.
+    pub server: u32,
+    /// The lane's number there.
+    pub lane: u32,
+    /// How many rows.
+    pub rows: u64,
+}
+
+/// What has passed through a lane. Bytes are those of values, without ids or headers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Traffic<T> {
+    /// Whole pushes.
+    pub pushes: T,
+    /// Of pushes.
+    pub pushed_bytes: T,
+    /// Of writes.
+    pub written_bytes: T,
+    /// Of pulls, other than those that workers read straight from shared memory.
+    pub pulled_bytes: T,
+}
+
+impl<T: Copy> Traffic<T> {
+    pub(crate) fn zip<U>(self, other: Self, combine: impl Fn(T, T) -> U) -> Traffic<U> {
+        Traffic {
+            pushes: combine(self.pushes, other.pushes),
+            pushed_bytes: combine(self.pushed_bytes, other.pushed_bytes),
+            written_bytes: combine(self.written_bytes, other.written_bytes),
+            pulled_bytes: combine(self.pulled_bytes, other.pulled_bytes),
+        }
+    }
+}
+
+/// In JSON a key is a number or a string.
+fn plain<S: Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::Error> {
+    match key {
+        _ if !serializer.is_human_readable() => key.serialize(serializer),
+        Key::Int(number) => number.serialize(serializer),
+        Key::Name(name) => name.serialize(serializer),
+    }
+}

@@ -1,0 +1,75 @@
+//! What the coordinator and the lanes say of themselves.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rowire_kernels::Method;
+use serde::{Deserialize, Serialize};
+
+use super::key::Key;
+use super::report::{Report, Traffic};
+use super::table::{Rule, TableId};
+use super::transport::Transport;
+
+/// All that the coordinator knows, and the way to the rest.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Roll {
+    pub report: Report,
+    /// The nonce and the addresses of each server that has joined.
+    pub servers: BTreeMap<u32, (u64, Vec<SocketAddr>)>,
+}
+
+/// A server's lanes. One that did not answer in time is `None`.
+pub(crate) type Samples = Vec<Option<Sample>>;
+
+/// One lane's counters.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Sample {
+    /// How long the lane had run.
+    pub age: Duration,
+    /// By numbers that the lane never reuses.
+    pub links: BTreeMap<u64, LinkSample>,
+    pub slices: BTreeMap<TableId, SliceSample>,
+}
+
+/// Who is at the other end of a link, and how it came.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Caller {
+    /// `None` for a guest.
+    pub rank: Option<u32>,
+    pub transport: Transport,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LinkSample {
+    pub caller: Caller,
+    pub nic: Option<String>,
+    pub traffic: Traffic<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SliceSample {
+    pub key: Key,
+    pub bytes: u64,
+    pub rule: String,
+    /// The shared rounds that it has applied, and the ranks that the next one waits for.
+    pub rounds: u64,
+    pub missing: Vec<u32>,
+    pub traffic: Traffic<u64>,
+}
+
+/// The kind of a rule, in a word.
+pub(crate) fn rule_name(rule: &Rule) -> String {
+    match rule {
+        Rule::Assign => "assign",
+        Rule::Add => "add",
+        Rule::Optimizer(optimizer) => match optimizer.method {
+            Method::Sgd { .. } => "sgd",
+            Method::Adagrad { .. } => "adagrad",
+            Method::Adam { .. } => "adam",
+        },
+        Rule::Named(_) => "updater",
+    }
+    .to_owned()
+}

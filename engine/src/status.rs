@@ -1,0 +1,8 @@
+//! What `rowire status` needs of the engine.
+//!
+//! **Internal to Rowire.** The command and its JSON are stable; this module is not.
+
+pub use crate::node::status::gather::look;
+pub use crate::protocol::report::{
+    Cause, Lane, Link, Member, Part, Report, Slice, State, Table, Traffic, Wait,
+};

@@ -1,0 +1,277 @@
+//! The worker's side of a barrier and of closing: drain, flush, and then tell the coordinator.
+
+use super::Ticket;
+use super::op::{Op, Sending};
+use super::queue::Queue;
+use super::route::Route;
+use super::scheduler::{Finished, Scheduler};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::control::{Outcome, Purpose, Request, Rounds};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    /// Earlier calls are still sending.
+    Draining,
+    /// The lanes are yet to confirm that they have taken everything in.
+    Flushing,
+    /// The coordinator has been told.
+    Arrived,
+}
+
+pub(super) struct Meeting {
+    pub ticket: Ticket,
+    number: u64,
+    pub stage: Stage,
+    /// Taken on arrival. `None` from the start if the store is closing.
+    purpose: Option<Purpose>,
+    pub closes: bool,
+    /// Closing found that a round of ours cannot complete.
+    pub doomed: Option<Error>,
+    is_barrier: bool,
+    /// The timeout that it ends with, unless it was passed before the coordinator heard of that.
+    overdue: Option<Error>,
+}
+
+impl Meeting {
+    /// Whether it must wait for what `op` sends, and for what it pulls.
+    pub fn waits_for(&self, op: &Op) -> (bool, bool) {
+        match self.purpose {
+            _ if op.number > self.number || self.stage != Stage::Draining => (false, false),
+            None | Some(Purpose::Delete(_) | Purpose::Load(_) | Purpose::Shutdown) => (true, true),
+            Some(Purpose::CatchUp | Purpose::MayPush) => (false, false),
+            Some(_) => {
+                (op.sending != Sending::Done || !(op.pushes() || op.action.is_none()), false)
+            }
+        }
+    }
+
+    /// The first round that is held back by an earlier pull or write.
+    pub fn held_round(&self, queue: &Queue) -> Option<u64> {
+        queue.held.front().filter(|(_, number)| *number < self.number).map(|&(round, _)| round)
+    }
+
+    fn is_drained(&self, queue: &Queue) -> bool {
+        let applied = !self.closes || self.doomed.is_some() || queue.has_applied(queue.rounds);
+        applied
+            && self.held_round(queue).is_none()
+            && queue.ops.iter().all(|op| !self.waits_for(op).0)
+    }
+}
+
+impl Scheduler {
+    pub(super) fn call_meeting(&mut self, ticket: Ticket, number: u64, purpose: Option<Purpose>) {
+        if let Some(refusal) = self.refusal.clone() {
+            return self.finished.push(Finished { ticket, result: Err(refusal), op: None });
+        }
+        let closes = purpose.is_none();
+        if closes {
+            // Said at once, so that nobody waits for us while we wait for them.
+            self.requests.push_back(Request::Leave { pushed: self.pushed(), gone: false });
+            self.refusal = Some(closed());
+            while !self.meetings.is_empty() {
+                self.end_meeting(0, Err(closed()));
+            }
+        }
+        self.meetings.push_back(Meeting {
+            ticket,
+            number,
+            stage: Stage::Draining,
+            is_barrier: matches!(purpose, Some(Purpose::Barrier)),
+            purpose,
+            closes,
+            doomed: None,
+            overdue: None,
+        });
+    }
+
+    pub(super) fn pushed(&self) -> Rounds {
+        let pushed = self.queues.iter().filter(|(_, queue)| queue.rounds > 0);
+        pushed.map(|(&table, queue)| (table, queue.rounds)).collect()
+    }
+
+    /// Says whether the first meeting moved on.
+    pub(super) fn advance_meeting(&mut self) -> bool {
+        let Some(meeting) = self.meetings.front_mut() else { return false };
+        match meeting.stage {
+            Stage::Draining if self.queues.values().all(|queue| meeting.is_drained(queue)) => {
+                self.routes
+                    .iter_mut()
+                    .filter(|route| route.unsettled > 0)
+                    .for_each(Route::post_flush);
+                meeting.stage = Stage::Flushing;
+            }
+            Stage::Flushing if !self.routes.iter().any(Route::is_flushing) => {
+                meeting.stage = Stage::Arrived;
+                let (id, purpose, doomed) =
+                    (meeting.number, meeting.purpose.take(), meeting.doomed.take());
+                match purpose {
+                    Some(purpose) => self.requests.push_back(Request::Meet {
+                        id,
+                        purpose,
+                        pushed: self.pushed(),
+                    }),
+                    None => self.depart(doomed),
+                }
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn depart(&mut self, doomed: Option<Error>) {
+        let unraised = self.queues.values().find_map(|queue| {
+            Some(
+                queue
+                    .table
+                    .take_failure()?
+                    .within(format_args!("table {}", queue.table.info.spec.key)),
+            )
+        });
+        self.requests.push_back(Request::Leave { pushed: self.pushed(), gone: true });
+        self.end_meeting(0, doomed.or(unraised).map_or(Ok(Outcome::Done), Err));
+        self.fail(closed());
+    }
+
+    pub(super) fn met(&mut self, id: u64, result: Result<Outcome>) {
+        if let Some(meeting) = self.meetings.front_mut().filter(|meeting| meeting.number == id) {
+            let result = result.map_err(|error| match meeting.overdue.take() {
+                Some(timeout) if error.kind() == ErrorKind::Interrupted => timeout,
+                _ => error,
+            });
+            self.end_meeting(0, result);
+        }
+    }
+
+    pub(super) fn cancel_meeting(&mut self, ticket: Ticket, error: &Error) {
+        let Some(index) = self.meetings.iter().position(|meeting| meeting.ticket == ticket) else {
+            return;
+        };
+        let meeting = &mut self.meetings[index];
+        if meeting.closes {
+            return self.fail(error.clone());
+        } else if meeting.stage == Stage::Arrived {
+            self.requests.push_back(Request::Withdraw);
+            // Only the coordinator knows whether the others have passed it. If they have and it
+            // failed here, a second try would leave this worker a barrier behind. An interrupt
+            // cannot wait for that, since success would swallow it.
+            if meeting.is_barrier && error.kind() == ErrorKind::Timeout {
+                meeting.overdue = Some(error.clone());
+                return;
+            }
+        }
+        self.end_meeting(index, Err(error.clone()));
+    }
+
+    /// Ends a barrier whose withdrawal the coordinator has not answered.
+    pub(super) fn give_up_meeting(&mut self, ticket: Ticket) {
+        let meeting = self.meetings.front_mut().filter(|meeting| meeting.ticket == ticket);
+        if let Some(timeout) = meeting.and_then(|meeting| meeting.overdue.take()) {
+            let doubt = format!("{timeout}; the coordinator is silent, so it may have counted");
+            self.end_meeting(0, Err(Error::new(timeout.kind(), doubt)));
+        }
+    }
+
+    pub(super) fn end_meeting(&mut self, index: usize, result: Result<Outcome>) {
+        let ended = self.meetings.remove(index);
+        self.finished.extend(ended.map(|meeting| Finished {
+            ticket: meeting.ticket,
+            result,
+            op: None,
+        }));
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the store is closed")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::coordinator::Coordinator;
+    use crate::protocol::control::{Endpoint, Join, Mode, Notice, Part};
+    use crate::worker::scheduler::Mail;
+
+    const SERVER: u64 = 2;
+    const TICKET: Ticket = 1;
+
+    /// Two workers, whose requests reach the coordinator only when they are delivered.
+    struct Job(Coordinator, [Scheduler; 2]);
+
+    impl Job {
+        fn new() -> Job {
+            let mut coordinator = Coordinator::new(1, 2, 1);
+            let endpoint = Endpoint::nowhere(1);
+            let server = Part::Server { id: Some(0), endpoint, shards: Vec::new() };
+            let mode = Mode { sync: true, deterministic: false };
+            let worker = |rank| Part::Worker { rank: Some(rank), mode };
+            for (member, part) in [(SERVER, server), (0, worker(0)), (1, worker(1))] {
+                let join = Join { workers: None, servers: None, part };
+                coordinator.handle(member, "", Request::Join(join));
+            }
+            Job(coordinator, Default::default())
+        }
+
+        fn arrive(&mut self, rank: usize) {
+            self.1[rank].handle(Mail::Meet(TICKET, Some(Purpose::Barrier)));
+            while self.1[rank].advance_meeting() {}
+            self.deliver(rank);
+        }
+
+        fn deliver(&mut self, rank: usize) {
+            for request in self.1[rank].requests.drain(..) {
+                self.0.handle(rank as u64, "", request);
+            }
+            while let Some((member, notice)) = self.0.poll() {
+                if let Notice::Met { .. } = notice {
+                    self.1[member as usize].handle(Mail::Notice(notice));
+                }
+            }
+        }
+
+        /// How each worker's barrier has ended, if it has.
+        fn endings(&mut self) -> [Option<Result<(), ErrorKind>>; 2] {
+            let ending = |it: Finished| it.result.map(drop).map_err(|error| error.kind());
+            self.1.each_mut().map(|worker| worker.finished.pop().map(ending))
+        }
+    }
+
+    fn timeout() -> Error {
+        Error::new(ErrorKind::Timeout, "too long")
+    }
+
+    /// Worker 0 has timed out at a barrier, and its withdrawal is on the way.
+    fn overdue() -> Job {
+        let mut job = Job::new();
+        job.arrive(0);
+        job.1[0].handle(Mail::Cancel(TICKET, timeout()));
+        job
+    }
+
+    #[test]
+    fn a_barrier_that_is_passed_as_it_times_out_succeeds_for_all() {
+        let mut job = overdue();
+        job.arrive(1);
+        job.deliver(0);
+        assert_eq!(job.endings(), [Some(Ok(())); 2]);
+    }
+
+    #[test]
+    fn a_barrier_that_has_timed_out_has_not_counted() {
+        let mut job = overdue();
+        job.deliver(0);
+        job.arrive(1);
+        assert_eq!(job.endings(), [Some(Err(ErrorKind::Timeout)), None]);
+        job.arrive(0);
+        assert_eq!(job.endings(), [Some(Ok(())); 2]);
+    }
+
+    #[test]
+    fn a_barrier_times_out_even_if_the_coordinator_is_silent() {
+        let mut job = overdue();
+        job.1[0].handle(Mail::GiveUp(TICKET, timeout()));
+        let error = job.1[0].finished.pop().unwrap().result.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+        assert!(error.to_string().ends_with("may have counted"), "{error}");
+    }
+}
