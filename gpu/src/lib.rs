@@ -3,14 +3,14 @@
 //! **Internal to Rowire.** Nothing here is stable; use the `rowire` crate.
 //!
 //! ```text
-//! push:  tensors -> aggregate (sum, merge) -> Outflow -> pinned ring -> link
-//! pull:  link -> pinned ring -> Inflow -> spread (broadcast, unpack) -> tensors
+//! push:  tensors -> aggregate (sum, merge) -> GpuSource -> pinned ring -> link
+//! pull:  link -> pinned ring -> GpuSink -> spread (broadcast, unpack) -> tensors
 //! ```
 //!
 //! A link through a NIC skips the rings where it can reach the GPU itself.
 //!
 //! All work is queued on one stream for each GPU, ordered against the caller's streams and other
-//! GPUs by events. A table that lives on a GPU is a [`Resident`].
+//! GPUs by events. A table that lives on a GPU is a [`GpuStorage`].
 
 mod aggregate;
 mod direct;
@@ -29,9 +29,9 @@ use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use rowire_kernels::cuda::Result;
 use rowire_kernels::{Buffer, Tensor};
-pub use sink::Inflow;
-pub use source::{Outflow, Selection};
-pub use storage::{Change, Resident, Values};
+pub use sink::GpuSink;
+pub use source::{GpuSource, SourceRows};
+pub use storage::{Change, GpuStorage, Values};
 
 use self::pool::Device;
 use self::ring::Ring;

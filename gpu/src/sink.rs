@@ -17,7 +17,7 @@ use super::{Gpus, SPLIT};
 use rowire_transport::one_sided::{Local, Nic};
 
 /// Values on their way in. All memory is taken when it is made.
-pub struct Inflow {
+pub struct GpuSink {
     pub(super) work: Work,
     dtype: DType,
     /// The whole result on each GPU that needs it, in the order of their ordinals.
@@ -46,7 +46,7 @@ struct Offered {
     busy_until: Option<Mark>,
 }
 
-impl Inflow {
+impl GpuSink {
     /// Prepares to fill device `outputs` with `len` elements, which arrive in the order of
     /// `places`. They arrive in chunks, or else from a table on the GPU `home`.
     ///
@@ -59,7 +59,7 @@ impl Inflow {
         outputs: &[Tensor<'static>],
         places: Pick<'_>,
         home: Option<u32>,
-    ) -> Result<Inflow> {
+    ) -> Result<GpuSink> {
         let (mut work, len) = (Work::new(gpus), places.len() * dtype.size());
         let (mut copies, mut others) = (Pieces::new(), SmallVec::<[_; 1]>::new());
         for output in outputs {
@@ -95,7 +95,7 @@ impl Inflow {
             Some(_) => work.scratch(&first.device, len)?,
             None => first.slice(share * copies.len()..len),
         });
-        Ok(Inflow {
+        Ok(GpuSink {
             work,
             dtype,
             copies,
@@ -116,7 +116,7 @@ impl Inflow {
     }
 
     /// Where `nic` may write the chunk that is these `bytes` of the arriving values. `None` means
-    /// that it is to be [`put`](Inflow::put). The answer is pending while earlier work may use that
+    /// that it is to be [`put`](GpuSink::put). The answer is pending while earlier work may use that
     /// memory, and afterwards never changes.
     ///
     /// # Safety
@@ -258,7 +258,7 @@ impl Inflow {
     }
 }
 
-impl Drop for Inflow {
+impl Drop for GpuSink {
     fn drop(&mut self) {
         // A late write must not land on the memory's next use. A GPU that has failed has none.
         let _ = self.flush();

@@ -22,7 +22,7 @@ const AHEAD: usize = 4;
 
 /// Which rows leave, and in what order.
 #[derive(Clone, Copy)]
-pub enum Selection<'a> {
+pub enum SourceRows<'a> {
     /// The sum of the tensors, as it is.
     Whole,
     /// These rows of the sum of the tensors.
@@ -39,7 +39,7 @@ pub enum Selection<'a> {
 }
 
 /// Values on their way out. All memory is taken when it is made, so a lack of it uses up no round.
-pub struct Outflow {
+pub struct GpuSource {
     work: Work,
     dtype: DType,
     pieces: Pieces,
@@ -55,7 +55,7 @@ struct Leg {
     nic: Option<Arc<dyn Nic>>,
 }
 
-impl Outflow {
+impl GpuSource {
     /// Queues the sum of `tensors`, of which any may be on the host. It ends up on the GPU `home`
     /// if one is given, and is otherwise to be taken in chunks.
     ///
@@ -65,9 +65,9 @@ impl Outflow {
     pub unsafe fn new(
         gpus: &Arc<Gpus>,
         tensors: &[Tensor<'_>],
-        selection: Selection<'_>,
+        selection: SourceRows<'_>,
         home: Option<u32>,
-    ) -> Result<Outflow> {
+    ) -> Result<GpuSource> {
         let first = tensors.iter().find_map(ordinal_of);
         let (Some(ordinal), Some(dtype)) = (home.or(first), tensors.first().map(Tensor::dtype))
         else {
@@ -80,20 +80,20 @@ impl Outflow {
         // SAFETY: our caller keeps the tensors for longer than `work`.
         let admit = |tensor| unsafe { work.admit(tensor, Some(&device)) };
         let terms: Pieces = tensors.iter().map(admit).collect::<Result<_>>()?;
-        let summed = terms.len() > 1 || matches!(selection, Selection::Merged { .. });
+        let summed = terms.len() > 1 || matches!(selection, SourceRows::Merged { .. });
         let (given, dtype) = (dtype, if summed { dtype.summed() } else { dtype });
         let mut pieces = match (selection, &terms[..]) {
-            (Selection::Merged { groups, width, .. }, [only]) => {
+            (SourceRows::Merged { groups, width, .. }, [only]) => {
                 smallvec![work.merge(given, only, width, groups)?]
             }
-            (Selection::Merged { ids, groups, width }, _) => {
+            (SourceRows::Merged { ids, groups, width }, _) => {
                 smallvec![work.merge_all(given, &terms, width, ids, groups, &device)?]
             }
             (_, [_]) => terms,
-            (Selection::Whole, _) => work.sum(given, &terms, &device, home.is_none())?,
-            (Selection::Rows(_), _) => work.sum(given, &terms, &device, false)?,
+            (SourceRows::Whole, _) => work.sum(given, &terms, &device, home.is_none())?,
+            (SourceRows::Rows(_), _) => work.sum(given, &terms, &device, false)?,
         };
-        if let Selection::Rows(rows) = selection {
+        if let SourceRows::Rows(rows) = selection {
             pieces[0] = work.gather(dtype, &pieces[0], rows)?;
         }
         if home.is_some() {
@@ -101,7 +101,7 @@ impl Outflow {
             pieces[0] = work.bring(pieces[0].clone(), &device)?;
         }
         work.seal()?;
-        Ok(Outflow { work, dtype, pieces, legs: Vec::new(), lender: Lender::default() })
+        Ok(GpuSource { work, dtype, pieces, legs: Vec::new(), lender: Lender::default() })
     }
 
     /// The dtype of the values: the tensors', or that of their sums.
@@ -119,7 +119,7 @@ impl Outflow {
     }
 
     /// A leg's next chunk, which is these `bytes` of the values, for `nic` to read where it lies.
-    /// `None` means that it is to be taken by [`Outflow::peek`].
+    /// `None` means that it is to be taken by [`GpuSource::peek`].
     ///
     /// # Safety
     ///
@@ -177,7 +177,7 @@ impl Outflow {
         }
     }
 
-    /// Moves on from the chunk that [`Outflow::peek`] gave.
+    /// Moves on from the chunk that [`GpuSource::peek`] gave.
     pub fn pop(&mut self, leg: usize) {
         if let Some((mut slot, _)) = self.legs[leg].coming.pop_front() {
             self.work.gpus.teams.wait(&slot.marks);
@@ -192,7 +192,7 @@ fn grown_to(legs: &mut Vec<Leg>, leg: usize) -> &mut Leg {
     &mut legs[leg]
 }
 
-impl Drop for Outflow {
+impl Drop for GpuSource {
     fn drop(&mut self) {
         for leg in 0..self.legs.len() {
             (0..self.legs[leg].coming.len()).for_each(|_| self.pop(leg));

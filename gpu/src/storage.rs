@@ -8,15 +8,15 @@ use rowire_kernels::{Context, DType, Optimizer, Pick, Tensor, TensorMut};
 
 use super::pool::Device;
 use super::work::{Placed, Work};
-use super::{Gpus, Inflow, Outflow, lock};
+use super::{GpuSink, GpuSource, Gpus, lock};
 
-/// Packed values for a [`Resident`].
+/// Packed values for a [`GpuStorage`].
 #[derive(Clone, Copy)]
 pub enum Values<'a> {
     /// Of this dtype, on the host.
     Host(DType, &'a [u8]),
     /// Made ready on the slice's own GPU, through the same [`Gpus`].
-    Device(&'a Outflow),
+    Device(&'a GpuSource),
 }
 
 impl Values<'_> {
@@ -45,7 +45,7 @@ pub enum Change<'a> {
 /// it changes anything, so running out leaves the slice as it was. A chunk needs none of the GPU's
 /// beyond the workspace, and can do without pinned memory, so memory cannot run out between the
 /// chunks of a round either.
-pub struct Resident {
+pub struct GpuStorage {
     gpus: Arc<Gpus>,
     device: Arc<Device>,
     dtype: DType,
@@ -59,7 +59,7 @@ pub struct Resident {
     workspace: Arc<Mutex<DeviceMemory>>,
 }
 
-impl Resident {
+impl GpuStorage {
     /// `rows` by `width` zeros.
     pub fn new(
         gpus: &Arc<Gpus>,
@@ -67,10 +67,10 @@ impl Resident {
         dtype: DType,
         rows: usize,
         width: usize,
-    ) -> Result<Resident> {
+    ) -> Result<GpuStorage> {
         let device = gpus.device(ordinal)?;
         let values = zeros(&device, rows * width * dtype.size())?;
-        Ok(Resident {
+        Ok(GpuStorage {
             gpus: gpus.clone(),
             workspace: device.workspace()?,
             device,
@@ -103,7 +103,7 @@ impl Resident {
         Ok(())
     }
 
-    /// Frees what [`Resident::reserve_state`] gave.
+    /// Frees what [`GpuStorage::reserve_state`] gave.
     pub fn free_state(&mut self) {
         (self.master, self.moments) = Default::default();
     }
@@ -165,7 +165,7 @@ impl Resident {
     }
 
     /// Gives the `at` part to a pull whose home is this slice's GPU.
-    pub fn read_into(&self, at: Pick<'_>, inflow: &mut Inflow) -> Result<()> {
+    pub fn read_into(&self, at: Pick<'_>, inflow: &mut GpuSink) -> Result<()> {
         let (to, from) = (inflow.on_home(), inflow.work.rows(&self.device, at)?);
         // SAFETY: `to` lives as long as the inflow's work, and `values` waits for its stream.
         unsafe {

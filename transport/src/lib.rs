@@ -5,18 +5,18 @@
 //! A transport is one folder that implements [`Link`] and passes `tests/conformance.rs`.
 
 mod budget;
+mod byte_queue;
 mod fork;
 mod helper;
 mod journal;
 mod link;
 mod memory;
 pub mod one_sided;
-mod published;
 mod registry;
 pub mod ring;
 mod room;
+mod seqlock;
 pub mod shm;
-mod staging;
 mod sync;
 pub mod tcp;
 pub mod topology;
@@ -24,14 +24,14 @@ pub mod verbs;
 mod wait;
 
 pub use budget::{Budget, Grant};
+pub use byte_queue::ByteQueue;
 pub use fork::{ForkDetector, keep_from_children};
 pub use helper::Helper;
 pub use journal::Changes;
 pub use link::{ALIGNMENT, Interest, Link, Sleep};
 pub use memory::Memory;
-pub use published::{Published, Reader};
 pub use registry::{Registrable, Registry};
-pub use staging::Staging;
+pub use seqlock::{SeqlockMemory, SeqlockReader};
 pub use wait::{Doorbell, Spinner, sleep};
 
 /// Locks a mutex even if a thread panicked with it.

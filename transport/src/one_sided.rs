@@ -58,7 +58,7 @@ impl Local {
     /// # Safety
     ///
     /// The bytes stay borrowed, uniquely if they are to be read into, until the transfer that takes
-    /// the result has passed its [`Mark`], or its link has been dropped.
+    /// the result has passed its [`TransferId`], or its link has been dropped.
     pub unsafe fn new(registration: Arc<Registration>, address: u64, len: usize) -> Option<Local> {
         let addresses = address..address.checked_add(len as u64)?;
         let Range { start, end } = registration.addresses;
@@ -84,7 +84,7 @@ impl Local {
 
 /// The start of some bytes that a peer lets us read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Remote {
+pub struct RemoteAddress {
     /// In the peer's address space.
     pub address: u64,
     /// Its [`Registration::remote_key`].
@@ -93,7 +93,7 @@ pub struct Remote {
 
 /// A transfer's place in the order of its link, which is also the order in which they end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark(pub u64);
+pub struct TransferId(pub u64);
 
 /// What a [`Link`](crate::Link) through a NIC offers besides its rings. A transfer begins with the
 /// next flush at the latest, and ends or fails without any help from the peer's threads.
@@ -103,21 +103,21 @@ pub trait OneSided {
 
     /// Appends `bytes` to the outgoing stream from where they lie, given the credit to reserve as
     /// many. Without it, the error is `WouldBlock` and nothing is sent.
-    fn append(&mut self, bytes: Local) -> io::Result<Mark>;
+    fn append(&mut self, bytes: Local) -> io::Result<TransferId>;
 
     /// Fills `to` from the peer's memory.
-    fn read(&mut self, from: Remote, to: Local) -> Mark;
+    fn read(&mut self, from: RemoteAddress, to: Local) -> TransferId;
 
     /// Whether a transfer had ended at the last flush. If not, a sleep on the link ends when it has.
-    fn has_passed(&self, mark: Mark) -> bool;
+    fn has_passed(&self, mark: TransferId) -> bool;
 
     /// The link's counters.
-    fn meter(&self) -> &Arc<Meter>;
+    fn meter(&self) -> &Arc<NicCounters>;
 }
 
 /// What a link through a NIC has done so far.
 #[derive(Debug, Default)]
-pub struct Meter {
+pub struct NicCounters {
     /// Requests given to the NIC.
     pub work_requests: Counter,
     /// Calls that gave it a chain of them.

@@ -1,4 +1,4 @@
-//! [`Memory`], and the [`Staging`] queue in it.
+//! [`Memory`], and the [`ByteQueue`] queue in it.
 
 use std::io::ErrorKind;
 use std::os::unix::net::UnixStream;
@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rowire_transport::shm::ShmLink;
-use rowire_transport::{ALIGNMENT, Memory, Published, Staging};
+use rowire_transport::{ALIGNMENT, ByteQueue, Memory, SeqlockMemory};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
@@ -25,9 +25,9 @@ fn memory_is_zeroed_writable_and_starts_on_a_page() {
 fn an_impossible_size_is_an_error() {
     for len in [1 << 50, isize::MAX as usize, usize::MAX] {
         assert_eq!(Memory::pinned(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
-        assert_eq!(Staging::new(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
-        assert_eq!(Published::private(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
-        assert_eq!(Published::shared(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(ByteQueue::new(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(SeqlockMemory::private(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        assert_eq!(SeqlockMemory::shared(len).unwrap_err().kind(), ErrorKind::OutOfMemory);
     }
 }
 
@@ -66,7 +66,7 @@ fn memory_and_rings_work_when_locking_is_refused() {
 #[test]
 fn staging_is_a_bounded_queue_whose_addresses_follow_the_stream() {
     const CAPACITY: usize = 1000;
-    let (mut staging, mut rng) = (Staging::new(CAPACITY).unwrap(), fastrand::Rng::with_seed(0));
+    let (mut staging, mut rng) = (ByteQueue::new(CAPACITY).unwrap(), fastrand::Rng::with_seed(0));
     let (mut queue, mut position) = (Vec::new(), 0);
     for _ in 0..100_000 {
         let most = rng.choice([10, 100, CAPACITY + 1]).unwrap();

@@ -5,40 +5,41 @@ use std::sync::{Arc, Mutex, Weak};
 use rowire_gpu::Gpus;
 
 use super::session::{Identity, Reach, Session};
-use crate::checkpoint::agent::{Clerk, Site};
+use crate::checkpoint::agent::{CheckpointAgent, LaneAccess};
 use crate::config::{Config, Kind};
 use crate::coordinator::Coordinator;
 use crate::error::{Error, Peer, Result, Role};
 use crate::lock;
-use crate::node::catalog::Catalog;
-use crate::node::driver::Driver;
+use crate::node::catalog::KnownTables;
+use crate::node::driver::WorkerDriver;
 use crate::node::inline::InlineLink;
 use crate::os::spawn;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::{Control, Endpoint, Join, MemberId, Mode, Notice, Part, Request};
+use crate::protocol::control::{Control, Endpoint, Join, JoinAs, MemberId, Mode, Notice, Request};
 use crate::protocol::table::{TableId, TableInfo};
 use crate::protocol::updater::Updaters;
 use crate::server::build::build;
 use crate::server::lane::Lane;
 use crate::worker::route::Route;
-use crate::worker::scheduler::Mail;
+use crate::worker::scheduler::Command;
 
 const SERVER: MemberId = 0;
 const WORKER: MemberId = 1;
 const HERE: &str = "this process";
 
 pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
-    let (updaters, catalog) = (Updaters::new(config.updaters.clone()), Arc::<Catalog>::default());
+    let (updaters, catalog) =
+        (Updaters::new(config.updaters.clone()), Arc::<KnownTables>::default());
     let gpus = Gpus::new(config.deterministic);
     let lane = Arc::new(Mutex::new(Lane::new(updaters.clone(), true)));
     let link =
         InlineLink::new(lane.clone()).map_err(|error| Error::io("allocate a ring", error))?;
-    let driver = Driver::new(config.patience.clone(), |driver| {
+    let driver = WorkerDriver::new(config.timeouts.clone(), |driver| {
         let mut coordinator = Coordinator::new(0, 1, 1);
         let server =
-            Part::Server { id: Some(0), endpoint: Endpoint::nowhere(1), shards: Vec::new() };
+            JoinAs::Server { id: Some(0), endpoint: Endpoint::nowhere(1), shards: Vec::new() };
         let worker =
-            Part::Worker { rank: Some(0), mode: Mode { sync: false, deterministic: false } };
+            JoinAs::Worker { rank: Some(0), mode: Mode { sync: false, deterministic: false } };
         for (member, part) in [(SERVER, server), (WORKER, worker)] {
             coordinator.handle(
                 member,
@@ -46,7 +47,7 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
                 Request::Join(Join { workers: None, servers: None, part }),
             );
         }
-        let site = LocalSite {
+        let site = LocalServer {
             coordinator: coordinator.into(),
             lane: lane.clone(),
             updaters: updaters.clone(),
@@ -55,12 +56,13 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
             driver: driver.clone(),
             clerk: Weak::new(),
         };
-        let clerk =
-            Arc::new_cyclic(|clerk| Clerk::new(LocalSite { clerk: clerk.clone(), ..site }, 0));
+        let clerk = Arc::new_cyclic(|clerk| {
+            CheckpointAgent::new(LocalServer { clerk: clerk.clone(), ..site }, 0)
+        });
         Ok(Box::new(LocalControl(clerk)))
     })?;
     let server = Peer { role: Role::Server, rank: 0, address: HERE.to_owned() };
-    driver.post(Mail::Route(Route::new(Channel::new(Box::new(link)), server, None)));
+    driver.post(Command::Route(Route::new(Channel::new(Box::new(link)), server, None)));
     let identity = Identity {
         kind: Some(kind),
         rank: Some(0),
@@ -72,7 +74,7 @@ pub(super) fn open(kind: Kind, config: &Config) -> Result<Arc<Session>> {
     Ok(Session::new(identity, driver, catalog, Reach::Local(lane), Some(updaters), None, gpus))
 }
 
-struct LocalControl(Arc<Clerk<LocalSite>>);
+struct LocalControl(Arc<CheckpointAgent<LocalServer>>);
 
 impl Control for LocalControl {
     fn send(&mut self, request: Request) {
@@ -84,17 +86,17 @@ impl Control for LocalControl {
     }
 }
 
-struct LocalSite {
+struct LocalServer {
     coordinator: Mutex<Coordinator>,
     lane: Arc<Mutex<Lane>>,
     updaters: Updaters,
     gpus: Arc<Gpus>,
-    catalog: Arc<Catalog>,
-    driver: Arc<Driver>,
-    clerk: Weak<Clerk<LocalSite>>,
+    catalog: Arc<KnownTables>,
+    driver: Arc<WorkerDriver>,
+    clerk: Weak<CheckpointAgent<LocalServer>>,
 }
 
-impl LocalSite {
+impl LocalServer {
     fn handle(&self, from: MemberId, request: Request) {
         let mut coordinator = lock(&self.coordinator);
         coordinator.handle(from, HERE, request);
@@ -120,7 +122,7 @@ impl LocalSite {
     }
 }
 
-impl Site for LocalSite {
+impl LaneAccess for LocalServer {
     fn lanes(&self) -> u32 {
         1
     }

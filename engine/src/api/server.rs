@@ -9,14 +9,14 @@ use rowire_kernels::cpu::{self, Groups};
 use rowire_kernels::{Buffer, Tensor};
 
 use super::Update;
-use crate::config::{Config, Plan};
+use crate::config::{Config, StartupPlan};
 use crate::error::{Result, Role, bail};
-use crate::node::scheduler::Scheduler;
-use crate::node::server::Host;
+use crate::node::scheduler::SchedulerNode;
+use crate::node::server::ServerNode;
 use crate::protocol::control::ShardSpec;
 use crate::protocol::key::Key;
 use crate::protocol::table::Shape;
-use crate::server::build::Brought;
+use crate::server::build::InitialShard;
 use crate::worker::borrow::{host_copy, packed};
 
 /// Runs a server until its job ends, or a scheduler if that is the process's role. The error, if
@@ -107,8 +107,8 @@ impl<'a> Shard<'a> {
 pub struct Server(Duty);
 
 enum Duty {
-    Serve(Box<Host>),
-    Schedule(Box<Scheduler>),
+    Serve(Box<ServerNode>),
+    Schedule(Box<SchedulerNode>),
 }
 
 impl Server {
@@ -117,10 +117,12 @@ impl Server {
     pub fn bind(config: &Config) -> Result<Server> {
         config.check()?;
         Ok(Server(match config.assigned_role() {
-            role @ Some(Role::Scheduler) => {
-                Duty::Schedule(Scheduler::open(&Plan::new(config, role)?, config)?.into())
-            }
-            _ => Duty::Serve(Host::open(&Plan::new(config, Some(Role::Server))?, config)?.into()),
+            role @ Some(Role::Scheduler) => Duty::Schedule(
+                SchedulerNode::open(&StartupPlan::new(config, role)?, config)?.into(),
+            ),
+            _ => Duty::Serve(
+                ServerNode::open(&StartupPlan::new(config, Some(Role::Server))?, config)?.into(),
+            ),
         }))
     }
 
@@ -151,7 +153,7 @@ impl Server {
             .collect::<Result<_>>()?;
         let mut brought = BTreeMap::new();
         for (shard, (groups, copy)) in shards.iter().zip(&rest) {
-            let rows = Brought {
+            let rows = InitialShard {
                 values: packed(&shard.values, copy),
                 order: groups.places(0..groups.ids().len()),
             };

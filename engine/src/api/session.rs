@@ -15,9 +15,9 @@ use super::turn::Turn;
 use crate::config::Kind;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
-use crate::node::catalog::Catalog;
+use crate::node::catalog::KnownTables;
 use crate::node::dialer::Dialer;
-use crate::node::driver::Driver;
+use crate::node::driver::WorkerDriver;
 use crate::node::link_info::LinkInfo;
 use crate::protocol::control::{Outcome, Purpose};
 use crate::protocol::key::Key;
@@ -26,8 +26,8 @@ use crate::protocol::table::{Rule, TableSpec};
 use crate::protocol::updater::Updaters;
 use crate::server::lane::Lane;
 use crate::worker::op::{Action, Op};
-use crate::worker::queue::{Queue, Remote, TableState};
-use crate::worker::scheduler::Mail;
+use crate::worker::queue::{Queue, SliceState, TableState};
+use crate::worker::scheduler::Command;
 
 #[derive(Debug)]
 pub(super) struct Identity {
@@ -50,13 +50,13 @@ pub(super) enum Reach {
 
 pub(super) struct Session {
     pub identity: Identity,
-    pub driver: Arc<Driver>,
+    pub driver: Arc<WorkerDriver>,
     /// A local store's.
     pub updaters: Option<Updaters>,
     pub gpus: Arc<Gpus>,
     /// The memory from `empty`.
     pub registry: Registry,
-    catalog: Arc<Catalog>,
+    catalog: Arc<KnownTables>,
     reach: Mutex<Reach>,
     embedded: Mutex<Option<Embedded>>,
     /// The rules of later tables that are given none: for floats, and for the rest.
@@ -74,8 +74,8 @@ pub(super) struct Session {
 impl Session {
     pub fn new(
         identity: Identity,
-        driver: Arc<Driver>,
-        catalog: Arc<Catalog>,
+        driver: Arc<WorkerDriver>,
+        catalog: Arc<KnownTables>,
         reach: Reach,
         updaters: Option<Updaters>,
         embedded: Option<Embedded>,
@@ -115,7 +115,7 @@ impl Session {
     pub fn in_turn<T>(&self, meetings: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_process()?;
         self.driver.check_caller()?;
-        let Some(_turn) = self.meeting.take(&self.driver.patience)? else {
+        let Some(_turn) = self.meeting.take(&self.driver.timeouts)? else {
             bail!(
                 Invalid,
                 "this thread is in the middle of a barrier, an init, a delete, a save or a load"
@@ -139,7 +139,7 @@ impl Session {
 
     /// Tells the coordinator that the table being made will not get its value.
     pub fn withdraw(&self) {
-        self.driver.post(Mail::Withdraw);
+        self.driver.post(Command::Withdraw);
     }
 
     pub fn check_may_push(&self) -> Result<()> {
@@ -183,10 +183,11 @@ impl Session {
         if !table.open.load(Relaxed) {
             let slices =
                 info.placement.homes().iter().enumerate().map(|(slice, &home)| match &mut *reach {
-                    Reach::Local(lane) => Ok(Remote::new(0, lock(lane).reader(info.id))),
-                    Reach::Remote(dialer) => {
-                        Ok(Remote::new(dialer.route(home, &self.driver)?, dialer.map(info, slice)))
-                    }
+                    Reach::Local(lane) => Ok(SliceState::new(0, lock(lane).reader(info.id))),
+                    Reach::Remote(dialer) => Ok(SliceState::new(
+                        dialer.route(home, &self.driver)?,
+                        dialer.map(info, slice),
+                    )),
                     Reach::Closed => bail!(Closed, "the store is closed"),
                 });
             let slices = slices.collect::<Result<_>>()?;
@@ -194,7 +195,7 @@ impl Session {
             if let (Reach::Local(lane), Some(_)) = (&*reach, self.resident_on(&info.spec)) {
                 queue.resident = Some(lane.clone());
             }
-            self.driver.post(Mail::Open(queue));
+            self.driver.post(Command::Open(queue));
             // Release: whoever sees this posts their ops after the queue.
             table.open.store(true, Release);
         }
@@ -254,7 +255,7 @@ impl Session {
             return Ok(());
         }
         self.driver.check_caller()?;
-        let _closing = self.closing.take(&self.driver.patience.endless())?;
+        let _closing = self.closing.take(&self.driver.timeouts.endless())?;
         if self.closed.swap(true, Relaxed) {
             return Ok(());
         }
@@ -280,7 +281,7 @@ impl Session {
         // A close that another thread has begun ends with this, and frees the rest.
         let why = self.aborted.get_or_init(|| Error::new(ErrorKind::Interrupted, why)).clone();
         let is_first = !self.closed.swap(true, Relaxed);
-        self.driver.post(Mail::Fail(why.clone()));
+        self.driver.post(Command::Fail(why.clone()));
         if is_first {
             // A meeting after the failure returns once the coordinator has been told.
             self.driver.meet(None).ok();

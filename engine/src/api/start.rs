@@ -8,18 +8,18 @@ use rowire_gpu::Gpus;
 
 use super::Store;
 use super::session::{Identity, Reach, Session};
-use crate::config::{Config, Kind, Plan, Root};
+use crate::config::{Config, Kind, Root, StartupPlan};
 use crate::error::{Result, Role, bail};
-use crate::net::control_connection::Line;
+use crate::net::control_connection::ControlConnection;
 use crate::net::fabric::Fabric;
 use crate::net::{interfaces, search};
-use crate::node::catalog::Catalog;
+use crate::node::catalog::KnownTables;
 use crate::node::dialer::Dialer;
-use crate::node::driver::Driver;
-use crate::node::server::Host;
+use crate::node::driver::WorkerDriver;
+use crate::node::server::ServerNode;
 use crate::os::spawn;
-use crate::os::timeouts::Patience;
-use crate::protocol::control::{Control, Join, Mode, Notice, Part, Request, Seat};
+use crate::os::timeouts::Timeouts;
+use crate::protocol::control::{Control, Join, JoinAs, Mode, Notice, Request, RoundMember};
 use crate::protocol::transport::Transport;
 
 /// Makes a local store, or joins a job as a worker.
@@ -43,7 +43,7 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
         super::serve(config)?;
         std::process::exit(0);
     }
-    let mut plan = Plan::new(config, Some(Role::Worker))?;
+    let mut plan = StartupPlan::new(config, Some(Role::Worker))?;
     let embedded = plan.embeds.then(|| Embedded::start(&mut plan, config)).transpose()?;
     let mode = Mode { sync, deterministic: config.deterministic };
     join(Some((kind, mode)), &plan, config, embedded)
@@ -55,12 +55,12 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
 /// they may also make and delete tables, and shut the servers down.
 pub fn connect(config: &Config) -> Result<Store> {
     config.check()?;
-    join(None, &Plan::new(config, None)?, config, None)
+    join(None, &StartupPlan::new(config, None)?, config, None)
 }
 
 fn join(
     worker: Option<(Kind, Mode)>,
-    plan: &Plan,
+    plan: &StartupPlan,
     config: &Config,
     embedded: Option<Embedded>,
 ) -> Result<Store> {
@@ -69,13 +69,13 @@ fn join(
     let fabric = Fabric::survey(config)?;
     let mut line = search::find(&plan.root, config)?;
     let part = match worker {
-        Some((_, mode)) => Part::Worker { rank: plan.rank, mode },
-        None => Part::Guest { job: config.job },
+        Some((_, mode)) => JoinAs::Worker { rank: plan.rank, mode },
+        None => JoinAs::Guest { job: config.job },
     };
     let join = Join { workers: plan.workers, servers: plan.servers, part };
-    let welcome = line.join(join, &config.patience)?;
-    let catalog = Arc::<Catalog>::default();
-    let driver = Driver::new(config.patience.clone(), |driver| {
+    let welcome = line.join(join, &config.timeouts)?;
+    let catalog = Arc::<KnownTables>::default();
+    let driver = WorkerDriver::new(config.timeouts.clone(), |driver| {
         welcome.tables.into_iter().for_each(|table| catalog.deliver(Notice::Create(table), driver));
         let (listener, catalog, driver) = (line.clone(), catalog.clone(), driver.clone());
         spawn("control", move || listen(&listener, &catalog, &driver))?;
@@ -83,7 +83,7 @@ fn join(
     })?;
     let seat = worker
         .zip(welcome.rank)
-        .and_then(|((_, mode), rank)| Seat::of(rank, welcome.workers, mode));
+        .and_then(|((_, mode), rank)| RoundMember::of(rank, welcome.workers, mode));
     let (kind, servers) = (worker.map(|(kind, _)| kind), welcome.servers.len() as u32);
     let identity = Identity {
         kind,
@@ -106,7 +106,7 @@ fn join(
     Ok(store)
 }
 
-fn listen(line: &Line, catalog: &Catalog, driver: &Driver) {
+fn listen(line: &ControlConnection, catalog: &KnownTables, driver: &WorkerDriver) {
     loop {
         let notice = line.receive();
         let last = matches!(notice, Notice::Ended(_));
@@ -119,21 +119,21 @@ fn listen(line: &Line, catalog: &Catalog, driver: &Driver) {
 
 /// A server on a thread of a worker's process. Dropping it stops the server at once.
 pub(super) struct Embedded {
-    line: Line,
+    line: ControlConnection,
     ended: Receiver<Result<()>>,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl Embedded {
     /// Starts the server whose id is the worker's rank, and points `plan` at its job.
-    fn start(plan: &mut Plan, config: &Config) -> Result<Embedded> {
-        let mut host = Host::open(plan, config)?;
+    fn start(plan: &mut StartupPlan, config: &Config) -> Result<Embedded> {
+        let mut host = ServerNode::open(plan, config)?;
         // Only the worker's own threads may be interrupted.
         host.ignore_interrupts();
         plan.root = Root::Invitation(host.line.invitation.clone());
         let (line, (report, ended)) = (host.line.clone(), mpsc::channel());
         spawn("server", move || report.send(host.run(Vec::new(), &BTreeMap::new())))?;
-        Ok(Embedded { line, ended, patience: config.patience.endless() })
+        Ok(Embedded { line, ended, timeouts: config.timeouts.endless() })
     }
 
     /// Stops the server for its worker's failure. A sync job ends on the worker's own word, which is
@@ -146,7 +146,7 @@ impl Embedded {
 
     /// Serves until every worker has left, or ours has `aborted`.
     pub fn finish(self, aborted: &OnceLock<crate::Error>) -> Result<()> {
-        let mut wait = self.patience.begin();
+        let mut wait = self.timeouts.begin();
         loop {
             if let Some(why) = aborted.get() {
                 self.abort(why.clone());

@@ -10,7 +10,7 @@ use super::session::Session;
 use super::{Call, Store};
 use crate::error::{Error, Result, bail};
 use crate::worker::Ticket;
-use crate::worker::borrow::{Kept, Loan};
+use crate::worker::borrow::{Loan, OwnedBuffers};
 use crate::worker::op::Op;
 
 pub(super) type Ops = SmallVec<[Op; 1]>;
@@ -43,7 +43,7 @@ impl Store {
         then: impl FnOnce(B, Result<()>) + Send + 'static,
     ) -> Result<()> {
         // The calls can borrow only from `buffers`, which the driver keeps until the ops are gone.
-        let mut buffers = Kept::new(buffers);
+        let mut buffers = OwnedBuffers::new(buffers);
         let ops = self.session.compile(describe(buffers.get_mut()), &Loan::until_finished())?;
         let callback = Box::new(move |result| then(buffers.into_inner(), result));
         self.session.driver.start_then(callback, ops)
@@ -62,7 +62,7 @@ impl Session {
         self: &Arc<Session>,
         calls: impl IntoIterator<Item = Call<'a>>,
     ) -> Result<()> {
-        // `Driver::run` returns only when the ops are gone, and `'a` lasts until we do.
+        // `WorkerDriver::run` returns only when the ops are gone, and `'a` lasts until we do.
         let ops = self.compile(calls, &Loan::until_finished())?;
         self.driver.run(ops.into_iter())
     }
@@ -74,7 +74,7 @@ impl Session {
     ) -> Result<Pending<B>> {
         // The calls can borrow only from `buffers`, which the handle, or failing that the driver,
         // keeps in place until the ops are gone.
-        let mut buffers = Kept::new(buffers);
+        let mut buffers = OwnedBuffers::new(buffers);
         let ops = self.compile(describe(buffers.get_mut()), &Loan::until_finished())?;
         Ok(Pending {
             ticket: self.driver.start(ops)?,
@@ -117,7 +117,7 @@ impl Session {
 pub struct Pending<B: Send + 'static> {
     session: Arc<Session>,
     ticket: Ticket,
-    buffers: Option<Kept<B>>,
+    buffers: Option<OwnedBuffers<B>>,
 }
 
 impl<B: Send + 'static> Pending<B> {

@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 
 use crate::error::Result;
 use crate::lock;
-use crate::os::timeouts::Patience;
+use crate::os::timeouts::Timeouts;
 
 #[derive(Default)]
 pub(super) struct Turn {
@@ -17,8 +17,8 @@ pub(super) struct Taken<'a>(&'a Turn);
 
 impl Turn {
     /// Waits for the turn. `None` means that this thread has it already.
-    pub fn take(&self, patience: &Patience) -> Result<Option<Taken<'_>>> {
-        let (mut wait, this) = (patience.begin(), thread::current().id());
+    pub fn take(&self, timeouts: &Timeouts) -> Result<Option<Taken<'_>>> {
+        let (mut wait, this) = (timeouts.begin(), thread::current().id());
         loop {
             let is_others = |holder: &mut Option<ThreadId>| holder.is_some_and(|id| id != this);
             let waited = self.free.wait_timeout_while(

@@ -20,7 +20,7 @@ use crate::server::lane::Lane;
 const BETWEEN_REPORTS: Duration = Duration::from_millis(50);
 
 /// A server, or a local store's stand-in for one.
-pub(crate) trait Site: Sync {
+pub(crate) trait LaneAccess: Sync {
     fn lanes(&self) -> u32;
     /// Runs `task` between two of a lane's frames, and waits for it.
     fn on_lane<T: Send + 'static>(
@@ -35,7 +35,7 @@ pub(crate) trait Site: Sync {
     fn tell(&self, request: Request);
 }
 
-pub(crate) struct Clerk<S> {
+pub(crate) struct CheckpointAgent<S> {
     pub site: S,
     pub(super) server: u32,
     open: Mutex<Option<Open>>,
@@ -50,9 +50,9 @@ enum Open {
     Load(Load),
 }
 
-impl<S: Site> Clerk<S> {
-    pub fn new(site: S, server: u32) -> Clerk<S> {
-        Clerk {
+impl<S: LaneAccess> CheckpointAgent<S> {
+    pub fn new(site: S, server: u32) -> CheckpointAgent<S> {
+        CheckpointAgent {
             site,
             server,
             open: Mutex::default(),
@@ -120,7 +120,7 @@ impl<S: Site> Clerk<S> {
         lock(&self.progress).0.total += bytes as u64;
     }
 
-    /// Counts work that is done, which keeps the callers' patience from running out.
+    /// Counts work that is done, which restarts the callers' timeout.
     pub(super) fn advance(&self, bytes: usize) -> Result<()> {
         let (progress, reported) = &mut *lock(&self.progress);
         progress.done += bytes as u64;

@@ -9,9 +9,9 @@ use std::path::Path;
 use rowire_kernels::{Buffer, DType, Pick, cpu};
 
 use super::file::{self, Entry, Pages};
-use super::layout::{BLOCK, Block, Layout};
-use super::progress::Meter;
-use super::reader::{Ids, Reader, not_a_partition};
+use super::layout::{BLOCK, Block, SavedLayout};
+use super::progress::ProgressMeter;
+use super::reader::{CheckpointReader, Ids, not_a_partition};
 use crate::error::{Error, Result, bail};
 use crate::protocol::checkpoint::Progress;
 use crate::protocol::key::Key;
@@ -32,7 +32,7 @@ use crate::protocol::table::{Shape, TableSpec};
 /// checkpoint.export("bias", folder.join("bias.npy"))?;
 /// # Ok::<(), Error>(())
 /// ```
-pub struct Checkpoint(Reader);
+pub struct Checkpoint(CheckpointReader);
 
 /// A listed slice, of which the rows before `next` have been exported.
 struct Cursor<'a> {
@@ -45,7 +45,7 @@ struct Cursor<'a> {
 impl Checkpoint {
     /// Reads the manifest.
     pub fn open(folder: impl AsRef<Path>) -> Result<Checkpoint> {
-        Reader::open(folder.as_ref()).map(Checkpoint)
+        CheckpointReader::open(folder.as_ref()).map(Checkpoint)
     }
 
     /// The keys of the saved tables.
@@ -73,7 +73,7 @@ impl Checkpoint {
         let mut file = builder.tempfile_in(to.parent().unwrap_or(to)).map_err(failed)?;
         file.write_all(&header).map_err(failed)?;
 
-        let (meter, mut wide) = (Meter::default(), Buffer::default());
+        let (meter, mut wide) = (ProgressMeter::default(), Buffer::default());
         let mut progress = Progress { done: 0, total: spec.bytes() as u64 };
         let mut write = |values: &[u8]| {
             progress.done += values.len() as u64;
@@ -93,7 +93,7 @@ impl Checkpoint {
 
     fn concatenate(&self, number: usize, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let (saved, mut buffer) = (&self.0.manifest.tables[number], Buffer::default());
-        let layout = Layout::of_values(&saved.spec, false);
+        let layout = SavedLayout::of_values(&saved.spec, false);
         for &slice in &saved.slices {
             let mut values = self.0.field(number, slice, &layout.fields[0])?;
             let len = slice.rows * layout.row_bytes();
@@ -108,7 +108,7 @@ impl Checkpoint {
     /// Ids ascend within each slice, so a block of the table takes the next few rows of each.
     fn merge(&self, number: usize, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let saved = &self.0.manifest.tables[number];
-        let layout = Layout::of_values(&saved.spec, false);
+        let layout = SavedLayout::of_values(&saved.spec, false);
         let (field, size) = (&layout.fields[0], saved.spec.dtype.size());
         let cursors = saved.slices_from().map(|(before, slice)| {
             let (ids, values) =

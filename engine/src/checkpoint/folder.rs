@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::manifest::Manifest;
-use super::reader::Reader;
+use super::reader::CheckpointReader;
 use crate::error::{Error, Result, bail};
 
 pub(super) const MANIFEST: &str = "rowire-manifest.json";
@@ -107,7 +107,7 @@ impl Draft {
             |save: &&u64| fs::remove_file(self.folder.join(draft_name(**save))).is_ok();
         let mut leftovers: BTreeSet<u64> =
             self.earlier.iter().filter(unfinished).copied().collect();
-        if let Ok(current) = Reader::open(&self.folder) {
+        if let Ok(current) = CheckpointReader::open(&self.folder) {
             let named: BTreeSet<u64> =
                 current.manifest.files.iter().filter_map(|file| save_of(&file.name)).collect();
             leftovers.extend(self.earlier.difference(&named));

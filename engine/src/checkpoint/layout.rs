@@ -22,7 +22,7 @@ pub(super) struct Field {
 }
 
 #[derive(Clone)]
-pub(super) struct Layout {
+pub(super) struct SavedLayout {
     /// The values come first.
     pub fields: Vec<Field>,
     pub width: usize,
@@ -37,22 +37,22 @@ pub(super) struct Block {
     pub columns: Range<usize>,
 }
 
-impl Layout {
-    pub fn new(spec: &TableSpec, state: &RuleState, listed: bool) -> Layout {
+impl SavedLayout {
+    pub fn new(spec: &TableSpec, state: &RuleState, listed: bool) -> SavedLayout {
         let rowwise = matches!(state.rule, Rule::Optimizer(optimizer) if optimizer.is_rowwise());
         let present = (0..3).filter(|&index| state.arrays[index]).map(|index| Field {
             array: Array::State(index),
             dtype: spec.dtype.summed(),
             rowwise: rowwise && index > 0,
         });
-        let mut layout = Layout::of_values(spec, listed);
+        let mut layout = SavedLayout::of_values(spec, listed);
         layout.fields.extend(present);
         layout
     }
 
-    pub fn of_values(spec: &TableSpec, listed: bool) -> Layout {
+    pub fn of_values(spec: &TableSpec, listed: bool) -> SavedLayout {
         let values = Field { array: Array::Values, dtype: spec.dtype, rowwise: false };
-        Layout { fields: vec![values], width: spec.width(), listed }
+        SavedLayout { fields: vec![values], width: spec.width(), listed }
     }
 
     /// What a row takes in a file. A table has at most 2⁵⁶ elements, so all of them fit a `usize`.

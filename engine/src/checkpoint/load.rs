@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use rowire_kernels::{Buffer, Context, Pick, cpu};
 
-use super::agent::{Clerk, Site};
+use super::agent::{CheckpointAgent, LaneAccess};
 use super::folder;
-use super::layout::{BLOCK, Block, Layout};
+use super::layout::{BLOCK, Block, SavedLayout};
 use super::manifest::SavedTable;
-use super::reader::{Reader, not_a_partition};
+use super::reader::{CheckpointReader, not_a_partition};
 use crate::error::{ErrorKind, Result, bail};
 use crate::protocol::WHOLE_ROW_BYTES;
 use crate::protocol::checkpoint::{Report, RuleState, Target};
@@ -21,7 +21,7 @@ use crate::protocol::table::{Rule, Spread, TableId, TableInfo, deleted};
 
 /// A load between its second step and its third.
 pub(super) struct Load {
-    reader: Reader,
+    reader: CheckpointReader,
     /// One for each of the manifest's tables.
     targets: Vec<Target>,
 }
@@ -34,7 +34,7 @@ struct Part {
     table: Arc<TableInfo>,
     positions: Range<usize>,
     state: RuleState,
-    layout: Layout,
+    layout: SavedLayout,
 }
 
 /// Rows on their way to a lane.
@@ -59,10 +59,10 @@ impl Load {
     }
 }
 
-impl<S: Site> Clerk<S> {
+impl<S: LaneAccess> CheckpointAgent<S> {
     /// Describes the saved tables as this job can have them.
     pub(super) fn inspect(&self, folder: &Path, servers: u32) -> Result<Report> {
-        let reader = Reader::open(folder)?;
+        let reader = CheckpointReader::open(folder)?;
         (0..reader.manifest.files.len()).try_for_each(|file| reader.index(file).map(drop))?;
         let mut tables = Vec::new();
         for (number, SavedTable { spec, .. }) in reader.manifest.tables.iter().enumerate() {
@@ -93,7 +93,7 @@ impl<S: Site> Clerk<S> {
     }
 
     /// Rows go back to their server, counted round and round if the job now has fewer.
-    fn book(&self, reader: &Reader, number: usize, servers: u32) -> Result<Vec<u16>> {
+    fn book(&self, reader: &CheckpointReader, number: usize, servers: u32) -> Result<Vec<u16>> {
         let (saved, mut ids) = (&reader.manifest.tables[number], Vec::new());
         let mut book = vec![0; saved.spec.rows()];
         for (before, slice) in saved.slices_from() {
@@ -110,7 +110,7 @@ impl<S: Site> Clerk<S> {
 
     /// Opens the checkpoint that server 0 found.
     pub(super) fn open(&self, folder: &Path, seal: u32, targets: &[Target]) -> Result<Load> {
-        let reader = Reader::open(folder).map_err(|error| match error.kind() {
+        let reader = CheckpointReader::open(folder).map_err(|error| match error.kind() {
             ErrorKind::NoCheckpoint => folder::unshared(folder, error),
             _ => error,
         })?;
@@ -193,7 +193,7 @@ impl<S: Site> Clerk<S> {
     }
 
     /// Reads and checks the slice's rows, and if `for_good`, gives them to the lane.
-    fn read(&self, reader: &Reader, part: &Arc<Part>, for_good: bool) -> Result<()> {
+    fn read(&self, reader: &CheckpointReader, part: &Arc<Part>, for_good: bool) -> Result<()> {
         let Part { number, table, positions, layout, .. } = &**part;
         let saved = &reader.manifest.tables[*number];
         let by_ranges = !saved.listed && table.placement.is_natural();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::Layout;
+use super::layout::SavedLayout;
 use super::v1;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::checkpoint::{RuleState, SavedFile};
@@ -149,8 +149,8 @@ impl Manifest {
 }
 
 impl SavedTable {
-    pub fn layout(&self) -> Layout {
-        Layout::new(&self.spec, &self.state, self.listed)
+    pub fn layout(&self) -> SavedLayout {
+        SavedLayout::new(&self.spec, &self.state, self.listed)
     }
 
     /// Each slice, with the number of rows in those before it.

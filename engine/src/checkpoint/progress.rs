@@ -9,12 +9,12 @@ use crate::lock;
 use crate::protocol::checkpoint::Progress;
 
 #[derive(Default)]
-pub(crate) struct Meter {
+pub(crate) struct ProgressMeter {
     notes: AtomicU64,
     bar: Mutex<Option<ProgressBar>>,
 }
 
-impl Meter {
+impl ProgressMeter {
     /// Changes whenever there has been progress.
     pub fn notes(&self) -> u64 {
         self.notes.load(Relaxed)

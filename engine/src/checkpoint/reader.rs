@@ -15,7 +15,7 @@ use crate::error::{Error, Result, bail};
 use crate::os::files;
 use crate::protocol::table::TableSpec;
 
-pub(super) struct Reader {
+pub(super) struct CheckpointReader {
     folder: PathBuf,
     pub manifest: Manifest,
     pub seal: u32,
@@ -33,8 +33,8 @@ pub(super) fn ids_entry(table: usize, rows: usize) -> Entry {
     Entry { name: tensor_name(table, None), dtype: DType::I64, shape: vec![rows] }
 }
 
-impl Reader {
-    pub fn open(folder: &Path) -> Result<Reader> {
+impl CheckpointReader {
+    pub fn open(folder: &Path) -> Result<CheckpointReader> {
         let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
         let limit = manifest::LARGEST as u64 + 1;
         match open_regular(&path).and_then(|(file, _)| file.take(limit).read_to_end(&mut bytes)) {
@@ -52,7 +52,12 @@ impl Reader {
         }
         let manifest = manifest::parse(&bytes).map_err(|why| why.within(format!("{path:?}")))?;
         let indexes = manifest.files.iter().map(|_| OnceLock::new()).collect();
-        Ok(Reader { folder: folder.to_owned(), manifest, seal: manifest::seal(&bytes), indexes })
+        Ok(CheckpointReader {
+            folder: folder.to_owned(),
+            manifest,
+            seal: manifest::seal(&bytes),
+            indexes,
+        })
     }
 
     pub fn index(&self, file: usize) -> Result<&Index> {

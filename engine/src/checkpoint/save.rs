@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use rowire_kernels::Buffer;
 
-use super::agent::{Clerk, Site};
+use super::agent::{CheckpointAgent, LaneAccess};
 use super::file::Writer;
 use super::folder;
-use super::layout::{BLOCK, Layout};
+use super::layout::{BLOCK, SavedLayout};
 use super::manifest::{Manifest, SavedSlice, SavedTable};
 use super::reader::{field_entry, ids_entry};
 use crate::error::{Result, bail};
@@ -23,11 +23,11 @@ struct Part {
     slice: usize,
     rows: usize,
     state: RuleState,
-    layout: Layout,
+    layout: SavedLayout,
     listed: bool,
 }
 
-impl<S: Site> Clerk<S> {
+impl<S: LaneAccess> CheckpointAgent<S> {
     /// Writes this server's files side by side.
     pub(super) fn write(&self, folder: &Path, save: u64, ids: &[TableId]) -> Result<Vec<Written>> {
         folder::check_shared(folder, save)?;
@@ -47,7 +47,7 @@ impl<S: Site> Clerk<S> {
                 let (state, weights) = (slice.rule_state(), &slice.weights);
                 let (table, slice, rows) = (weights.table.clone(), weights.slice, weights.rows);
                 let listed = !table.placement.is_natural();
-                let layout = Layout::new(&table.spec, &state, listed);
+                let layout = SavedLayout::new(&table.spec, &state, listed);
                 Some(Arc::new(Part { number, table, slice, rows, state, layout, listed }))
             });
             Ok(parts.collect())

@@ -1,7 +1,7 @@
 //! Settings. The environment is read here, once, and nowhere else.
 //!
 //! A [`Config`] keeps what its user said apart from what a launcher said. When a process takes up
-//! its role, the two become one [`Plan`].
+//! its role, the two become one [`StartupPlan`].
 
 mod choices;
 mod env;
@@ -22,14 +22,14 @@ use rowire_transport::verbs::Wanted;
 
 pub use self::choices::Kind;
 use self::launcher::Launcher;
-pub(crate) use self::plan::{Advertise, Plan};
+pub(crate) use self::plan::{Advertise, StartupPlan};
 use self::plan::{Directions, Place};
 pub use self::rendezvous::Rendezvous;
-pub(crate) use self::root::{Address, Board, Invitation, Launch, Root};
+pub(crate) use self::root::{Address, AddressExchange, Invitation, Launch, Root};
 pub(crate) use self::token::{Proof, Token};
 use crate::error::{Result, Role, bail};
 use crate::os::cores;
-use crate::os::timeouts::Patience;
+use crate::os::timeouts::Timeouts;
 use crate::protocol::limits::{MOST_LANES, MOST_SERVERS, MOST_WORKERS};
 use crate::protocol::transport::Transport;
 use crate::protocol::updater::{Rows, Updater, UpdaterResult};
@@ -56,7 +56,7 @@ pub struct Config {
     pub(crate) deterministic: bool,
     pub(crate) peer_timeout: Duration,
     pub(crate) start_timeout: Duration,
-    pub(crate) patience: Patience,
+    pub(crate) timeouts: Timeouts,
     pub(crate) updaters: BTreeMap<String, Updater>,
 }
 
@@ -77,7 +77,7 @@ impl Default for Config {
             deterministic: false,
             peer_timeout: Duration::from_secs(15),
             start_timeout: Duration::from_secs(5 * 60),
-            patience: Patience { timeout: Duration::from_secs(30 * 60), interrupt: None },
+            timeouts: Timeouts { timeout: Duration::from_secs(30 * 60), interrupt: None },
             updaters: BTreeMap::new(),
         }
     }
@@ -200,7 +200,7 @@ impl Config {
 
     /// The limit of any one wait. The default is 30 minutes.
     pub fn timeout(mut self, timeout: Duration) -> Config {
-        self.patience.timeout = timeout;
+        self.timeouts.timeout = timeout;
         self
     }
 
@@ -218,7 +218,7 @@ impl Config {
     /// Has every waiting thread call `interrupted` about 20 times a second, and give up with
     /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted) when it returns true.
     pub fn interrupt(mut self, interrupted: impl Fn() -> bool + Send + Sync + 'static) -> Config {
-        self.patience.interrupt = Some(Arc::new(interrupted));
+        self.timeouts.interrupt = Some(Arc::new(interrupted));
         self
     }
 
@@ -251,7 +251,7 @@ impl Config {
                 bail!(Config, "{name} is {value}, and may be at most {most}");
             }
         }
-        let timeouts = [self.peer_timeout, self.start_timeout, self.patience.timeout];
+        let timeouts = [self.peer_timeout, self.start_timeout, self.timeouts.timeout];
         if self.threads == Some(0) || timeouts.contains(&Duration::ZERO) {
             bail!(
                 Config,

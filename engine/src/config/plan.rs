@@ -41,7 +41,7 @@ pub(crate) enum Advertise {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Plan {
+pub(crate) struct StartupPlan {
     pub root: Root,
     /// A worker's rank or a server's id. A worker's embedded server has its rank as its id.
     pub rank: Option<u32>,
@@ -55,9 +55,9 @@ pub(crate) struct Plan {
     pub advertise: Advertise,
 }
 
-impl Plan {
+impl StartupPlan {
     /// The plan for taking up `role`, or for a guest. It reads the file of `ip_config`.
-    pub fn new(config: &Config, role: Option<Role>) -> Result<Plan> {
+    pub fn new(config: &Config, role: Option<Role>) -> Result<StartupPlan> {
         let mut place = config.place.clone();
         let (root, listed) = match &config.directions {
             None => (None, Vec::new()),
@@ -81,7 +81,7 @@ impl Plan {
             (None, Some(launcher)) => launcher.root(&place, config.rendezvous.as_ref())?,
             (None, None) => alone(role, &mut place)?,
         };
-        let mut plan = Plan {
+        let mut plan = StartupPlan {
             root,
             rank: None,
             workers: place.workers,

@@ -18,7 +18,7 @@ pub(crate) enum Root {
     /// Whichever job listens here, now or later.
     Address(Address),
     /// The coordinator picks a free port, and posts an invitation here.
-    Board(Board),
+    AddressExchange(AddressExchange),
     /// One job, which has started.
     Invitation(Invitation),
 }
@@ -33,7 +33,7 @@ pub(crate) struct Address {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Board {
+pub(crate) enum AddressExchange {
     /// A file that all hosts see.
     Shared(PathBuf),
     /// A file in the user's own part of `temp`, for a job on one host.
@@ -62,7 +62,7 @@ impl Root {
     pub(super) fn parse(text: &str) -> Result<Root> {
         let path = text.strip_prefix("file://");
         if let Some(path) = path.or((text.contains('/') && !text.contains("://")).then_some(text)) {
-            return Ok(Root::Board(Board::Shared(path.into())));
+            return Ok(Root::AddressExchange(AddressExchange::Shared(path.into())));
         }
         let address = text.rsplit_once(':').and_then(|(name, port)| {
             // Without brackets, the end of an IPv6 address would pass for a port.
@@ -118,9 +118,13 @@ impl fmt::Display for Root {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Root::Address(address) => address.fmt(f),
-            Root::Board(Board::Shared(path)) => path.display().fmt(f),
-            Root::Board(Board::Private { .. }) => f.write_str("rank 0 of this launch"),
-            Root::Board(Board::Store { key, .. }) => write!(f, "{key} in PyTorch's store"),
+            Root::AddressExchange(AddressExchange::Shared(path)) => path.display().fmt(f),
+            Root::AddressExchange(AddressExchange::Private { .. }) => {
+                f.write_str("rank 0 of this launch")
+            }
+            Root::AddressExchange(AddressExchange::Store { key, .. }) => {
+                write!(f, "{key} in PyTorch's store")
+            }
             Root::Invitation(invitation) => invitation.fmt(f),
         }
     }

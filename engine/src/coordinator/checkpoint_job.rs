@@ -9,7 +9,7 @@ use crate::protocol::checkpoint::{Progress, Report, Target, Task};
 use crate::protocol::control::{MemberId, Notice};
 
 /// The task that servers are at, and what they have said of it.
-pub(super) struct Errand {
+pub(super) struct CheckpointJob {
     task: Arc<Task>,
     reports: Vec<Report>,
     progress: BTreeMap<MemberId, Progress>,
@@ -22,7 +22,7 @@ impl Coordinator {
         let progress = self.errand.take().map(|errand| errand.progress).unwrap_or_default();
         let task = Arc::new(task);
         self.order_first(servers, Notice::Task(task.clone()), None, result);
-        self.errand = Some(Errand { task, reports: Vec::new(), progress });
+        self.errand = Some(CheckpointJob { task, reports: Vec::new(), progress });
     }
 
     pub(super) fn take_report(&mut self, server: MemberId, report: Report) {

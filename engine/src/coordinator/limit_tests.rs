@@ -4,7 +4,7 @@ use rowire_kernels::{Context, DType};
 
 use crate::coordinator::Coordinator;
 use crate::error::Result;
-use crate::protocol::control::{Endpoint, Join, Notice, Part, Purpose, Request, Welcome};
+use crate::protocol::control::{Endpoint, Join, JoinAs, Notice, Purpose, Request, Welcome};
 use crate::protocol::key::Key;
 use crate::protocol::limits::*;
 use crate::protocol::table::{Rule, Source, Spread, TableSpec};
@@ -15,8 +15,8 @@ const GUEST: u64 = 1;
 fn pool(lanes: u32) -> Coordinator {
     let mut pool = Coordinator::new(1, 0, 1);
     let endpoint = Endpoint::nowhere(lanes);
-    let server = Part::Server { id: Some(0), endpoint, shards: Vec::new() };
-    for (member, part) in [(SERVER, server), (GUEST, Part::Guest { job: None })] {
+    let server = JoinAs::Server { id: Some(0), endpoint, shards: Vec::new() };
+    for (member, part) in [(SERVER, server), (GUEST, JoinAs::Guest { job: None })] {
         pool.handle(member, "", Request::Join(Join { workers: None, servers: None, part }));
     }
     pool

@@ -9,7 +9,7 @@ use super::collective::Arrival;
 use super::{Coordinator, shards};
 use crate::error::{Error, ErrorKind, Peer, Result, Role, bail, job_ended, name_all};
 use crate::protocol::control::{
-    Join, MemberId, Mode, Notice, Outcome, Part, Purpose, Rounds, Welcome,
+    Join, JoinAs, MemberId, Mode, Notice, Outcome, Purpose, Rounds, Welcome,
 };
 use crate::protocol::key::Key;
 
@@ -19,7 +19,7 @@ pub(super) struct Member {
     rank: Option<u32>,
     pub address: String,
     /// What a member that is yet to be given a rank joined as.
-    unranked: Option<Part>,
+    unranked: Option<JoinAs>,
     pub welcomed: bool,
 }
 
@@ -89,15 +89,15 @@ impl Coordinator {
     pub(super) fn join(&mut self, from: MemberId, address: &str, join: Join) -> Result<()> {
         self.check_join(from, &join)?;
         let (role, rank, address) = match &join.part {
-            Part::Worker { rank, mode } => {
+            JoinAs::Worker { rank, mode } => {
                 self.mode = Some(*mode);
                 (Some(Role::Worker), *rank, address.to_owned())
             }
-            Part::Server { id, endpoint, .. } => {
+            JoinAs::Server { id, endpoint, .. } => {
                 let listens = endpoint.addresses.first().filter(|at| !at.ip().is_unspecified());
                 (Some(Role::Server), *id, listens.map_or(address.to_owned(), ToString::to_string))
             }
-            Part::Guest { .. } => (None, None, address.to_owned()),
+            JoinAs::Guest { .. } => (None, None, address.to_owned()),
         };
         self.members.insert(
             from,
@@ -134,17 +134,17 @@ impl Coordinator {
             }
         }
         let (role, rank, count) = match join.part {
-            Part::Guest { job } if job.is_some_and(|job| job != self.job) => {
+            JoinAs::Guest { job } if job.is_some_and(|job| job != self.job) => {
                 return Err(job_ended());
             }
-            Part::Guest { .. } => return Ok(()),
-            Part::Worker { mode, .. }
+            JoinAs::Guest { .. } => return Ok(()),
+            JoinAs::Worker { mode, .. }
                 if self.mode.is_some_and(|ours| ours != mode) && !self.workers.is_empty() =>
             {
                 bail!(Config, "this worker is {mode}, but the job is {}", self.mode.unwrap_or(mode))
             }
-            Part::Worker { rank, .. } => (Role::Worker, rank, self.workers.len()),
-            Part::Server { id, ref endpoint, .. } => {
+            JoinAs::Worker { rank, .. } => (Role::Worker, rank, self.workers.len()),
+            JoinAs::Server { id, ref endpoint, .. } => {
                 endpoint.check()?;
                 (Role::Server, id, self.servers.len())
             }
@@ -193,7 +193,7 @@ impl Coordinator {
     fn seat(&mut self, id: MemberId, rank: u32) {
         let Some(member) = self.members.get_mut(&id) else { return };
         member.rank = Some(rank);
-        let Some(Part::Server { endpoint, shards, .. }) = member.unranked.take() else {
+        let Some(JoinAs::Server { endpoint, shards, .. }) = member.unranked.take() else {
             let worker = &mut self.workers[rank as usize];
             let retakes = matches!(worker.presence, Presence::Lost(_));
             *worker = Worker { presence: Presence::Here(id), retakes, ..Worker::default() };

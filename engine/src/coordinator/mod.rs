@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, VecDeque};
 use self::catalog::Catalog;
 pub(crate) use self::catalog::check_book;
 use self::changes::{Change, Stage};
-use self::checkpoint_job::Errand;
+use self::checkpoint_job::CheckpointJob;
 use self::collective::Arrival;
 use self::members::{Member, Worker};
 use crate::error::Result;
@@ -37,7 +37,7 @@ pub(crate) struct Coordinator {
     changes: VecDeque<Change>,
     stage: Stage,
     /// Set while the first change is a save or a load.
-    errand: Option<Errand>,
+    errand: Option<CheckpointJob>,
     /// Guests that asked to push before any worker had joined.
     asking: Vec<Arrival>,
     /// Every server has joined, and holds its shards.

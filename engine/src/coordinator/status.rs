@@ -7,12 +7,12 @@ use super::members::{Presence, Worker};
 use crate::error::Role;
 use crate::protocol::control::MemberId;
 use crate::protocol::report::{Cause, Member, Part, Report, Slice, State, Table, Traffic, Wait};
-use crate::protocol::sample::{Roll, rule_name};
+use crate::protocol::sample::{JobSnapshot, rule_name};
 use crate::protocol::table::{Spread, TableInfo};
 
 impl Coordinator {
     /// Leaves out the member that asks.
-    pub fn roll(&self, asker: MemberId) -> Roll {
+    pub fn roll(&self, asker: MemberId) -> JobSnapshot {
         let mode = self.mode.map(|mode| match mode.sync {
             _ if self.workers.is_empty() => "pool",
             true => "sync",
@@ -29,7 +29,7 @@ impl Coordinator {
         let servers = (0..).zip(&self.servers).filter_map(|(id, server)| {
             server.as_ref().map(|(_, endpoint)| (id, (endpoint.nonce, endpoint.addresses.clone())))
         });
-        Roll { report, servers: servers.collect() }
+        JobSnapshot { report, servers: servers.collect() }
     }
 
     fn call_members(&self, asker: MemberId) -> Vec<Member> {

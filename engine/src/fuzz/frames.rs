@@ -10,7 +10,7 @@ use rowire_kernels::{Buffer, Context, DType, Fill, Method, Optimizer};
 use rowire_transport::{Interest, Link, Sleep};
 
 use crate::protocol::channel::Channel;
-use crate::protocol::control::Seat;
+use crate::protocol::control::RoundMember;
 use crate::protocol::frame::HEADER;
 use crate::protocol::placement::{Home, Placement};
 use crate::protocol::table::{Rule, Source, Spread, TableInfo, TableSpec};
@@ -47,7 +47,7 @@ pub fn frames(bytes: &[u8]) -> bool {
         let sent = pieces.iter().filter(|&piece| sender(piece) == rank);
         let stream: Vec<u8> = sent.flat_map(|piece| &piece[1..]).copied().collect();
         let link = Recording { stream: stream[..].into(), ..Recording::default() };
-        let seat = Seat { rank: rank as u32, workers: 3, ordered: setup & 0x80 != 0 };
+        let seat = RoundMember { rank: rank as u32, workers: 3, ordered: setup & 0x80 != 0 };
         let client = lane.connect((rank < 3).then_some(seat));
         Some((client, link.gate.clone(), Channel::new(Box::new(link))))
     });

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{root_file, search};
-use crate::config::{Board, Config, Invitation, Root};
+use crate::config::{AddressExchange, Config, Invitation, Root};
 use crate::error::{Error, Result, bail};
 
 /// How long the job of an earlier posting has to show that it is alive.
@@ -28,15 +28,15 @@ pub(crate) fn post(
     invitation: &Invitation,
     config: &Config,
 ) -> Result<Option<Posting>> {
-    let Root::Board(board) = root else { return Ok(None) };
+    let Root::AddressExchange(board) = root else { return Ok(None) };
     let config = config.clone().peer_timeout(SIGN_OF_LIFE);
     if read(board)?.is_some_and(|earlier| search::answers(&earlier, &config)) {
         bail!(Config, "another job is running at {root}; close its store, or set another root");
     }
     let path = match board {
-        Board::Shared(path) => path.clone(),
-        Board::Private { temp, launch } => root_file::path(temp, launch)?,
-        Board::Store { store, key, .. } => {
+        AddressExchange::Shared(path) => path.clone(),
+        AddressExchange::Private { temp, launch } => root_file::path(temp, launch)?,
+        AddressExchange::Store { store, key, .. } => {
             let set = store.set(key, &invitation.to_string());
             return set.map(|()| None).map_err(|error| Error::io(format!("set {root}"), error));
         }
@@ -46,11 +46,11 @@ pub(crate) fn post(
     Ok(Some(Posting { path, invitation: invitation.clone() }))
 }
 
-pub(crate) fn read(board: &Board) -> Result<Option<Invitation>> {
+pub(crate) fn read(board: &AddressExchange) -> Result<Option<Invitation>> {
     match board {
-        Board::Shared(path) => read_file(path),
-        Board::Private { temp, launch } => read_file(&root_file::path(temp, launch)?),
-        Board::Store { store, key, .. } => match store.get(key) {
+        AddressExchange::Shared(path) => read_file(path),
+        AddressExchange::Private { temp, launch } => read_file(&root_file::path(temp, launch)?),
+        AddressExchange::Store { store, key, .. } => match store.get(key) {
             Ok(text) => Ok(text.as_deref().and_then(Invitation::parse)),
             Err(error) => Err(Error::io(format!("get {key} from PyTorch's store"), error)),
         },

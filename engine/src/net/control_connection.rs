@@ -8,20 +8,20 @@ use std::sync::{Arc, OnceLock};
 use rowire_transport::Sleep;
 
 use super::handshake::{self, Hello, Introduction};
-use super::heartbeat::Pulse;
+use super::heartbeat::Heartbeat;
 use super::{socket, wire};
 use crate::config::{Config, Invitation};
 use crate::error::{Error, ErrorKind, Peer, Result, bail, job_ended};
-use crate::os::timeouts::{Patience, Wait};
-use crate::protocol::control::{Control, Join, Notice, Part, Request, Welcome};
+use crate::os::timeouts::{Timeouts, Wait};
+use crate::protocol::control::{Control, Join, JoinAs, Notice, Request, Welcome};
 
 #[derive(Clone)]
-pub(crate) struct Line {
+pub(crate) struct ControlConnection {
     socket: Arc<TcpStream>,
     coordinator: Peer,
     /// Why the socket was shut, if the coordinator fell silent.
     silence: Arc<OnceLock<Error>>,
-    pub(crate) pulse: Arc<Pulse>,
+    pub(crate) pulse: Arc<Heartbeat>,
     pub remote: SocketAddr,
     /// Where the job's other members can reach this host. Unspecified means "where they reach the
     /// coordinator", which is all that is known on its host if it listens everywhere.
@@ -30,10 +30,14 @@ pub(crate) struct Line {
     pub invitation: Invitation,
 }
 
-impl Line {
+impl ControlConnection {
     /// Calls `remote` once, for `job` or for any. [`ErrorKind::Closed`] means that it is not there,
     /// and another kind that something else is.
-    pub(crate) fn call(remote: SocketAddr, job: Option<u64>, config: &Config) -> Result<Line> {
+    pub(crate) fn call(
+        remote: SocketAddr,
+        job: Option<u64>,
+        config: &Config,
+    ) -> Result<ControlConnection> {
         let (remote, timeout) = (socket::callable(remote), config.peer_timeout);
         let call = || {
             let socket = socket::dial(remote, timeout)?;
@@ -55,17 +59,17 @@ impl Line {
         invitation.addresses.retain(|&address| address != remote);
         invitation.addresses.insert(0, remote);
         let beside = everywhere && (local.is_loopback() || local == remote.ip());
-        let line = Line {
+        let line = ControlConnection {
             socket: Arc::new(socket),
             coordinator: Peer { role, rank: 0, address: remote.to_string() },
             silence: Arc::default(),
-            pulse: Pulse::spawn(config)?.into(),
+            pulse: Heartbeat::spawn(config)?.into(),
             remote,
             routed: if beside { Ipv4Addr::UNSPECIFIED.into() } else { local },
             invitation,
         };
-        let Line { socket, coordinator, silence, .. } = line.clone();
-        let hello = Hello::Pulse { to: line.invitation.job, member: Some(member) };
+        let ControlConnection { socket, coordinator, silence, .. } = line.clone();
+        let hello = Hello::Heartbeat { to: line.invitation.job, member: Some(member) };
         let watched = line.pulse.call(remote, &hello, move |silent| {
             silence.get_or_init(|| Error::lost(&coordinator, silent));
             socket.shutdown(Shutdown::Both).ok();
@@ -74,11 +78,11 @@ impl Line {
     }
 
     /// Joins the job, and waits to be let in.
-    pub fn join(&mut self, join: Join, patience: &Patience) -> Result<Welcome> {
-        let is_server = matches!(join.part, Part::Server { .. });
+    pub fn join(&mut self, join: Join, timeouts: &Timeouts) -> Result<Welcome> {
+        let is_server = matches!(join.part, JoinAs::Server { .. });
         self.send(Request::Join(join));
         let (mut wait, mut finding) =
-            (patience.begin(), format!("joining the job at {}", self.remote));
+            (timeouts.begin(), format!("joining the job at {}", self.remote));
         loop {
             match self.next(&mut wait).map_err(|error| error.within(&finding))? {
                 None => self.send(Request::Who),
@@ -123,13 +127,13 @@ impl Line {
         wire::receive(&*self.socket, wire::LONG).unwrap_or_else(lost)
     }
 
-    /// Makes [`Line::receive`] return, and leaves the way open for a last request.
+    /// Makes [`ControlConnection::receive`] return, and leaves the way open for a last request.
     pub fn stop_listening(&self) {
         self.socket.shutdown(Shutdown::Read).ok();
     }
 }
 
-impl Control for Line {
+impl Control for ControlConnection {
     fn send(&mut self, request: Request) {
         if wire::send(&*self.socket, &request).is_err() {
             self.hang_up();

@@ -9,7 +9,7 @@ use super::greeting::Greeting;
 use super::wire;
 use crate::config::{Invitation, Token};
 use crate::error::{Error, ErrorKind, Result, Role, job_ended};
-use crate::protocol::control::{MemberId, Seat};
+use crate::protocol::control::{MemberId, RoundMember};
 use crate::protocol::table::TableId;
 
 /// What a connection is for. `server` is the nonce of the server that the caller means.
@@ -18,15 +18,22 @@ pub(crate) enum Hello {
     /// Answered with an [`Introduction`]. `job` is set by a caller that has an invitation.
     Control { job: Option<u64> },
     /// Answered with nothing, and then with that server's samples or else the coordinator's roll.
-    Status { server: Option<u64>, patience: std::time::Duration },
+    Status { server: Option<u64>, timeouts: std::time::Duration },
     /// Answered with the size of the rings, at most `ring`. With `verbs`, both ends go on to connect
     /// their NICs.
-    Link { server: u64, lane: u32, rank: Option<u32>, seat: Option<Seat>, ring: u64, verbs: bool },
+    Link {
+        server: u64,
+        lane: u32,
+        rank: Option<u32>,
+        seat: Option<RoundMember>,
+        ring: u64,
+        verbs: bool,
+    },
     /// Answered with whether the slice's file follows.
     Map { server: u64, table: TableId, slice: u32 },
     /// Answered with nothing, and then heartbeats. `to` is a server's nonce; or a job's, for the
     /// heartbeats of its `member`.
-    Pulse { to: u64, member: Option<MemberId> },
+    Heartbeat { to: u64, member: Option<MemberId> },
 }
 
 /// What a coordinator says of itself.

@@ -27,7 +27,7 @@ const PONG: u8 = 1;
 const BEATS: u32 = 8;
 
 /// Dropping it closes its connections.
-pub(crate) struct Pulse {
+pub(crate) struct Heartbeat {
     watches: Option<Sender<Watch>>,
     doorbell: Arc<Doorbell>,
     timeout: Duration,
@@ -46,14 +46,14 @@ struct Watch {
     silent: Option<Box<dyn FnOnce(Silence) + Send>>,
 }
 
-impl Pulse {
-    pub fn spawn(config: &Config) -> Result<Pulse> {
+impl Heartbeat {
+    pub fn spawn(config: &Config) -> Result<Heartbeat> {
         let (timeout, token) = (config.peer_timeout, config.token.clone());
         let doorbell =
             Arc::new(Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?);
         let ((watches, inbox), bell) = (mpsc::channel(), doorbell.clone());
         crate::os::spawn("pulse", move || beat(&inbox, &bell, timeout))?;
-        Ok(Pulse { watches: Some(watches), doorbell, timeout, token })
+        Ok(Heartbeat { watches: Some(watches), doorbell, timeout, token })
     }
 
     /// Exchanges heartbeats on `socket`, and calls `silent`, which must not block, when they stop.
@@ -71,7 +71,7 @@ impl Pulse {
         self.doorbell.ring();
     }
 
-    /// Opens a connection to watch, with a [`Hello::Pulse`].
+    /// Opens a connection to watch, with a [`Hello::Heartbeat`].
     pub(crate) fn call(
         &self,
         address: SocketAddr,
@@ -85,7 +85,7 @@ impl Pulse {
     }
 }
 
-impl Drop for Pulse {
+impl Drop for Heartbeat {
     fn drop(&mut self) {
         self.watches = None;
         self.doorbell.ring();

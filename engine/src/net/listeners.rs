@@ -4,19 +4,19 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 
 use super::{interfaces, socket};
-use crate::config::{Address, Advertise, Board, Plan, Root};
+use crate::config::{Address, AddressExchange, Advertise, Root, StartupPlan};
 use crate::error::{Error, Result, Role, bail};
 
 const EVERYWHERE: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
 pub(crate) struct Listeners<'a> {
-    plan: &'a Plan,
+    plan: &'a StartupPlan,
     interfaces: Vec<IpAddr>,
     open: Vec<(SocketAddr, TcpListener)>,
 }
 
 impl<'a> Listeners<'a> {
-    pub fn new(plan: &'a Plan) -> Result<Listeners<'a>> {
+    pub fn new(plan: &'a StartupPlan) -> Result<Listeners<'a>> {
         Ok(Listeners { plan, interfaces: interfaces::chosen(&plan.advertise)?, open: Vec::new() })
     }
 
@@ -27,17 +27,19 @@ impl<'a> Listeners<'a> {
             (Root::Address(address), _) => {
                 self.open_named(address, EVERYWHERE, role == Role::Scheduler)
             }
-            (Root::Board(_), Some(&ip)) => self.open_free(ip),
-            (Root::Board(Board::Private { .. }), _) => self.open_free(Ipv4Addr::LOCALHOST.into()),
+            (Root::AddressExchange(_), Some(&ip)) => self.open_free(ip),
+            (Root::AddressExchange(AddressExchange::Private { .. }), _) => {
+                self.open_free(Ipv4Addr::LOCALHOST.into())
+            }
             // Every worker has reached PyTorch's store, so the job's interface is the store's.
-            (Root::Board(Board::Store { host: Some(host), .. }), _) => {
+            (Root::AddressExchange(AddressExchange::Store { host: Some(host), .. }), _) => {
                 let ips = socket::resolve(host, 0).into_iter().flatten().map(|at| at.ip());
                 let opened =
                     ips.filter(|ip| !ip.is_loopback()).find_map(|ip| self.open_free(ip).ok());
                 opened.map_or_else(|| self.open_free(EVERYWHERE), Ok)
             }
             // Nothing says from where the others will call.
-            (Root::Board(_), None) => self.open_free(EVERYWHERE),
+            (Root::AddressExchange(_), None) => self.open_free(EVERYWHERE),
             (Root::Invitation(_), _) => {
                 bail!(
                     Config,

@@ -21,7 +21,7 @@ const MOST_VISITORS: u64 = 1024;
 const TO_GREET: Duration = Duration::from_millis(250);
 const TO_FINISH: Duration = Duration::from_secs(2);
 
-pub(crate) struct Lobby {
+pub(crate) struct PendingHandshakes {
     /// In the order of their coming.
     visitors: Mutex<BTreeMap<u64, Visitor>>,
     tickets: AtomicU64,
@@ -37,20 +37,20 @@ struct Visitor {
 }
 
 /// A place in the lobby, which is given up when this is dropped.
-pub(crate) struct Ticket {
-    lobby: Arc<Lobby>,
+pub(crate) struct PendingHandshake {
+    lobby: Arc<PendingHandshakes>,
     number: u64,
 }
 
-impl Lobby {
-    pub fn new(timeout: Duration) -> Arc<Lobby> {
-        Arc::new(Lobby { visitors: Mutex::default(), tickets: 0.into(), timeout })
+impl PendingHandshakes {
+    pub fn new(timeout: Duration) -> Arc<PendingHandshakes> {
+        Arc::new(PendingHandshakes { visitors: Mutex::default(), tickets: 0.into(), timeout })
     }
 
-    pub fn enter(self: &Arc<Lobby>, socket: Arc<Socket>) -> Ticket {
+    pub fn enter(self: &Arc<PendingHandshakes>, socket: Arc<Socket>) -> PendingHandshake {
         let (number, came) = (self.tickets.fetch_add(1, Relaxed), Instant::now());
         lock(&self.visitors).insert(number, Visitor { socket, came, safe: came + TO_GREET });
-        Ticket { lobby: self.clone(), number }
+        PendingHandshake { lobby: self.clone(), number }
     }
 
     /// Cuts off those whose time is up, and returns how long the next has left.
@@ -88,7 +88,7 @@ impl Visitor {
     }
 }
 
-impl Ticket {
+impl PendingHandshake {
     /// Notes that the visitor speaks our protocol.
     pub fn greeted(&self) {
         if let Some(visitor) = lock(&self.lobby.visitors).get_mut(&self.number) {
@@ -97,7 +97,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for PendingHandshake {
     fn drop(&mut self) {
         lock(&self.lobby.visitors).remove(&self.number);
     }

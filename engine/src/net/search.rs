@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use super::control_connection::Line;
+use super::control_connection::ControlConnection;
 use super::{address_exchange, socket};
 use crate::config::{Config, Invitation, Root};
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -15,8 +15,8 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Calls `root` until a job answers, for up to `start_timeout`.
-pub(crate) fn find(root: &Root, config: &Config) -> Result<Line> {
-    let (wait, began) = (config.patience.begin(), Instant::now());
+pub(crate) fn find(root: &Root, config: &Config) -> Result<ControlConnection> {
+    let (wait, began) = (config.timeouts.begin(), Instant::now());
     let mut search = Search { root, config, wait, began, failure: absent("no answer yet") };
     loop {
         search.failure = match (search.attempt()?, root) {
@@ -53,14 +53,14 @@ struct Search<'a> {
 
 impl Search<'_> {
     /// The outer error ends the search, and the inner one only this attempt.
-    fn attempt(&mut self) -> Result<Result<Line>> {
+    fn attempt(&mut self) -> Result<Result<ControlConnection>> {
         let (addresses, job) = match self.root {
             // Where hosts are made for a job, their names may appear late.
             Root::Address(address) => match socket::resolve(&address.host, address.port) {
                 Ok(addresses) => (addresses, None),
                 Err(error) => return Ok(Err(absent(error))),
             },
-            Root::Board(board) => match address_exchange::read(board)? {
+            Root::AddressExchange(board) => match address_exchange::read(board)? {
                 Some(Invitation { job, addresses }) => (addresses, Some(job)),
                 None => return Ok(Err(absent("no address is posted"))),
             },
@@ -105,7 +105,7 @@ fn call_any(
     job: Option<u64>,
     config: &Config,
     mut check: impl FnMut() -> Result<()>,
-) -> Result<Result<Line>> {
+) -> Result<Result<ControlConnection>> {
     let (report, reports) = mpsc::channel();
     let (mut uncalled, mut calling, mut last_call) = (addresses.iter(), 0, Instant::now());
     let mut failure = absent("it has no address");
@@ -114,7 +114,9 @@ fn call_any(
             && let Some(&address) = uncalled.next()
         {
             let (report, config) = (report.clone(), config.clone());
-            crate::os::spawn("call", move || report.send(Line::call(address, job, &config)).ok())?;
+            crate::os::spawn("call", move || {
+                report.send(ControlConnection::call(address, job, &config)).ok()
+            })?;
             (calling, last_call) = (calling + 1, Instant::now());
         }
         if calling == 0 {

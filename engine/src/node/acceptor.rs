@@ -16,20 +16,20 @@ use rowire_transport::tcp::TcpLink;
 use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
 use socket2::{SockAddr, Socket};
 
-use super::coordinator_thread::Entrance;
-use super::lane_thread::{Command, LaneHandle};
-use super::status::inquiry::Window;
+use super::coordinator_thread::CoordinatorHandle;
+use super::lane_thread::{LaneCommand, LaneHandle};
+use super::status::inquiry::StatusSource;
 use crate::config::{Config, Token};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
 use crate::net::fabric::Fabric;
 use crate::net::greeting::Greeting;
 use crate::net::handshake::{self, Hello};
-use crate::net::heartbeat::Pulse;
-use crate::net::pending_handshakes::{Lobby, Ticket};
+use crate::net::heartbeat::Heartbeat;
+use crate::net::pending_handshakes::{PendingHandshake, PendingHandshakes};
 use crate::os::files;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::Seat;
+use crate::protocol::control::RoundMember;
 use crate::protocol::limits::MOST_WORKERS;
 use crate::protocol::sample::Caller;
 use crate::protocol::table::TableId;
@@ -39,13 +39,13 @@ use crate::protocol::transport::Transport;
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
 
 /// What is behind a door.
-pub(super) struct Rooms {
-    hub: Option<Entrance>,
+pub(super) struct AcceptorRoutes {
+    hub: Option<CoordinatorHandle>,
     pub nonce: u64,
     pub lanes: Vec<LaneHandle>,
     /// The files of the slices that workers on this host may map.
     pub files: Mutex<HashMap<(TableId, u32), Arc<OwnedFd>>>,
-    pulse: Pulse,
+    pulse: Heartbeat,
     budget: Budget,
     /// A scheduler has none.
     pub fabric: Option<Fabric>,
@@ -60,13 +60,13 @@ pub(super) struct Rooms {
 }
 
 /// Dropping it closes the listeners.
-pub(super) struct Door {
+pub(super) struct Acceptor {
     closing: Arc<Doorbell>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Door {
-    pub fn open(tcp: Vec<TcpListener>, rooms: Arc<Rooms>) -> Result<Door> {
+impl Acceptor {
+    pub fn open(tcp: Vec<TcpListener>, rooms: Arc<AcceptorRoutes>) -> Result<Acceptor> {
         let mut addresses = tcp.iter().filter_map(|listener| listener.local_addr().ok());
         if let (None, Some(at)) = (&rooms.token, addresses.find(|at| !at.ip().is_loopback())) {
             let wide = if at.ip().is_unspecified() { " (every interface)" } else { "" };
@@ -88,17 +88,17 @@ impl Door {
         let (listeners, closing) = prepare().map_err(|error| Error::io("listen", error))?;
         let bell = closing.clone();
         let thread = crate::os::spawn("door", move || {
-            let lobby = Lobby::new(rooms.peer_timeout);
+            let lobby = PendingHandshakes::new(rooms.peer_timeout);
             keep(&listeners, &bell, &lobby, &rooms);
             lobby.clear();
             // Closing would not do: a child that is being spawned has the listeners too.
             listeners.iter().for_each(|listener| _ = listener.shutdown(Shutdown::Both));
         })?;
-        Ok(Door { closing, thread: Some(thread) })
+        Ok(Acceptor { closing, thread: Some(thread) })
     }
 }
 
-impl Drop for Door {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         self.closing.ring();
         self.thread.take().map(JoinHandle::join);
@@ -106,7 +106,12 @@ impl Drop for Door {
 }
 
 /// Accepts connections until `closing` rings.
-fn keep(listeners: &[Socket], closing: &Doorbell, lobby: &Arc<Lobby>, rooms: &Arc<Rooms>) {
+fn keep(
+    listeners: &[Socket],
+    closing: &Doorbell,
+    lobby: &Arc<PendingHandshakes>,
+    rooms: &Arc<AcceptorRoutes>,
+) {
     let knocks = listeners.iter().map(|at| (Some(at), Sleep::until_readable(at.as_fd())));
     let sleeps: Vec<_> = knocks.chain([(None, closing.sleep())]).collect();
     loop {
@@ -133,7 +138,11 @@ fn keep(listeners: &[Socket], closing: &Doorbell, lobby: &Arc<Lobby>, rooms: &Ar
 }
 
 /// Each connection gets a thread, so that a slow or foreign one costs nobody else anything.
-fn usher(rooms: &Arc<Rooms>, lobby: &Arc<Lobby>, caller: (Socket, SockAddr)) -> io::Result<()> {
+fn usher(
+    rooms: &Arc<AcceptorRoutes>,
+    lobby: &Arc<PendingHandshakes>,
+    caller: (Socket, SockAddr),
+) -> io::Result<()> {
     let (rooms, socket, from) = (rooms.clone(), Arc::new(caller.0), caller.1.as_socket());
     let ticket = lobby.enter(socket.clone());
     let usher = move || {
@@ -155,21 +164,21 @@ fn usher(rooms: &Arc<Rooms>, lobby: &Arc<Lobby>, caller: (Socket, SockAddr)) -> 
     crate::os::spawn("usher", usher).map(drop).map_err(io::Error::other)
 }
 
-impl Rooms {
+impl AcceptorRoutes {
     pub fn new(
-        hub: Option<Entrance>,
+        hub: Option<CoordinatorHandle>,
         lanes: Vec<LaneHandle>,
         fabric: Option<Fabric>,
         config: &Config,
-    ) -> Result<Arc<Rooms>> {
-        Ok(Arc::new(Rooms {
+    ) -> Result<Arc<AcceptorRoutes>> {
+        Ok(Arc::new(AcceptorRoutes {
             hub,
             nonce: crate::os::nonce()?,
             links: 1.into(),
             lanes,
             fabric,
             files: Mutex::default(),
-            pulse: Pulse::spawn(config)?,
+            pulse: Heartbeat::spawn(config)?,
             budget: Budget::new(super::RING_BUDGET),
             transport: config.transport,
             deterministic: config.deterministic,
@@ -196,12 +205,17 @@ impl Rooms {
     }
 
     /// Takes a caller through the lobby, and returns what it wants.
-    fn hear(&self, socket: Arc<Socket>, ticket: Ticket, unix: bool) -> io::Result<(Socket, Hello)> {
+    fn hear(
+        &self,
+        socket: Arc<Socket>,
+        ticket: PendingHandshake,
+        unix: bool,
+    ) -> io::Result<(Socket, Hello)> {
         rowire_transport::keep_from_children(&*socket);
         if unix {
             shm::check_user(&*socket)?;
         }
-        let job = self.hub.as_ref().map(Entrance::job);
+        let job = self.hub.as_ref().map(CoordinatorHandle::job);
         let greeting = Greeting::exchange(&*socket, self.token.as_ref(), job)?;
         ticket.greeted();
         let hello = handshake::take_call(&*socket, greeting)?;
@@ -210,7 +224,7 @@ impl Rooms {
         // Nobody announces guests.
         files::allow_more(&socket);
         // Heartbeats belong to a connection that has been let in.
-        if !matches!(hello, Hello::Pulse { .. })
+        if !matches!(hello, Hello::Heartbeat { .. })
             && let Err(error) = files::check_spare(&socket)
         {
             handshake::answer::<()>(
@@ -226,12 +240,12 @@ impl Rooms {
         crate::net::socket::prepare(&socket, self.peer_timeout)?;
         match (hello, &self.hub) {
             (Hello::Control { job }, Some(hub)) => hub.admit(socket, job),
-            (Hello::Pulse { to, member: Some(member) }, Some(hub)) if hub.is_job(to) => {
+            (Hello::Heartbeat { to, member: Some(member) }, Some(hub)) if hub.is_job(to) => {
                 handshake::answer(&socket, &Ok(()))
                     .map(|()| self.pulse.watch(socket, hub.obituary(member)))
             }
             // It is the worker that judges, and the coordinator that judges the worker.
-            (Hello::Pulse { to, member: None }, _) if to == self.nonce => {
+            (Hello::Heartbeat { to, member: None }, _) if to == self.nonce => {
                 handshake::answer(&socket, &Ok(())).map(|()| self.pulse.answer(socket))
             }
             (hello @ Hello::Link { lane, verbs: true, .. }, _) => {
@@ -239,8 +253,8 @@ impl Rooms {
                     self.connect_nic(socket, lane, ring)
                 })
             }
-            (Hello::Status { server, patience }, _) => {
-                self.window().show(&socket, server, patience)
+            (Hello::Status { server, timeouts }, _) => {
+                self.window().show(&socket, server, timeouts)
             }
             (hello, _) => self.link(socket, hello, Transport::Tcp, |socket, ring| {
                 Ok(Box::new(TcpLink::new(socket, ring)?))
@@ -248,8 +262,8 @@ impl Rooms {
         }
     }
 
-    pub fn window(&self) -> Window {
-        Window { hub: self.hub.clone(), nonce: self.nonce, lanes: self.lanes.clone() }
+    pub fn window(&self) -> StatusSource {
+        StatusSource { hub: self.hub.clone(), nonce: self.nonce, lanes: self.lanes.clone() }
     }
 
     fn connect_nic(&self, socket: TcpStream, lane: u32, ring: usize) -> io::Result<Box<dyn Link>> {
@@ -290,7 +304,12 @@ impl Rooms {
         )?;
         let (lane, seat, grant) = admitted.map_err(io::Error::other)?;
         let channel = Channel::new(make(socket, grant.ring())?);
-        lane.send(Command::Connect { channel, seat, grant, caller: Caller { rank, transport } });
+        lane.send(LaneCommand::Connect {
+            channel,
+            seat,
+            grant,
+            caller: Caller { rank, transport },
+        });
         Ok(())
     }
 
@@ -298,7 +317,7 @@ impl Rooms {
         &self,
         hello: Hello,
         transport: Transport,
-    ) -> Result<(&LaneHandle, Option<Seat>, Grant)> {
+    ) -> Result<(&LaneHandle, Option<RoundMember>, Grant)> {
         let Hello::Link { server, lane, seat, ring, .. } = hello else {
             bail!(
                 Config,
@@ -314,7 +333,8 @@ impl Rooms {
         if seat.is_some_and(|seat| seat.rank >= seat.workers || seat.workers > MOST_WORKERS) {
             bail!(Io, "no job has the seat {seat:?}");
         }
-        let seat = seat.map(|seat| Seat { ordered: seat.ordered || self.deterministic, ..seat });
+        let seat =
+            seat.map(|seat| RoundMember { ordered: seat.ordered || self.deterministic, ..seat });
         let grant = self
             .budget
             .grant(self.links.load(Relaxed) * self.lanes.len(), ring as usize)

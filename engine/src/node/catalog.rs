@@ -5,17 +5,17 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
-use super::driver::Driver;
+use super::driver::WorkerDriver;
 use crate::lock;
 use crate::protocol::control::Notice;
 use crate::protocol::key::Key;
 use crate::worker::queue::TableState;
-use crate::worker::scheduler::Mail;
+use crate::worker::scheduler::Command;
 
 #[derive(Default)]
-pub(crate) struct Catalog(Mutex<FxHashMap<Key, Arc<TableState>>>);
+pub(crate) struct KnownTables(Mutex<FxHashMap<Key, Arc<TableState>>>);
 
-impl Catalog {
+impl KnownTables {
     pub fn get(&self, key: &Key) -> Option<Arc<TableState>> {
         lock(&self.0).get(key).cloned()
     }
@@ -27,7 +27,7 @@ impl Catalog {
     }
 
     /// Takes note of a notice, and passes it on to the scheduler.
-    pub fn deliver(&self, notice: Notice, driver: &Driver) {
+    pub fn deliver(&self, notice: Notice, driver: &WorkerDriver) {
         match &notice {
             Notice::Create(table) => {
                 lock(&self.0).insert(table.spec.key.clone(), TableState::new(table.clone()));
@@ -52,6 +52,6 @@ impl Catalog {
             }),
             _ => {}
         }
-        driver.post(Mail::Notice(notice));
+        driver.post(Command::Notice(notice));
     }
 }

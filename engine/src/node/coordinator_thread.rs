@@ -8,21 +8,21 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
-use crate::config::{Invitation, Plan};
+use crate::config::{Invitation, StartupPlan};
 use crate::coordinator::Coordinator;
 use crate::error::{Result, Role, bail, job_ended};
 use crate::lock;
 use crate::net::handshake::{self, Introduction};
 use crate::net::heartbeat::Silence;
 use crate::net::{interfaces, wire};
-use crate::protocol::control::{Join, MemberId, Notice, Part, Request};
-use crate::protocol::sample::Roll;
+use crate::protocol::control::{Join, JoinAs, MemberId, Notice, Request};
+use crate::protocol::sample::JobSnapshot;
 
 /// The hub sits in the job as its first guest, and so is the first to hear of its end.
 const HUB: MemberId = 0;
 
 enum Event {
-    Roll(Sender<Roll>),
+    JobSnapshot(Sender<JobSnapshot>),
     Opened(MemberId, Connection),
     Request(MemberId, Request),
     Closed(MemberId),
@@ -31,14 +31,14 @@ enum Event {
 }
 
 /// Dropping it delivers what is still to be said, and closes every member's connection.
-pub(super) struct Hub {
-    entrance: Entrance,
+pub(super) struct CoordinatorThread {
+    entrance: CoordinatorHandle,
     thread: Option<JoinHandle<()>>,
 }
 
-/// Leads new connections to a [`Hub`].
+/// Leads new connections to a [`CoordinatorThread`].
 #[derive(Clone)]
-pub(super) struct Entrance {
+pub(super) struct CoordinatorHandle {
     introduction: Introduction,
     events: Sender<Event>,
     members: Arc<AtomicU64>,
@@ -53,9 +53,9 @@ struct Writing {
     silent: HashSet<MemberId>,
 }
 
-impl Hub {
+impl CoordinatorThread {
     /// Starts the job of `plan`, in a process that is a `role` and listens at `address`.
-    pub fn spawn(role: Role, plan: &Plan, address: SocketAddr) -> Result<Hub> {
+    pub fn spawn(role: Role, plan: &StartupPlan, address: SocketAddr) -> Result<CoordinatorThread> {
         let (Some(workers), Some(servers @ 1..)) = (plan.workers, plan.servers) else {
             bail!(
                 Config,
@@ -66,7 +66,7 @@ impl Hub {
         let ips = if everywhere { interfaces::all()? } else { vec![address.ip()] };
         let addresses = ips.into_iter().map(|ip| (ip, address.port()).into()).collect();
         let (events, inbox) = mpsc::channel();
-        let entrance = Entrance {
+        let entrance = CoordinatorHandle {
             introduction: Introduction {
                 role,
                 invitation: Invitation { job, addresses },
@@ -78,11 +78,11 @@ impl Hub {
             ended: Arc::default(),
             writing: Arc::default(),
         };
-        let (coordinator, Entrance { ended, writing, .. }) =
+        let (coordinator, CoordinatorHandle { ended, writing, .. }) =
             (Coordinator::new(job, workers, servers), entrance.clone());
         let thread =
             crate::os::spawn("hub", move || coordinate(coordinator, &inbox, &ended, &writing))?;
-        Ok(Hub { entrance, thread: Some(thread) })
+        Ok(CoordinatorThread { entrance, thread: Some(thread) })
     }
 
     pub fn invitation(&self) -> &Invitation {
@@ -94,22 +94,22 @@ impl Hub {
         self.entrance.ended.get().cloned()
     }
 
-    pub fn entrance(&self) -> Entrance {
+    pub fn entrance(&self) -> CoordinatorHandle {
         self.entrance.clone()
     }
 }
 
-impl Drop for Hub {
+impl Drop for CoordinatorThread {
     fn drop(&mut self) {
         self.entrance.events.send(Event::Stop).ok();
         self.thread.take().map(JoinHandle::join);
     }
 }
 
-impl Entrance {
-    pub fn call_roll(&self) -> Receiver<Roll> {
+impl CoordinatorHandle {
+    pub fn call_roll(&self) -> Receiver<JobSnapshot> {
         let (answer, roll) = mpsc::channel();
-        self.events.send(Event::Roll(answer)).ok();
+        self.events.send(Event::JobSnapshot(answer)).ok();
         roll
     }
 
@@ -135,7 +135,7 @@ impl Entrance {
 
     /// What to do when a member's heartbeats stop.
     pub fn obituary(&self, member: MemberId) -> impl FnOnce(Silence) + Send + use<> {
-        let Entrance { events, writing, .. } = self.clone();
+        let CoordinatorHandle { events, writing, .. } = self.clone();
         move |silence| {
             let mut writing = lock(&writing);
             writing.silent.insert(member);
@@ -181,13 +181,13 @@ fn coordinate(
     ended: &OnceLock<Result<()>>,
     writing: &Mutex<Writing>,
 ) {
-    let guest = Join { workers: None, servers: None, part: Part::Guest { job: None } };
+    let guest = Join { workers: None, servers: None, part: JoinAs::Guest { job: None } };
     coordinator.handle(HUB, "the hub", Request::Join(guest));
     let mut connections = HashMap::new();
     for event in inbox {
         let mut given_up = None;
         match event {
-            Event::Roll(answer) => drop(answer.send(coordinator.roll(HUB))),
+            Event::JobSnapshot(answer) => drop(answer.send(coordinator.roll(HUB))),
             Event::Opened(id, connection) => drop(connections.insert(id, connection)),
             Event::Request(id, request) => {
                 if let Some(Connection(_, address)) = connections.get(&id) {

@@ -8,29 +8,29 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rowire_transport::one_sided::Meter;
+use rowire_transport::one_sided::NicCounters;
 use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::verbs::Rail;
-use rowire_transport::{Budget, Link, Reader};
+use rowire_transport::{Budget, Link, SeqlockReader};
 
-use super::driver::Driver;
+use super::driver::WorkerDriver;
 use super::link_info::{LinkInfo, Traffic};
 use crate::config::{Config, Token};
 use crate::error::{Error, Peer, Result, Role, bail};
-use crate::net::control_connection::Line;
+use crate::net::control_connection::ControlConnection;
 use crate::net::fabric::Fabric;
 use crate::net::handshake::{self, Hello};
-use crate::net::heartbeat::Pulse;
+use crate::net::heartbeat::Heartbeat;
 use crate::net::socket;
 use crate::os::files;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::{Endpoint, Obstacle, Seat};
+use crate::protocol::control::{Endpoint, Obstacle, RoundMember};
 use crate::protocol::placement::Home;
 use crate::protocol::table::TableInfo;
 use crate::protocol::transport::Transport;
 use crate::worker::route::Route;
-use crate::worker::scheduler::Mail;
+use crate::worker::scheduler::Command;
 
 /// A smaller slice is not worth a file and a mapping: its values fit in one answer.
 pub(super) const SMALLEST_MAPPED: usize = 128 << 10;
@@ -41,27 +41,27 @@ const SETBACKS: usize = 3;
 pub(crate) struct Dialer {
     servers: Vec<Endpoint>,
     rank: Option<u32>,
-    seat: Option<Seat>,
+    seat: Option<RoundMember>,
     transport: Transport,
     timeout: Duration,
     token: Option<Token>,
     budget: Budget,
     pub fabric: Fabric,
-    opened: BTreeMap<Home, Opened>,
+    opened: BTreeMap<Home, OpenLink>,
     /// By our device, and the name of the lane's: hosts of one cluster are cabled alike.
     paths: BTreeMap<(String, String), Path>,
     warned: bool,
-    pulse: Arc<Pulse>,
+    pulse: Arc<Heartbeat>,
     /// The addresses with which heartbeats are exchanged.
     watched: BTreeSet<SocketAddr>,
 }
 
 /// What is known of a link that the scheduler has.
-struct Opened {
+struct OpenLink {
     route: usize,
     transport: Transport,
     why: String,
-    nic: Option<(String, Arc<Meter>)>,
+    nic: Option<(String, Arc<NicCounters>)>,
 }
 
 /// How RDMA has fared between two ports.
@@ -76,7 +76,7 @@ struct Path {
 type Dialed = io::Result<Result<Box<dyn Link>>>;
 
 /// One call to a lane.
-struct Call<'a> {
+struct LaneCall<'a> {
     home: Home,
     server: &'a Endpoint,
     address: SocketAddr,
@@ -86,8 +86,8 @@ struct Call<'a> {
 impl Dialer {
     pub fn new(
         mut servers: Vec<Endpoint>,
-        line: &Line,
-        (rank, seat): (Option<u32>, Option<Seat>),
+        line: &ControlConnection,
+        (rank, seat): (Option<u32>, Option<RoundMember>),
         fabric: Fabric,
         config: &Config,
     ) -> Dialer {
@@ -117,7 +117,7 @@ impl Dialer {
     }
 
     /// The number of the route to a lane. A new one is opened, and handed to `driver`.
-    pub fn route(&mut self, home: Home, driver: &Arc<Driver>) -> Result<usize> {
+    pub fn route(&mut self, home: Home, driver: &Arc<WorkerDriver>) -> Result<usize> {
         if let Some(opened) = self.opened.get(&home) {
             return Ok(opened.route);
         }
@@ -130,7 +130,7 @@ impl Dialer {
         let peer = Peer { role: Role::Server, rank: home.server, address: address.to_string() };
         let grant = self.budget.grant(self.lanes(), usize::MAX);
         let grant = grant.map_err(|error| Error::io("open a link", error))?;
-        let call = Call { home, server: &server, address, ring: grant.ring() };
+        let call = LaneCall { home, server: &server, address, ring: grant.ring() };
         let (link, transport, why) =
             self.choose(&call, &peer).map_err(|error| driver.first_cause(error))?;
         let unreachable = |error| {
@@ -143,22 +143,22 @@ impl Dialer {
         // The coordinator sees who stops, but not a break between two others.
         if transport != Transport::Shm && !self.watched.contains(&address) {
             let (hello, driver, lost) = (
-                Hello::Pulse { to: server.nonce, member: None },
+                Hello::Heartbeat { to: server.nonce, member: None },
                 Arc::downgrade(driver),
                 peer.clone(),
             );
             let silent = move |silence| {
                 driver
                     .upgrade()
-                    .inspect(|driver| driver.post(Mail::Fail(Error::lost(&lost, silence))));
+                    .inspect(|driver| driver.post(Command::Fail(Error::lost(&lost, silence))));
             };
             self.pulse.call(address, &hello, silent).map_err(unreachable)?;
             self.watched.insert(address);
         }
         let nic = channel.nic().map(|nic| nic.name().to_owned()).zip(channel.meter().cloned());
         let route = self.opened.len();
-        self.opened.insert(home, Opened { route, transport, why, nic });
-        driver.post(Mail::Route(Route::new(channel, peer, Some(grant))));
+        self.opened.insert(home, OpenLink { route, transport, why, nic });
+        driver.post(Command::Route(Route::new(channel, peer, Some(grant))));
         Ok(route)
     }
 
@@ -167,7 +167,7 @@ impl Dialer {
     }
 
     /// Calls on the fastest transport that is allowed and works, and says why it was that one.
-    fn choose(&mut self, call: &Call<'_>, peer: &Peer) -> Result<(Dialed, Transport, String)> {
+    fn choose(&mut self, call: &LaneCall<'_>, peer: &Peer) -> Result<(Dialed, Transport, String)> {
         let mut why = format!("transport is {}", self.transport);
         if self.transport.allows(Transport::Shm) {
             match self.call_unix(call.server) {
@@ -207,7 +207,7 @@ impl Dialer {
     }
 
     /// An [`Obstacle`] is RDMA's own; a server that cannot be called at all is not one.
-    fn call_nic(&mut self, call: &Call<'_>) -> Result<Dialed, Obstacle> {
+    fn call_nic(&mut self, call: &LaneCall<'_>) -> Result<Dialed, Obstacle> {
         let Home { server, lane } = call.home;
         let turn = server as usize + lane as usize + self.rank.unwrap_or(0) as usize;
         let (mut rails, theirs) = self.fabric.rails_to(&call.server.rails, lane, turn)?;
@@ -242,7 +242,7 @@ impl Dialer {
     fn open<S: Read + Write>(
         &self,
         mut socket: S,
-        call: &Call<'_>,
+        call: &LaneCall<'_>,
         verbs: bool,
         make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
     ) -> Dialed {
@@ -291,17 +291,19 @@ impl Dialer {
     }
 
     /// Maps a slice of a server that is reached by shared memory. Without it, the lane is asked.
-    pub fn map(&self, table: &TableInfo, slice: usize) -> Option<Reader> {
+    pub fn map(&self, table: &TableInfo, slice: usize) -> Option<SeqlockReader> {
         let home = table.placement.homes()[slice];
         self.opened.get(&home).filter(|opened| opened.transport == Transport::Shm)?;
         let server = &self.servers[home.server as usize];
         let len = table.slice_len(slice) * table.spec.dtype.size();
         let hello = Hello::Map { server: server.nonce, table: table.id, slice: slice as u32 };
-        let map = || -> io::Result<Option<Reader>> {
+        let map = || -> io::Result<Option<SeqlockReader>> {
             let socket = self.call_unix(server)?;
             let offered =
                 handshake::call::<bool>(&socket, &hello, self.token.as_ref())?.unwrap_or(false);
-            offered.then(|| Reader::map(shm::receive_file(&socket)?.as_fd(), len)).transpose()
+            offered
+                .then(|| SeqlockReader::map(shm::receive_file(&socket)?.as_fd(), len))
+                .transpose()
         };
         let mapped = (len >= SMALLEST_MAPPED).then(map)?;
         mapped

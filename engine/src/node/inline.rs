@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use rowire_transport::{Interest, Link, Sleep, Staging};
+use rowire_transport::{ByteQueue, Interest, Link, Sleep};
 
 use crate::lock;
 use crate::protocol::frame::{HEADER, Header, LARGEST_PAYLOAD, padded};
@@ -15,13 +15,13 @@ pub(crate) struct InlineLink {
     lane: Arc<Mutex<Lane>>,
     client: usize,
     frame: rowire_kernels::Buffer,
-    notes: Staging,
+    notes: ByteQueue,
     broken: Option<io::Error>,
 }
 
 impl InlineLink {
     pub fn new(lane: Arc<Mutex<Lane>>) -> io::Result<InlineLink> {
-        let (client, notes) = (lock(&lane).connect(None), Staging::new(32 << 10)?);
+        let (client, notes) = (lock(&lane).connect(None), ByteQueue::new(32 << 10)?);
         Ok(InlineLink { lane, client, frame: Default::default(), notes, broken: None })
     }
 

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::error::Error;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::Seat;
+use crate::protocol::control::RoundMember;
 use crate::protocol::sample::{Caller, LinkSample, Sample};
 use crate::server::lane::Lane;
 
@@ -22,10 +22,10 @@ const GLANCE_PER_LINK: Duration = Duration::from_micros(2);
 /// Requests for a sample stop piling up here, before a lane that is stuck.
 const MOST_INQUIRIES: usize = 256;
 
-pub(crate) enum Command {
+pub(crate) enum LaneCommand {
     Connect {
         channel: Channel,
-        seat: Option<Seat>,
+        seat: Option<RoundMember>,
         grant: Grant,
         caller: Caller,
     },
@@ -39,7 +39,7 @@ pub(crate) enum Command {
 /// Reaches a lane's thread.
 #[derive(Clone)]
 pub(crate) struct LaneHandle {
-    commands: Sender<Command>,
+    commands: Sender<LaneCommand>,
     /// Its copies count the handles, and the requests for a sample that wait.
     inquiries: Arc<()>,
     doorbell: Arc<Doorbell>,
@@ -54,7 +54,7 @@ impl LaneHandle {
         let ((commands, inbox), doorbell) = (mpsc::channel(), Arc::new(Doorbell::new()?));
         let mut thread = LaneThread {
             lane,
-            ports: Vec::new(),
+            links: Vec::new(),
             opened: 0,
             began: Instant::now(),
             inbox,
@@ -75,19 +75,19 @@ impl LaneHandle {
     pub fn sample(&self) -> Receiver<Sample> {
         let (answer, sample) = mpsc::channel();
         if Arc::strong_count(&self.inquiries) < MOST_INQUIRIES {
-            self.send(Command::Sample(answer, self.inquiries.clone()));
+            self.send(LaneCommand::Sample(answer, self.inquiries.clone()));
         }
         sample
     }
 
     /// A lane that has stopped drops the command.
-    pub fn send(&self, command: Command) {
+    pub fn send(&self, command: LaneCommand) {
         self.commands.send(command).ok();
         self.doorbell.ring();
     }
 }
 
-struct Port {
+struct LaneLink {
     client: usize,
     /// Unlike `client`, never reused.
     number: u64,
@@ -102,11 +102,11 @@ struct Port {
 
 struct LaneThread {
     lane: Lane,
-    ports: Vec<Port>,
-    /// How many ports it has ever had.
+    links: Vec<LaneLink>,
+    /// How many links it has ever had.
     opened: u64,
     began: Instant,
-    inbox: Receiver<Command>,
+    inbox: Receiver<LaneCommand>,
     doorbell: Arc<Doorbell>,
 }
 
@@ -119,7 +119,7 @@ impl LaneThread {
                 spinner.worked();
             }
             let drowsy = !busy && !spinner.spin();
-            let pause = || GLANCE + GLANCE_PER_LINK * self.ports.len() as u32;
+            let pause = || GLANCE + GLANCE_PER_LINK * self.links.len() as u32;
             if drowsy || (busy || pass == 0) && glanced.elapsed() > pause() {
                 if self.listen(drowsy)? && !self.obey() {
                     break;
@@ -133,24 +133,27 @@ impl LaneThread {
     /// Gives each waking link a turn, and says whether anything moved.
     fn serve(&mut self) -> bool {
         let (lane, mut busy) = (&mut self.lane, false);
-        self.ports.retain_mut(|port| {
-            match port.awake.then(|| lane.serve(port.client, &mut port.channel)) {
+        self.links.retain_mut(|link| {
+            match link.awake.then(|| lane.serve(link.client, &mut link.channel)) {
                 None | Some(Ok(false)) => true,
                 Some(Ok(true)) => {
-                    (busy, port.quiet) = (true, 0);
+                    (busy, link.quiet) = (true, 0);
                     true
                 }
                 Some(Err(error)) => {
                     if error.kind() == io::ErrorKind::InvalidData {
                         tracing::warn!("dropping a link: {error}");
                     }
-                    lane.disconnect(port.client);
+                    lane.disconnect(link.client);
                     false
                 }
             }
         });
         if lane.take_broadcast() {
-            self.ports.iter_mut().filter(|port| lane.has_notes(port.client)).for_each(Port::wake);
+            self.links
+                .iter_mut()
+                .filter(|link| lane.has_notes(link.client))
+                .for_each(LaneLink::wake);
         }
         busy
     }
@@ -160,12 +163,12 @@ impl LaneThread {
     fn listen(&mut self, drowsy: bool) -> io::Result<bool> {
         let mut sleeps = SmallVec::<[_; 64]>::new();
         let [mut woken, mut stirred] = <[SmallVec<[usize; 64]>; 2]>::default();
-        let count = self.ports.len();
-        for (index, port) in self.ports.iter_mut().enumerate() {
-            port.quiet = port.quiet.saturating_add(1);
-            if drowsy || !port.awake || port.quiet > 8 {
-                port.awake = false;
-                match port.channel.arm(self.lane.is_listening(port.client)) {
+        let count = self.links.len();
+        for (index, link) in self.links.iter_mut().enumerate() {
+            link.quiet = link.quiet.saturating_add(1);
+            if drowsy || !link.awake || link.quiet > 8 {
+                link.awake = false;
+                match link.channel.arm(self.lane.is_listening(link.client)) {
                     Some(sleep) => sleeps.push((Some(index), sleep)),
                     None => woken.push(index),
                 }
@@ -178,21 +181,21 @@ impl LaneThread {
             Some(index) => stirred.push(index),
             None => rang = true,
         })?;
-        woken.into_iter().for_each(|index| self.ports[index].wake());
+        woken.into_iter().for_each(|index| self.links[index].wake());
         for index in stirred {
-            let port = &mut self.ports[index];
-            if port.channel.disarm() {
-                (port.awake, port.quiet) = (true, 0);
+            let link = &mut self.links[index];
+            if link.channel.disarm() {
+                (link.awake, link.quiet) = (true, 0);
             }
         }
         Ok(rang)
     }
 
     fn sample(&self) -> Sample {
-        let links = self.ports.iter().map(|port| {
-            let nic = port.channel.nic().map(|nic| nic.name().to_owned());
-            let traffic = self.lane.traffic(port.client);
-            (port.number, LinkSample { caller: port.caller, nic, traffic })
+        let links = self.links.iter().map(|link| {
+            let nic = link.channel.nic().map(|nic| nic.name().to_owned());
+            let traffic = self.lane.traffic(link.client);
+            (link.number, LinkSample { caller: link.caller, nic, traffic })
         });
         Sample {
             age: self.began.elapsed(),
@@ -206,10 +209,10 @@ impl LaneThread {
         self.doorbell.silence();
         loop {
             match self.inbox.try_recv() {
-                Ok(Command::Connect { channel, seat, grant, caller }) => {
+                Ok(LaneCommand::Connect { channel, seat, grant, caller }) => {
                     let (client, number) = (self.lane.connect(seat), self.opened);
                     self.opened += 1;
-                    self.ports.push(Port {
+                    self.links.push(LaneLink {
                         client,
                         number,
                         caller,
@@ -219,16 +222,16 @@ impl LaneThread {
                         quiet: 0,
                     });
                 }
-                Ok(Command::Sample(answer, _counted)) => drop(answer.send(self.sample())),
-                Ok(Command::Run(task)) => task(&mut self.lane),
-                Ok(Command::Stop) | Err(TryRecvError::Disconnected) => return false,
+                Ok(LaneCommand::Sample(answer, _counted)) => drop(answer.send(self.sample())),
+                Ok(LaneCommand::Run(task)) => task(&mut self.lane),
+                Ok(LaneCommand::Stop) | Err(TryRecvError::Disconnected) => return false,
                 Err(TryRecvError::Empty) => return true,
             }
         }
     }
 }
 
-impl Port {
+impl LaneLink {
     fn wake(&mut self) {
         if !std::mem::replace(&mut self.awake, true) {
             self.channel.disarm();

@@ -2,50 +2,51 @@
 
 use std::net::SocketAddr;
 
-use super::acceptor::{Door, Rooms};
-use super::coordinator_thread::Hub;
+use super::acceptor::{Acceptor, AcceptorRoutes};
+use super::coordinator_thread::CoordinatorThread;
 use super::status::exporter::Exporter;
-use crate::config::{Config, Plan};
+use crate::config::{Config, StartupPlan};
 use crate::error::{Result, Role};
 use crate::net::address_exchange::{self, Posting};
 use crate::net::listeners::Listeners;
-use crate::os::timeouts::Patience;
+use crate::os::timeouts::Timeouts;
 
 /// Fields drop in order: no new connections, and then the last words.
-pub(crate) struct Scheduler {
+pub(crate) struct SchedulerNode {
     _posting: Option<Posting>,
     _exporter: Option<Exporter>,
-    _door: Door,
-    hub: Hub,
+    _door: Acceptor,
+    hub: CoordinatorThread,
     pub address: SocketAddr,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
-impl Scheduler {
-    pub fn open(plan: &Plan, config: &Config) -> Result<Scheduler> {
+impl SchedulerNode {
+    pub fn open(plan: &StartupPlan, config: &Config) -> Result<SchedulerNode> {
         let mut listeners = Listeners::new(plan)?;
-        let hub = Hub::spawn(Role::Scheduler, plan, listeners.open_root(Role::Scheduler)?)?;
+        let hub =
+            CoordinatorThread::spawn(Role::Scheduler, plan, listeners.open_root(Role::Scheduler)?)?;
         let (address, sockets) = listeners.finish()?;
-        let rooms = Rooms::new(Some(hub.entrance()), Vec::new(), None, config)?;
+        let rooms = AcceptorRoutes::new(Some(hub.entrance()), Vec::new(), None, config)?;
         rooms.expect(plan.workers.unwrap_or(0));
         let exporter = rooms.window().export(config, plan.servers.unwrap_or(0))?;
-        let door = Door::open(sockets, rooms)?;
+        let door = Acceptor::open(sockets, rooms)?;
         let posting = address_exchange::post(&plan.root, hub.invitation(), config)?;
         tracing::info!("the scheduler listens at {address}");
-        let patience = config.patience.endless();
-        Ok(Scheduler {
+        let timeouts = config.timeouts.endless();
+        Ok(SchedulerNode {
             _posting: posting,
             _exporter: exporter,
             _door: door,
             hub,
             address,
-            patience,
+            timeouts,
         })
     }
 
     /// Returns when the job ends.
     pub fn run(self) -> Result<()> {
-        let mut wait = self.patience.begin();
+        let mut wait = self.timeouts.begin();
         loop {
             if let Some(result) = self.hub.ended() {
                 return result;

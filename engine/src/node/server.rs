@@ -7,40 +7,40 @@ use std::thread::JoinHandle;
 
 use rowire_gpu::Gpus;
 
-use super::acceptor::{Door, Rooms};
-use super::coordinator_thread::Hub;
+use super::acceptor::{Acceptor, AcceptorRoutes};
+use super::coordinator_thread::CoordinatorThread;
 use super::dialer::SMALLEST_MAPPED;
-use super::lane_thread::{Command, LaneHandle};
-use crate::checkpoint::agent::{Clerk, Site};
-use crate::config::{Config, Plan};
+use super::lane_thread::{LaneCommand, LaneHandle};
+use crate::checkpoint::agent::{CheckpointAgent, LaneAccess};
+use crate::config::{Config, StartupPlan};
 use crate::error::{Error, Result, Role, bail};
 use crate::lock;
 use crate::net::address_exchange::{self, Posting};
-use crate::net::control_connection::Line;
+use crate::net::control_connection::ControlConnection;
 use crate::net::fabric::Fabric;
 use crate::net::listeners::Listeners;
 use crate::net::search;
 use crate::os::files;
-use crate::protocol::control::{Control, Endpoint, Join, Notice, Part, Request, ShardSpec};
+use crate::protocol::control::{Control, Endpoint, Join, JoinAs, Notice, Request, ShardSpec};
 use crate::protocol::key::Key;
 use crate::protocol::table::{TableId, TableInfo};
 use crate::protocol::transport::Transport;
 use crate::protocol::updater::Updaters;
-use crate::server::build::{Brought, build};
+use crate::server::build::{InitialShard, build};
 use crate::server::lane::Lane;
 
 /// Fields drop in order: no new connections, then the last words, and only then the links.
-pub(crate) struct Host {
+pub(crate) struct ServerNode {
     _posting: Option<Posting>,
-    _door: Door,
-    _hub: Option<Hub>,
+    _door: Acceptor,
+    _hub: Option<CoordinatorThread>,
     lanes: Lanes,
-    rooms: Arc<Rooms>,
-    pub line: Line,
+    rooms: Arc<AcceptorRoutes>,
+    pub line: ControlConnection,
     /// Where it listens; at the root, if it coordinates.
     pub address: SocketAddr,
     advertised: Vec<SocketAddr>,
-    plan: Plan,
+    plan: StartupPlan,
     config: Config,
 }
 
@@ -50,7 +50,7 @@ struct Lanes {
     /// Each lane has streams of its own.
     gpus: Vec<Arc<Gpus>>,
     /// The first failure of a lane, and the line on which to end the server's wait for orders.
-    alarm: Arc<(OnceLock<Error>, OnceLock<Line>)>,
+    alarm: Arc<(OnceLock<Error>, OnceLock<ControlConnection>)>,
 }
 
 impl Lanes {
@@ -80,7 +80,7 @@ impl Lanes {
         task: impl FnOnce(&mut Lane) -> T + Send + 'static,
     ) -> Result<T> {
         let (done, finished) = mpsc::channel();
-        self.threads[lane as usize].0.send(Command::Run(Box::new(move |lane| {
+        self.threads[lane as usize].0.send(LaneCommand::Run(Box::new(move |lane| {
             done.send(task(lane)).ok();
         })));
         finished.recv().or_else(|_| bail!(Server, "lane {lane} has stopped"))
@@ -89,18 +89,18 @@ impl Lanes {
 
 impl Drop for Lanes {
     fn drop(&mut self) {
-        self.threads.iter().for_each(|(lane, _)| lane.send(Command::Stop));
+        self.threads.iter().for_each(|(lane, _)| lane.send(LaneCommand::Stop));
         self.threads.drain(..).for_each(|(_, thread)| drop(thread.join()));
     }
 }
 
-impl Host {
+impl ServerNode {
     /// Listens, and reaches the coordinator or starts it.
-    pub fn open(plan: &Plan, config: &Config) -> Result<Host> {
+    pub fn open(plan: &StartupPlan, config: &Config) -> Result<ServerNode> {
         let (mut listeners, mut fabric) = (Listeners::new(plan)?, Fabric::survey(config)?);
         let (hub, line) = if plan.coordinates {
             let address = listeners.open_root(Role::Server)?;
-            (Some(Hub::spawn(Role::Server, plan, address)?), None)
+            (Some(CoordinatorThread::spawn(Role::Server, plan, address)?), None)
         } else {
             (None, Some(search::find(&plan.root, config)?))
         };
@@ -117,14 +117,19 @@ impl Host {
             lanes.run(lane, move |_| affinity.bind_thread())?;
         }
         let handles = lanes.threads.iter().map(|(lane, _)| lane.clone()).collect();
-        let rooms = Rooms::new(hub.as_ref().map(Hub::entrance), handles, Some(fabric), config)?;
+        let rooms = AcceptorRoutes::new(
+            hub.as_ref().map(CoordinatorThread::entrance),
+            handles,
+            Some(fabric),
+            config,
+        )?;
         rooms.expect(plan.workers.unwrap_or(0));
-        let door = Door::open(sockets, rooms.clone())?;
-        let line = line.map_or_else(|| Line::call(address, None, config), Ok)?;
+        let door = Acceptor::open(sockets, rooms.clone())?;
+        let line = line.map_or_else(|| ControlConnection::call(address, None, config), Ok)?;
         lanes.alarm.1.get_or_init(|| line.clone());
         let posting =
             hub.as_ref().map(|hub| address_exchange::post(&plan.root, hub.invitation(), config));
-        Ok(Host {
+        Ok(ServerNode {
             _posting: posting.transpose()?.flatten(),
             _door: door,
             _hub: hub,
@@ -139,14 +144,14 @@ impl Host {
     }
 
     pub fn ignore_interrupts(&mut self) {
-        self.config.patience.interrupt = None;
+        self.config.timeouts.interrupt = None;
     }
 
     /// Joins the job with the rows that the server brought, and serves until it ends.
     pub fn run(
         mut self,
         shards: Vec<ShardSpec>,
-        brought: &BTreeMap<Key, Brought<'_>>,
+        brought: &BTreeMap<Key, InitialShard<'_>>,
     ) -> Result<()> {
         let result = self.serve(shards, brought);
         let result = self.lanes.alarm.0.get().cloned().map_or(result, Err);
@@ -160,10 +165,10 @@ impl Host {
     fn serve(
         &mut self,
         shards: Vec<ShardSpec>,
-        brought: &BTreeMap<Key, Brought<'_>>,
+        brought: &BTreeMap<Key, InitialShard<'_>>,
     ) -> Result<()> {
-        let Plan { workers, servers, rank: id, .. } = self.plan;
-        let patience = &self.config.patience;
+        let StartupPlan { workers, servers, rank: id, .. } = self.plan;
+        let timeouts = &self.config.timeouts;
         let endpoint = Endpoint {
             nonce: self.rooms.nonce,
             addresses: self.advertised.clone(),
@@ -171,17 +176,17 @@ impl Host {
             lanes: self.rooms.lanes.len() as u32,
         };
         let welcome = self.line.join(
-            Join { workers, servers, part: Part::Server { id, endpoint, shards } },
-            patience,
+            Join { workers, servers, part: JoinAs::Server { id, endpoint, shards } },
+            timeouts,
         )?;
         // Only the coordinator need have been told how many there are.
         self.rooms.expect(welcome.workers);
-        let (id, patience) = (welcome.rank.unwrap_or_default(), patience.endless());
+        let (id, timeouts) = (welcome.rank.unwrap_or_default(), timeouts.endless());
         let _exporter = self.rooms.window().export(&self.config, id)?;
         tracing::info!("server {id} listens at {}", self.address);
-        let clerk = Clerk::new(Seated { host: self, id }, id);
+        let clerk = CheckpointAgent::new(JoinedServer { host: self, id }, id);
         std::thread::scope(|scope| {
-            let (clerk, mut wait) = (&clerk, patience.begin());
+            let (clerk, mut wait) = (&clerk, timeouts.begin());
             let ended = loop {
                 let done = match self.line.next(&mut wait) {
                     Ok(Some(Notice::Create(table))) => {
@@ -208,7 +213,12 @@ impl Host {
     }
 
     /// Makes this server's slices side by side, while the lanes go on serving.
-    fn create(&self, id: u32, table: &Arc<TableInfo>, brought: Option<&Brought<'_>>) -> Result<()> {
+    fn create(
+        &self,
+        id: u32,
+        table: &Arc<TableInfo>,
+        brought: Option<&InitialShard<'_>>,
+    ) -> Result<()> {
         let make = |slice: usize, lane: u32| {
             let affinity = self.rooms.fabric.as_ref().and_then(|fabric| fabric.affinity(lane));
             affinity.inspect(|affinity| affinity.bind_thread());
@@ -256,12 +266,12 @@ impl Host {
 }
 
 /// A server that has been given its id.
-struct Seated<'a> {
-    host: &'a Host,
+struct JoinedServer<'a> {
+    host: &'a ServerNode,
     id: u32,
 }
 
-impl Site for Seated<'_> {
+impl LaneAccess for JoinedServer<'_> {
     fn lanes(&self) -> u32 {
         self.host.lanes.threads.len() as u32
     }

@@ -13,31 +13,31 @@ const FIRST_WORD: Duration = Duration::from_secs(10);
 const BETWEEN_WORDS: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     pub timeout: Duration,
     pub interrupt: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
-impl Patience {
+impl Timeouts {
     pub fn begin(&self) -> Wait<'_> {
         let began = Instant::now();
-        Wait { patience: self, began, checked: began, next_word: FIRST_WORD.min(self.timeout / 2) }
+        Wait { timeouts: self, began, checked: began, next_word: FIRST_WORD.min(self.timeout / 2) }
     }
 
     /// For a wait that is as long as the job.
-    pub fn endless(&self) -> Patience {
-        Patience { timeout: Duration::MAX, ..self.clone() }
+    pub fn endless(&self) -> Timeouts {
+        Timeouts { timeout: Duration::MAX, ..self.clone() }
     }
 }
 
-impl fmt::Debug for Patience {
+impl fmt::Debug for Timeouts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Patience").field("timeout", &self.timeout).finish_non_exhaustive()
+        f.debug_struct("Timeouts").field("timeout", &self.timeout).finish_non_exhaustive()
     }
 }
 
 pub(crate) struct Wait<'a> {
-    patience: &'a Patience,
+    timeouts: &'a Timeouts,
     began: Instant,
     checked: Instant,
     next_word: Duration,
@@ -54,15 +54,15 @@ impl Wait<'_> {
 
     /// Fails if the wait must end. Otherwise says whether it is time to log whom it is for.
     pub fn check(&mut self) -> Result<bool> {
-        if let Some(interrupt) = &self.patience.interrupt
+        if let Some(interrupt) = &self.timeouts.interrupt
             && catch_unwind(AssertUnwindSafe(|| interrupt())).unwrap_or(true)
         {
             bail!(Interrupted, "interrupted");
         }
         self.checked = Instant::now();
         let waited = self.checked - self.began;
-        if waited >= self.patience.timeout {
-            bail!(Timeout, "gave up after {:?} (the timeout setting)", self.patience.timeout);
+        if waited >= self.timeouts.timeout {
+            bail!(Timeout, "gave up after {:?} (the timeout setting)", self.timeouts.timeout);
         }
         let overdue = waited >= self.next_word;
         if overdue {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use rowire_kernels::Buffer;
-use rowire_transport::one_sided::{Local, Mark, Meter, Nic, OneSided};
+use rowire_transport::one_sided::{Local, Nic, NicCounters, OneSided, TransferId};
 use rowire_transport::{Interest, Link, Sleep};
 
 use super::frame::{HEADER, Header, padded};
@@ -21,7 +21,7 @@ pub(crate) struct Channel {
     /// A send was refused in this pass.
     wants_credit: bool,
     /// The link's, if it has one-sided transfers.
-    nic: Option<(Arc<dyn Nic>, Arc<Meter>)>,
+    nic: Option<(Arc<dyn Nic>, Arc<NicCounters>)>,
 }
 
 impl Channel {
@@ -47,7 +47,7 @@ impl Channel {
         self.nic.as_ref().map(|(nic, _)| nic)
     }
 
-    pub fn meter(&self) -> Option<&Arc<Meter>> {
+    pub fn meter(&self) -> Option<&Arc<NicCounters>> {
         self.nic.as_ref().map(|(_, meter)| meter)
     }
 
@@ -83,7 +83,7 @@ impl Channel {
 
     /// Sends a frame that [`Channel::can_send`] allowed and that is not oversized, and leaves it to
     /// the NIC to fetch the payload.
-    pub fn send_in_place(&mut self, header: Header, payload: Local) -> io::Result<Mark> {
+    pub fn send_in_place(&mut self, header: Header, payload: Local) -> io::Result<TransferId> {
         let len = payload.bytes();
         self.link.send_from(&[bytemuck::bytes_of(&header.with_len(len))])?;
         let mark = self.one_sided()?.append(payload)?;

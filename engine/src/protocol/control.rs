@@ -97,11 +97,11 @@ pub(crate) struct Join {
     /// The job's size, as far as the member was told it.
     pub workers: Option<u32>,
     pub servers: Option<u32>,
-    pub part: Part,
+    pub part: JoinAs,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Part {
+pub(crate) enum JoinAs {
     Worker {
         rank: Option<u32>,
         mode: Mode,
@@ -206,17 +206,21 @@ pub(crate) enum Outcome {
 
 /// A worker's place in the rounds of a sync job that has several.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct RoundMember {
     pub rank: u32,
     pub workers: u32,
     /// Shares are summed in the order of ranks.
     pub ordered: bool,
 }
 
-impl Seat {
+impl RoundMember {
     /// `None` where each push is a round of its own.
-    pub fn of(rank: u32, workers: u32, mode: Mode) -> Option<Seat> {
-        (mode.sync && workers > 1).then_some(Seat { rank, workers, ordered: mode.deterministic })
+    pub fn of(rank: u32, workers: u32, mode: Mode) -> Option<RoundMember> {
+        (mode.sync && workers > 1).then_some(RoundMember {
+            rank,
+            workers,
+            ordered: mode.deterministic,
+        })
     }
 }
 

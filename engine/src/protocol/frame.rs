@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use rowire_kernels::Pick;
-use rowire_transport::one_sided::Remote;
+use rowire_transport::one_sided::RemoteAddress;
 
 use super::table::TableId;
 use super::{WHOLE_ROW_BYTES, violation};
@@ -128,12 +128,12 @@ impl Header {
         Header { rows: rows as u16, start: extent.start as u64, width: extent.len() as u32, ..self }
     }
 
-    pub fn lending(self, at: Remote) -> Header {
+    pub fn lending(self, at: RemoteAddress) -> Header {
         Header { start: at.address, width: at.key, ..self }
     }
 
-    pub fn lent(&self) -> Remote {
-        Remote { address: self.start, key: self.width }
+    pub fn lent(&self) -> RemoteAddress {
+        RemoteAddress { address: self.start, key: self.width }
     }
 
     pub fn decode(bytes: &[u8]) -> io::Result<Header> {

@@ -14,7 +14,7 @@ use super::transport::Transport;
 
 /// All that the coordinator knows, and the way to the rest.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Roll {
+pub(crate) struct JobSnapshot {
     pub report: Report,
     /// The nonce and the addresses of each server that has joined.
     pub servers: BTreeMap<u32, (u64, Vec<SocketAddr>)>,

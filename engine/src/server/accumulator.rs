@@ -16,7 +16,7 @@ const KEPT: usize = 32 << 20;
 
 /// Spare memory that a lane's accumulators share.
 #[derive(Default)]
-pub(super) struct Pool {
+pub(super) struct SumPool {
     pages: Vec<Buffer>,
     batch: Buffer,
     ids: Vec<u64>,
@@ -25,19 +25,19 @@ pub(super) struct Pool {
 
 /// The form of a slice's sums.
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+pub(super) struct SumLayout {
     dtype: DType,
     width: usize,
     len: usize,
     page: usize,
 }
 
-impl Layout {
+impl SumLayout {
     /// For `rows` by `width` elements of `dtype`, applied at least `together` rows at a time.
-    pub fn new(dtype: DType, rows: usize, width: usize, together: usize) -> Layout {
+    pub fn new(dtype: DType, rows: usize, width: usize, together: usize) -> SumLayout {
         let (dtype, fit) = (dtype.summed(), PAGE / dtype.summed().size());
         let page = (fit / width.max(1)).max(together) * width;
-        Layout { dtype, width, len: rows * width, page: page.max(1) }
+        SumLayout { dtype, width, len: rows * width, page: page.max(1) }
     }
 
     fn bytes(&self, elements: Range<usize>) -> Range<usize> {
@@ -65,11 +65,11 @@ impl Accumulator {
     /// Adds `packed` values of dtype `given`. A span must not begin past the end of all earlier ones.
     pub fn add(
         &mut self,
-        layout: Layout,
+        layout: SumLayout,
         at: Pick<'_>,
         given: DType,
         packed: &[u8],
-        pool: &mut Pool,
+        pool: &mut SumPool,
     ) -> Result<()> {
         match at.row_ids() {
             Some(rows) => self.add_rows(layout, rows, at.extent(), given, packed, pool),
@@ -82,11 +82,11 @@ impl Accumulator {
 
     fn add_span(
         &mut self,
-        layout: Layout,
+        layout: SumLayout,
         mut span: Range<usize>,
         given: DType,
         mut packed: &[u8],
-        pool: &mut Pool,
+        pool: &mut SumPool,
     ) -> Reserved {
         while !span.is_empty() {
             let (index, offset) =
@@ -115,12 +115,12 @@ impl Accumulator {
 
     fn add_rows(
         &mut self,
-        layout: Layout,
+        layout: SumLayout,
         rows: &[u64],
         columns: Range<usize>,
         given: DType,
         packed: &[u8],
-        pool: &mut Pool,
+        pool: &mut SumPool,
     ) -> Reserved {
         pool.slots.clear();
         self.slots.try_reserve(rows.len())?;
@@ -144,9 +144,9 @@ impl Accumulator {
     /// Shares of rows add anywhere until they end.
     pub fn drain(
         &mut self,
-        layout: Layout,
+        layout: SumLayout,
         frontier: usize,
-        pool: &mut Pool,
+        pool: &mut SumPool,
         mut apply: impl FnMut(Pick<'_>, &[u8]) -> Result<()>,
     ) -> Result<()> {
         if frontier > 0 && !self.slots.is_empty() {
@@ -179,7 +179,7 @@ impl Accumulator {
     }
 
     /// Adds the slab's rows in `span` to their page, in a round that has shares of both kinds.
-    fn merge_rows(&mut self, layout: Layout, page: &mut [u8], span: Range<usize>) {
+    fn merge_rows(&mut self, layout: SumLayout, page: &mut [u8], span: Range<usize>) {
         let elements = |row: u64| row as usize * layout.width..(row as usize + 1) * layout.width;
         while let Some((row, slot)) =
             self.unapplied.pop_if(|(row, _)| elements(*row).end <= span.end)

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rowire_gpu::{Gpus, Resident, Values};
+use rowire_gpu::{GpuStorage, Gpus, Values};
 use rowire_kernels::{Buffer, Context, Fill, Pick, cpu};
-use rowire_transport::Published;
+use rowire_transport::SeqlockMemory;
 
-use super::arrays::Arrays;
+use super::host::HostStorage;
 use super::weights::{Storage, Weights};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Source, TableInfo};
@@ -18,7 +18,7 @@ use crate::protocol::updater::Updaters;
 const BLOCK: usize = 8 << 20;
 
 /// A server's own rows of a table.
-pub(crate) struct Brought<'a> {
+pub(crate) struct InitialShard<'a> {
     pub values: &'a [u8],
     /// Where each row is in `values`, by ascending id.
     pub order: &'a [u64],
@@ -30,7 +30,7 @@ pub(crate) fn build(
     table: &Arc<TableInfo>,
     slice: usize,
     share: bool,
-    brought: Option<&Brought<'_>>,
+    brought: Option<&InitialShard<'_>>,
     updaters: &Updaters,
     gpus: &Arc<Gpus>,
 ) -> Result<(Weights, Option<OwnedFd>)> {
@@ -48,7 +48,7 @@ pub(crate) fn build(
     };
     let (storage, file) = if let Context::Cuda(ordinal) = table.spec.context {
         let (mut resident, mut block) = (
-            Resident::new(gpus, ordinal, dtype, rows, width).map_err(Error::gpu)?,
+            GpuStorage::new(gpus, ordinal, dtype, rows, width).map_err(Error::gpu)?,
             Buffer::default(),
         );
         let step = (BLOCK / (width * dtype.size()).max(1)).max(1);
@@ -60,10 +60,10 @@ pub(crate) fn build(
         }
         (Storage::Gpu(resident), None)
     } else {
-        let (mut values, file) = match share.then(|| Published::shared(len)) {
+        let (mut values, file) = match share.then(|| SeqlockMemory::shared(len)) {
             Some(Ok((values, file))) => (values, Some(file)),
             _ => (
-                Published::private(len)
+                SeqlockMemory::private(len)
                     .map_err(|error| Error::io(format!("allocate {len} bytes"), error))?,
                 None,
             ),
@@ -71,7 +71,7 @@ pub(crate) fn build(
         if !is_zeros {
             values.update(0..len, |values| make_rows(table, slice, 0..rows, brought, values));
         }
-        (Storage::Host(Arrays::new(values, dtype, width)), file)
+        (Storage::Host(HostStorage::new(values, dtype, width)), file)
     };
     Ok((Weights::new(table.clone(), slice, storage, updaters)?, file))
 }
@@ -81,7 +81,7 @@ fn make_rows(
     table: &TableInfo,
     slice: usize,
     rows: Range<usize>,
-    brought: Option<&Brought<'_>>,
+    brought: Option<&InitialShard<'_>>,
     values: &mut [u8],
 ) {
     let (TableInfo { spec, placement, .. }, width) = (table, table.spec.width());

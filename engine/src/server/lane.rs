@@ -7,17 +7,17 @@ use std::io;
 
 use rowire_gpu::Values;
 use rowire_kernels::{DType, Pick, cpu};
-use rowire_transport::{Published, Reader};
+use rowire_transport::{SeqlockMemory, SeqlockReader};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::remote_read::Loans;
-use super::round::{Part, Round, Workshop};
+use super::remote_read::RemoteReads;
+use super::round::{LaneScratch, Part, Round};
 use super::slice::{News, Slice};
 use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::Seat;
+use crate::protocol::control::RoundMember;
 use crate::protocol::frame::{
     CONFIRM, Header, IF_CHANGED, Kind, LARGEST_PAYLOAD, LAST, LEND, RETURN,
 };
@@ -34,14 +34,14 @@ const LONGEST_MESSAGE: usize = 8 << 10;
 /// A worker or guest, as one lane sees it.
 #[derive(Default)]
 struct Client {
-    seat: Option<Seat>,
+    seat: Option<RoundMember>,
     /// Small frames to send, which come before the answer to `pull`.
     notes: VecDeque<(Header, Vec<u8>)>,
     pull: Option<Header>,
     ids: Vec<u64>,
     /// Its pushes in progress, where each is a round of its own.
     rounds: FxHashMap<TableId, Round>,
-    loans: Loans,
+    loans: RemoteReads,
     traffic: Traffic<u64>,
 }
 
@@ -80,7 +80,7 @@ pub(crate) struct Lane {
     slices: FxHashMap<TableId, Slice>,
     clients: Slab<Client>,
     updaters: Updaters,
-    shop: Workshop,
+    shop: LaneScratch,
     /// Notes were left for clients other than the sender of a frame.
     broadcast: bool,
 }
@@ -88,7 +88,7 @@ pub(crate) struct Lane {
 impl Lane {
     /// `local` says that the lane is a local store's.
     pub fn new(updaters: Updaters, local: bool) -> Lane {
-        let mut shop = Workshop::default();
+        let mut shop = LaneScratch::default();
         shop.local = local;
         Lane {
             slices: FxHashMap::default(),
@@ -108,8 +108,8 @@ impl Lane {
         self.clients.iter_mut().for_each(|(_, client)| drop(client.rounds.remove(&table)));
     }
 
-    pub fn reader(&self, table: TableId) -> Option<Reader> {
-        self.weights(table)?.published().map(Published::reader)
+    pub fn reader(&self, table: TableId) -> Option<SeqlockReader> {
+        self.weights(table)?.published().map(SeqlockMemory::reader)
     }
 
     pub fn weights(&self, table: TableId) -> Option<&Weights> {
@@ -141,7 +141,7 @@ impl Lane {
     }
 
     /// Returns the number by which the client is known.
-    pub fn connect(&mut self, seat: Option<Seat>) -> usize {
+    pub fn connect(&mut self, seat: Option<RoundMember>) -> usize {
         self.clients.insert(Client { seat, ..Client::default() })
     }
 
@@ -239,7 +239,7 @@ impl Lane {
         if !channel.can_send(len)? {
             return Ok(sent);
         }
-        match (weights.published().map(Published::bytes), at.row_ids()) {
+        match (weights.published().map(SeqlockMemory::bytes), at.row_ids()) {
             (Some(values), None) => channel.send(header, &values[span])?,
             (Some(values), Some(_)) => {
                 channel.send_with(header, len, |packed| cpu::gather(dtype, packed, values, at))?
@@ -360,7 +360,7 @@ fn push_alone(
     client: &mut Client,
     weights: &mut Weights,
     part: Part<'_>,
-    shop: &mut Workshop,
+    shop: &mut LaneScratch,
 ) -> io::Result<()> {
     let Header { table, round: number, .. } = part.header;
     let round = client.rounds.entry(table).or_insert_with(|| {

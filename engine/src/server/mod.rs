@@ -3,8 +3,8 @@
 //! A push goes from [`lane`] through [`slice`](mod@slice) and [`round`] to [`weights`].
 
 mod accumulator;
-mod arrays;
 pub(crate) mod build;
+mod host;
 pub(crate) mod lane;
 mod remote_read;
 mod round;

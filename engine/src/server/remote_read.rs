@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rowire_transport::Published;
-use rowire_transport::one_sided::{Nic, Registration, Remote};
+use rowire_transport::SeqlockMemory;
+use rowire_transport::one_sided::{Nic, Registration, RemoteAddress};
 
 use crate::protocol::frame::{Header, IF_CHANGED, Kind, LEND};
 
@@ -15,14 +15,14 @@ const MOST: usize = 1 << 12;
 /// What one client's NIC may be reading, oldest first. It stays readable even if its table is
 /// deleted meanwhile, since a refused read would break the link.
 #[derive(Default)]
-pub(super) struct Loans(VecDeque<Arc<Registration>>);
+pub(super) struct RemoteReads(VecDeque<Arc<Registration>>);
 
-impl Loans {
+impl RemoteReads {
     /// The answer to a pull of some `bytes` of `values` that spares sending them, if there is one.
     pub fn answer(
         &mut self,
         pull: Header,
-        values: &Published,
+        values: &SeqlockMemory,
         bytes: &Range<usize>,
         nic: Option<&Arc<dyn Nic>>,
     ) -> Option<Header> {
@@ -31,8 +31,10 @@ impl Loans {
         }
         let nic = nic.filter(|_| pull.has(LEND) && self.0.len() < MOST)?;
         let loan = self.0.push_back_mut(values.expose(nic)?);
-        let at =
-            Remote { address: loan.addresses.start + bytes.start as u64, key: loan.remote_key };
+        let at = RemoteAddress {
+            address: loan.addresses.start + bytes.start as u64,
+            key: loan.remote_key,
+        };
         Some(Header::new(Kind::Lent, pull.table).lending(at).in_round(values.version()))
     }
 

@@ -6,8 +6,8 @@ use rowire_gpu::Values;
 use rowire_kernels::{Buffer, DType, Pick};
 use smallvec::SmallVec;
 
-use super::accumulator::{Accumulator, Layout, Pool};
-use super::arrays::Scratch;
+use super::accumulator::{Accumulator, SumLayout, SumPool};
+use super::host::Scratch;
 use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::frame::{HELD, Header, LAST, STREAMED, SUMMED};
@@ -15,9 +15,9 @@ use crate::protocol::violation;
 
 /// What a lane lends to its rounds.
 #[derive(Default)]
-pub(super) struct Workshop {
+pub(super) struct LaneScratch {
     pub scratch: Scratch,
-    pool: Pool,
+    pool: SumPool,
     /// The lane is a local store's, whose updater sees each round in one call.
     pub local: bool,
 }
@@ -53,7 +53,7 @@ pub(super) struct Round {
     /// In rank order, the share being added. Those after it wait.
     turn: Option<usize>,
     /// `None` while frames are applied as they come.
-    layout: Option<Layout>,
+    layout: Option<SumLayout>,
     sum: Accumulator,
     /// The round's number for the optimizer, from when it begins to be applied.
     step: Option<u64>,
@@ -68,7 +68,7 @@ pub(super) struct Round {
 
 impl Round {
     /// Makes this a fresh round of so many `shares`, keeping its memory.
-    pub fn open(&mut self, shares: usize, ordered: bool, weights: &Weights, shop: &Workshop) {
+    pub fn open(&mut self, shares: usize, ordered: bool, weights: &Weights, shop: &LaneScratch) {
         let mut sum = std::mem::take(&mut self.sum);
         let mut list = std::mem::take(&mut self.shares);
         sum.clear();
@@ -83,7 +83,7 @@ impl Round {
             None
         };
         let layout =
-            together.map(|rows| Layout::new(weights.dtype(), weights.rows, weights.width, rows));
+            together.map(|rows| SumLayout::new(weights.dtype(), weights.rows, weights.width, rows));
         // Addition is commutative, so two shares need no order.
         let turn = (ordered && shares > 2).then_some(0);
         *self = Round { shares: list, turn, layout, sum, ..Round::default() };
@@ -95,7 +95,7 @@ impl Round {
         rank: usize,
         part: Part<'_>,
         weights: &mut Weights,
-        shop: &mut Workshop,
+        shop: &mut LaneScratch,
     ) -> io::Result<()> {
         let Some(share) = self.shares.get_mut(rank).filter(|share| !share.ended) else {
             return Err(violation("a push to a share that has ended"));
@@ -128,7 +128,7 @@ impl Round {
         Ok(())
     }
 
-    fn add(&mut self, part: Part<'_>, weights: &mut Weights, shop: &mut Workshop) {
+    fn add(&mut self, part: Part<'_>, weights: &mut Weights, shop: &mut LaneScratch) {
         if self.failed || part.at.is_empty() {
             return;
         }
@@ -164,7 +164,7 @@ impl Round {
     }
 
     /// Applies all that is final, and returns up to where; `usize::MAX` ends the round.
-    pub fn advance(&mut self, weights: &mut Weights, shop: &mut Workshop) -> usize {
+    pub fn advance(&mut self, weights: &mut Weights, shop: &mut LaneScratch) -> usize {
         let frontier = self.frontier();
         if frontier == 0 || self.failed {
             return if frontier == usize::MAX { frontier } else { 0 };

@@ -3,11 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use super::round::{Part, Round, Workshop};
+use super::round::{LaneScratch, Part, Round};
 use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::checkpoint::RuleState;
-use crate::protocol::control::Seat;
+use crate::protocol::control::RoundMember;
 use crate::protocol::table::{Rule, TableInfo};
 use crate::protocol::updater::Updaters;
 use crate::protocol::{OPEN_ROUNDS, violation};
@@ -56,9 +56,9 @@ impl Slice {
 
     pub(super) fn push(
         &mut self,
-        seat: Seat,
+        seat: RoundMember,
         part: Part<'_>,
-        shop: &mut Workshop,
+        shop: &mut LaneScratch,
     ) -> io::Result<()> {
         let index = self.index_of(part.header.round, OPEN_ROUNDS)?;
         while self.open <= index {
@@ -68,14 +68,14 @@ impl Slice {
         self.rounds[index].take(seat.rank as usize, part, &mut self.weights, shop)
     }
 
-    pub fn release(&mut self, seat: Seat, round: u64) -> io::Result<()> {
+    pub fn release(&mut self, seat: RoundMember, round: u64) -> io::Result<()> {
         let index = self.index_of(round, self.open as u64)?;
         self.rounds[index].release(seat.rank as usize);
         Ok(())
     }
 
     /// Notes a rule for `round` on. If workers differ, the lowest rank's last word holds.
-    pub fn schedule(&mut self, seat: Seat, round: u64, rule: Rule) -> io::Result<()> {
+    pub fn schedule(&mut self, seat: RoundMember, round: u64, rule: Rule) -> io::Result<()> {
         self.index_of(round, OPEN_ROUNDS + 1)?;
         match self.rules.iter_mut().find(|(from, ..)| *from == round) {
             Some(known) if seat.rank <= known.1 => *known = (round, seat.rank, rule),
@@ -104,7 +104,7 @@ impl Slice {
     /// Applies what can be applied of the shared rounds.
     pub(super) fn advance(
         &mut self,
-        shop: &mut Workshop,
+        shop: &mut LaneScratch,
         updaters: &Updaters,
         mut tell: impl FnMut(News),
     ) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rowire_gpu::Values;
 use rowire_kernels::Pick;
 
-use super::arrays::Scratch;
+use super::host::Scratch;
 use super::lane::Lane;
 use super::weights::{Method, Storage, Weights};
 use crate::error::{Error, Result, bail};

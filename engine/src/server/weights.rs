@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use rowire_gpu::{Change, Inflow, Resident, Values};
+use rowire_gpu::{Change, GpuSink, GpuStorage, Values};
 use rowire_kernels::{DType, Optimizer, Pick, Tensor, TensorMut, cpu};
-use rowire_transport::Published;
+use rowire_transport::SeqlockMemory;
 
-use super::arrays::{Arrays, Scratch};
+use super::host::{HostStorage, Scratch};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Rule, TableInfo};
 use crate::protocol::updater::{Rows, Updater, Updaters};
 
 pub(super) enum Storage {
-    Host(Arrays),
-    Gpu(Resident),
+    Host(HostStorage),
+    Gpu(GpuStorage),
 }
 
 pub(super) enum Method {
@@ -59,7 +59,7 @@ impl Weights {
     }
 
     /// The values, if they are on the host.
-    pub fn published(&self) -> Option<&Published> {
+    pub fn published(&self) -> Option<&SeqlockMemory> {
         let Storage::Host(arrays) = &self.storage else { return None };
         Some(&arrays.values)
     }
@@ -132,7 +132,7 @@ impl Weights {
     }
 
     /// Gives the `at` part of a slice on a GPU to a pull, without a visit to the host.
-    pub fn read_into(&self, at: Pick<'_>, inflow: &mut Inflow) -> Result<()> {
+    pub fn read_into(&self, at: Pick<'_>, inflow: &mut GpuSink) -> Result<()> {
         let Storage::Gpu(resident) = &self.storage else { bail!(Server, "{NOT_ON_A_GPU}") };
         resident.read_into(at, inflow).map_err(Error::gpu)
     }

@@ -16,16 +16,16 @@ use crate::coordinator::Coordinator;
 use crate::error::{Peer, Role};
 use crate::lock;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::{Endpoint, Join, Notice, Part, Request, Seat};
+use crate::protocol::control::{Endpoint, Join, JoinAs, Notice, Request, RoundMember};
 use crate::protocol::key::Key;
 use crate::protocol::placement::Home;
 use crate::protocol::table::TableInfo;
 use crate::protocol::updater::Updaters;
 use crate::server::build::build;
 use crate::server::lane::Lane;
-use crate::worker::queue::{Queue, Remote, TableState};
+use crate::worker::queue::{Queue, SliceState, TableState};
 use crate::worker::route::Route;
-use crate::worker::scheduler::Mail;
+use crate::worker::scheduler::Command;
 
 /// What a job did.
 pub struct Trace {
@@ -146,7 +146,7 @@ impl<'a> Cluster<'a> {
         (0..job.programs.len()).for_each(|rank| cluster.start_worker(rank, 0));
         for (id, &lanes) in (0..).zip(&job.lanes) {
             let endpoint = Endpoint::nowhere(lanes);
-            let part = Part::Server { id: Some(id), endpoint, shards: Vec::new() };
+            let part = JoinAs::Server { id: Some(id), endpoint, shards: Vec::new() };
             cluster.request(id as usize, join(part));
         }
         // A process that dies before it has joined is only one that is late.
@@ -174,14 +174,14 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn seat(&self, rank: usize) -> Option<Seat> {
-        Seat::of(rank as u32, self.job.programs.len() as u32, self.job.mode)
+    fn seat(&self, rank: usize) -> Option<RoundMember> {
+        RoundMember::of(rank as u32, self.job.programs.len() as u32, self.job.mode)
     }
 
     fn start_worker(&mut self, rank: usize, first_step: usize) {
         let process = self.workers.len();
         let mut worker = Worker::new(process, rank, first_step);
-        let part = Part::Worker { rank: Some(rank as u32), mode: self.job.mode };
+        let part = JoinAs::Worker { rank: Some(rank as u32), mode: self.job.mode };
         worker.scheduler.requests.push_back(join(part));
         self.newcomers
             .extend([Actor::Worker, Actor::Requests, Actor::Notices].map(|of| of(process)));
@@ -190,7 +190,7 @@ impl<'a> Cluster<'a> {
             let ([near, far], [out, back]) =
                 link::pair(self.job.ring, [worker.awake.clone(), awake.clone()]);
             let server = Peer { role: Role::Server, rank: home.server, address: String::new() };
-            worker.scheduler.handle(Mail::Route(Route::new(near, server, None)));
+            worker.scheduler.handle(Command::Route(Route::new(near, server, None)));
             let seat = self.seat(rank);
             let port = Port { lane, client: self.lanes[lane].connect(seat), channel: far, awake };
             let pipe = self.pipes.len();
@@ -379,7 +379,7 @@ impl<'a> Cluster<'a> {
             (Life::Running, Notice::Create(table)) => self.open(process, table, random),
             (Life::Running, notice) => {
                 worker.broken.take_if(|_| matches!(notice, Notice::Ended(_)));
-                worker.scheduler.handle(Mail::Notice(notice));
+                worker.scheduler.handle(Command::Notice(notice));
             }
         }
     }
@@ -388,7 +388,7 @@ impl<'a> Cluster<'a> {
     fn open(&mut self, process: usize, info: Arc<TableInfo>, random: &mut Rng) {
         let lanes = info.placement.homes().iter().map(|home| self.lane_at(home));
         let remote = |lane| {
-            Remote::new(
+            SliceState::new(
                 lane,
                 self.lanes[lane].reader(info.id).filter(|_| self.job.maps && random.bool()),
             )
@@ -396,7 +396,7 @@ impl<'a> Cluster<'a> {
         let (slices, shared) = (lanes.map(remote).collect(), self.seat(0).is_some());
         let (worker, table) = (&mut self.workers[process], TableState::new(info));
         worker.tables.insert(table.info.spec.key.clone(), table.clone());
-        worker.scheduler.handle(Mail::Open(Queue::new(table, slices, shared)));
+        worker.scheduler.handle(Command::Open(Queue::new(table, slices, shared)));
     }
 
     fn rows(&self) -> BTreeMap<(usize, usize), Vec<i64>> {
@@ -427,6 +427,6 @@ impl<'a> Cluster<'a> {
     }
 }
 
-fn join(part: Part) -> Request {
+fn join(part: JoinAs) -> Request {
     Request::Join(Join { workers: None, servers: None, part })
 }

@@ -16,7 +16,7 @@ use crate::worker::Ticket;
 use crate::worker::borrow::{Input, Loan, Output};
 use crate::worker::op::{Action, Op};
 use crate::worker::queue::TableState;
-use crate::worker::scheduler::{Mail, Scheduler};
+use crate::worker::scheduler::{Command, OpScheduler};
 
 /// One call.
 pub struct Record {
@@ -51,7 +51,7 @@ pub struct Worker {
     pub process: usize,
     pub rank: usize,
     pub life: Life,
-    pub scheduler: Scheduler,
+    pub scheduler: OpScheduler,
     pub awake: Awake,
     pub notices: VecDeque<Notice>,
     pub tables: BTreeMap<Key, Arc<TableState>>,
@@ -112,7 +112,7 @@ impl Worker {
             let earlier = record.ended.replace((now, finished.result.map(drop)));
             assert!(earlier.is_none(), "a call ended twice");
             if self.blocked_on.remove(&finished.ticket) {
-                self.scheduler.handle(Mail::Watch(finished.ticket, false));
+                self.scheduler.handle(Command::Watch(finished.ticket, false));
                 self.awake.store(true, Relaxed);
             }
         }
@@ -128,13 +128,15 @@ impl Worker {
         let mut record =
             Record { process, rank, step, began: now, ended: None, pulled: Vec::new() };
         let (mail, blocks) = match step.map(|step| program.get(step)) {
-            None => (Some(Mail::Meet(ticket, Some(init(job, self.next)))), true),
+            None => (Some(Command::Meet(ticket, Some(init(job, self.next)))), true),
             Some(Some(Step::Call(call))) => {
-                (Some(Mail::Op(self.op(job, &mut record, call))), call.blocks)
+                (Some(Command::Op(self.op(job, &mut record, call))), call.blocks)
             }
-            Some(Some(Step::Barrier)) => (Some(Mail::Meet(ticket, Some(Purpose::Barrier))), true),
+            Some(Some(Step::Barrier)) => {
+                (Some(Command::Meet(ticket, Some(Purpose::Barrier))), true)
+            }
             Some(Some(Step::Wait | Step::Trail(_))) => (None, false),
-            Some(None) if step == Some(program.len()) => (Some(Mail::Meet(ticket, None)), true),
+            Some(None) if step == Some(program.len()) => (Some(Command::Meet(ticket, None)), true),
             Some(None) => return false,
         };
         self.next += 1;
@@ -146,7 +148,9 @@ impl Worker {
             }
             None => self.blocked_on = self.unfinished().collect(),
         }
-        self.blocked_on.iter().for_each(|&ticket| self.scheduler.handle(Mail::Watch(ticket, true)));
+        self.blocked_on
+            .iter()
+            .for_each(|&ticket| self.scheduler.handle(Command::Watch(ticket, true)));
         true
     }
 

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::Poll;
 
-use rowire_gpu::{Gpus, Inflow, Outflow, Selection};
+use rowire_gpu::{GpuSink, GpuSource, Gpus, SourceRows};
 use rowire_kernels::{Buffer, Context, DType, Pick, Tensor, TensorMut};
 use rowire_transport::one_sided::{Local, Nic, Registration};
 use smallvec::SmallVec;
@@ -133,7 +133,7 @@ pub(super) fn lend(registration: Arc<Registration>, bytes: &[u8]) -> Option<Loca
 
 /// As [`lend`], for the values that GPUs have made of an op's inputs.
 pub(super) fn lend_outflow(
-    outflow: &mut Outflow,
+    outflow: &mut GpuSource,
     leg: usize,
     bytes: Range<usize>,
     nic: &Arc<dyn Nic>,
@@ -144,7 +144,7 @@ pub(super) fn lend_outflow(
 
 /// As [`lend`], for the place where an op's values land on a GPU.
 pub(super) fn lend_inflow(
-    inflow: &mut Inflow,
+    inflow: &mut GpuSink,
     bytes: Range<usize>,
     nic: &Arc<dyn Nic>,
 ) -> Result<Poll<Option<Local>>> {
@@ -157,17 +157,17 @@ pub(super) fn lend_inflow(
 pub(super) fn outflow(
     gpus: &Arc<Gpus>,
     inputs: &[Input],
-    selection: Selection<'_>,
+    selection: SourceRows<'_>,
     home: Option<u32>,
     _: &Loan,
-) -> Result<Outflow> {
+) -> Result<GpuSource> {
     let views = inputs.iter().map(|input| match input.is_on_gpu() {
         true => input.view.clone(),
         false => Tensor::from_bytes(input.bytes(), input.view.dtype()),
     });
     let views: SmallVec<[_; 8]> = views.collect();
     // SAFETY: the loan outlasts the op, and an input's copy is on the heap until the op drops it.
-    unsafe { Outflow::new(gpus, &views, selection, home) }.map_err(Error::gpu)
+    unsafe { GpuSource::new(gpus, &views, selection, home) }.map_err(Error::gpu)
 }
 
 /// Prepares to fill those of an op's `outputs` that are on GPUs.
@@ -178,7 +178,7 @@ pub(super) fn inflow(
     order: Pick<'_>,
     home: Option<u32>,
     _: &Loan,
-) -> Result<Inflow> {
+) -> Result<GpuSink> {
     let views = outputs.iter().filter(|output| output.is_on_gpu()).map(|output| {
         // SAFETY: only the lifetime changes, and the loan outlasts the op.
         unsafe {
@@ -186,21 +186,21 @@ pub(super) fn inflow(
         }
     });
     // SAFETY: outputs are writable, and the loan outlasts the op.
-    unsafe { Inflow::new(gpus, dtype, &views.collect::<SmallVec<[_; 8]>>(), order, home) }
+    unsafe { GpuSink::new(gpus, dtype, &views.collect::<SmallVec<[_; 8]>>(), order, home) }
         .map_err(Error::gpu)
 }
 
 /// The owner of an async call's buffers, at an address that stays put while ops point into it.
-pub(crate) struct Kept<B>(NonNull<B>);
+pub(crate) struct OwnedBuffers<B>(NonNull<B>);
 
-// SAFETY: a `Kept` owns its `B`, as a `Box` would.
-unsafe impl<B: Send> Send for Kept<B> {}
-// SAFETY: a shared `Kept` gives no access to its `B`.
-unsafe impl<B: Send> Sync for Kept<B> {}
+// SAFETY: a `OwnedBuffers` owns its `B`, as a `Box` would.
+unsafe impl<B: Send> Send for OwnedBuffers<B> {}
+// SAFETY: a shared `OwnedBuffers` gives no access to its `B`.
+unsafe impl<B: Send> Sync for OwnedBuffers<B> {}
 
-impl<B> Kept<B> {
-    pub fn new(buffers: B) -> Kept<B> {
-        Kept(NonNull::from(Box::leak(Box::new(buffers))))
+impl<B> OwnedBuffers<B> {
+    pub fn new(buffers: B) -> OwnedBuffers<B> {
+        OwnedBuffers(NonNull::from(Box::leak(Box::new(buffers))))
     }
 
     pub fn get_mut(&mut self) -> &mut B {
@@ -214,7 +214,7 @@ impl<B> Kept<B> {
     }
 }
 
-impl<B> Drop for Kept<B> {
+impl<B> Drop for OwnedBuffers<B> {
     fn drop(&mut self) {
         // SAFETY: the pointer came from a `Box`, and this is its last use.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });

@@ -4,12 +4,12 @@ use super::Ticket;
 use super::op::{Op, Sending};
 use super::queue::Queue;
 use super::route::Route;
-use super::scheduler::{Finished, Scheduler};
+use super::scheduler::{Finished, OpScheduler};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::control::{Outcome, Purpose, Request, Rounds};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stage {
+pub(super) enum CollectiveStage {
     /// Earlier calls are still sending.
     Draining,
     /// The lanes are yet to confirm that they have taken everything in.
@@ -18,10 +18,10 @@ pub(super) enum Stage {
     Arrived,
 }
 
-pub(super) struct Meeting {
+pub(super) struct Collective {
     pub ticket: Ticket,
     number: u64,
-    pub stage: Stage,
+    pub stage: CollectiveStage,
     /// Taken on arrival. `None` from the start if the store is closing.
     purpose: Option<Purpose>,
     pub closes: bool,
@@ -32,11 +32,13 @@ pub(super) struct Meeting {
     overdue: Option<Error>,
 }
 
-impl Meeting {
+impl Collective {
     /// Whether it must wait for what `op` sends, and for what it pulls.
     pub fn waits_for(&self, op: &Op) -> (bool, bool) {
         match self.purpose {
-            _ if op.number > self.number || self.stage != Stage::Draining => (false, false),
+            _ if op.number > self.number || self.stage != CollectiveStage::Draining => {
+                (false, false)
+            }
             None | Some(Purpose::Delete(_) | Purpose::Load(_) | Purpose::Shutdown) => (true, true),
             Some(Purpose::CatchUp | Purpose::MayPush) => (false, false),
             Some(_) => {
@@ -58,7 +60,7 @@ impl Meeting {
     }
 }
 
-impl Scheduler {
+impl OpScheduler {
     pub(super) fn call_meeting(&mut self, ticket: Ticket, number: u64, purpose: Option<Purpose>) {
         if let Some(refusal) = self.refusal.clone() {
             return self.finished.push(Finished { ticket, result: Err(refusal), op: None });
@@ -72,10 +74,10 @@ impl Scheduler {
                 self.end_meeting(0, Err(closed()));
             }
         }
-        self.meetings.push_back(Meeting {
+        self.meetings.push_back(Collective {
             ticket,
             number,
-            stage: Stage::Draining,
+            stage: CollectiveStage::Draining,
             is_barrier: matches!(purpose, Some(Purpose::Barrier)),
             purpose,
             closes,
@@ -93,15 +95,17 @@ impl Scheduler {
     pub(super) fn advance_meeting(&mut self) -> bool {
         let Some(meeting) = self.meetings.front_mut() else { return false };
         match meeting.stage {
-            Stage::Draining if self.queues.values().all(|queue| meeting.is_drained(queue)) => {
+            CollectiveStage::Draining
+                if self.queues.values().all(|queue| meeting.is_drained(queue)) =>
+            {
                 self.routes
                     .iter_mut()
                     .filter(|route| route.unsettled > 0)
                     .for_each(Route::post_flush);
-                meeting.stage = Stage::Flushing;
+                meeting.stage = CollectiveStage::Flushing;
             }
-            Stage::Flushing if !self.routes.iter().any(Route::is_flushing) => {
-                meeting.stage = Stage::Arrived;
+            CollectiveStage::Flushing if !self.routes.iter().any(Route::is_flushing) => {
+                meeting.stage = CollectiveStage::Arrived;
                 let (id, purpose, doomed) =
                     (meeting.number, meeting.purpose.take(), meeting.doomed.take());
                 match purpose {
@@ -149,7 +153,7 @@ impl Scheduler {
         let meeting = &mut self.meetings[index];
         if meeting.closes {
             return self.fail(error.clone());
-        } else if meeting.stage == Stage::Arrived {
+        } else if meeting.stage == CollectiveStage::Arrived {
             self.requests.push_back(Request::Withdraw);
             // Only the coordinator knows whether the others have passed it. If they have and it
             // failed here, a second try would leave this worker a barrier behind. An interrupt
@@ -189,22 +193,22 @@ fn closed() -> Error {
 mod tests {
     use super::*;
     use crate::coordinator::Coordinator;
-    use crate::protocol::control::{Endpoint, Join, Mode, Notice, Part};
-    use crate::worker::scheduler::Mail;
+    use crate::protocol::control::{Endpoint, Join, JoinAs, Mode, Notice};
+    use crate::worker::scheduler::Command;
 
     const SERVER: u64 = 2;
     const TICKET: Ticket = 1;
 
     /// Two workers, whose requests reach the coordinator only when they are delivered.
-    struct Job(Coordinator, [Scheduler; 2]);
+    struct Job(Coordinator, [OpScheduler; 2]);
 
     impl Job {
         fn new() -> Job {
             let mut coordinator = Coordinator::new(1, 2, 1);
             let endpoint = Endpoint::nowhere(1);
-            let server = Part::Server { id: Some(0), endpoint, shards: Vec::new() };
+            let server = JoinAs::Server { id: Some(0), endpoint, shards: Vec::new() };
             let mode = Mode { sync: true, deterministic: false };
-            let worker = |rank| Part::Worker { rank: Some(rank), mode };
+            let worker = |rank| JoinAs::Worker { rank: Some(rank), mode };
             for (member, part) in [(SERVER, server), (0, worker(0)), (1, worker(1))] {
                 let join = Join { workers: None, servers: None, part };
                 coordinator.handle(member, "", Request::Join(join));
@@ -213,7 +217,7 @@ mod tests {
         }
 
         fn arrive(&mut self, rank: usize) {
-            self.1[rank].handle(Mail::Meet(TICKET, Some(Purpose::Barrier)));
+            self.1[rank].handle(Command::Meet(TICKET, Some(Purpose::Barrier)));
             while self.1[rank].advance_meeting() {}
             self.deliver(rank);
         }
@@ -224,7 +228,7 @@ mod tests {
             }
             while let Some((member, notice)) = self.0.poll() {
                 if let Notice::Met { .. } = notice {
-                    self.1[member as usize].handle(Mail::Notice(notice));
+                    self.1[member as usize].handle(Command::Notice(notice));
                 }
             }
         }
@@ -244,7 +248,7 @@ mod tests {
     fn overdue() -> Job {
         let mut job = Job::new();
         job.arrive(0);
-        job.1[0].handle(Mail::Cancel(TICKET, timeout()));
+        job.1[0].handle(Command::Cancel(TICKET, timeout()));
         job
     }
 
@@ -269,7 +273,7 @@ mod tests {
     #[test]
     fn a_barrier_times_out_even_if_the_coordinator_is_silent() {
         let mut job = overdue();
-        job.1[0].handle(Mail::GiveUp(TICKET, timeout()));
+        job.1[0].handle(Command::GiveUp(TICKET, timeout()));
         let error = job.1[0].finished.pop().unwrap().result.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout);
         assert!(error.to_string().ends_with("may have counted"), "{error}");

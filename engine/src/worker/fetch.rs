@@ -5,10 +5,10 @@ use std::task::Poll;
 
 use rowire_kernels::cpu::{self, Cache, Copying};
 use rowire_kernels::{DType, Pick};
-use rowire_transport::{Helper, Reader};
+use rowire_transport::{Helper, SeqlockReader};
 
 use super::op::{Chunk, Op, Rows};
-use super::route::{Pull, Question, Route};
+use super::route::{PendingRequest, Pull, Route};
 use super::send::bytes;
 use crate::protocol::WHOLE_ROW_BYTES;
 use crate::protocol::channel::Channel;
@@ -32,7 +32,7 @@ impl Op {
     pub(super) fn read(
         &mut self,
         chunk: &Chunk,
-        slice: &Reader,
+        slice: &SeqlockReader,
         helper: &mut Helper,
     ) -> Option<bool> {
         let (info, dtype) = (&*self.table.info, self.table.info.spec.dtype);
@@ -76,7 +76,7 @@ impl Op {
         let pack = |ids: &mut [u8]| self.plan.pack_ids(info, chunk, ids);
         route.channel.send_with(header, header.ids_len(), pack)?;
         let bytes = chunk.elements.len() * info.spec.dtype.size();
-        route.asked(Question {
+        route.asked(PendingRequest {
             op: Some((info.id, self.number)),
             pull: Some(Pull { header, chunk: chunk.clone(), bytes }),
         });
@@ -131,7 +131,7 @@ impl Op {
 
 /// Has `copy` copy the `from` part of a slice to `to`, and says whether every row came whole.
 fn read_whole_rows(
-    slice: &Reader,
+    slice: &SeqlockReader,
     dtype: DType,
     to: Pick<'_>,
     from: Pick<'_>,

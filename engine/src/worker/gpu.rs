@@ -1,7 +1,7 @@
 //! The part of an op that is on GPUs.
 //!
-//! If any input is on a GPU, an `Outflow` sums them all and stands in for them; if any output is,
-//! an `Inflow` takes the values and fills them all. Chunks then move as they do for host tensors,
+//! If any input is on a GPU, an `GpuSource` sums them all and stands in for them; if any output is,
+//! an `GpuSink` takes the values and fills them all. Chunks then move as they do for host tensors,
 //! except in a local store whose table is on a GPU, where the values never leave the GPUs.
 
 use std::io;
@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 
-use rowire_gpu::{Gpus, Inflow, Outflow, Selection, Values};
+use rowire_gpu::{GpuSink, GpuSource, Gpus, SourceRows, Values};
 use rowire_kernels::Pick;
 use rowire_transport::one_sided::{Local, Nic};
 
@@ -21,8 +21,8 @@ use crate::server::lane::Lane;
 
 #[derive(Default)]
 pub(super) struct Staging {
-    pub outflow: Option<Outflow>,
-    pub inflow: Option<Inflow>,
+    pub outflow: Option<GpuSource>,
+    pub inflow: Option<GpuSink>,
     /// Why the outputs cannot be filled.
     failure: Option<Error>,
     /// The op waits for a GPU, which no descriptor tells of.
@@ -80,14 +80,14 @@ impl Op {
         let staging = self.staging.insert(Box::default());
         if sends {
             let selection = match plan.rows {
-                Rows::Sorted if merges => Selection::Merged {
+                Rows::Sorted if merges => SourceRows::Merged {
                     ids: &plan.ids,
                     groups: &plan.groups,
                     width: info.spec.width(),
                 },
                 _ => Some(plan.order(info))
                     .filter(|order| order.row_ids().is_some())
-                    .map_or(Selection::Whole, Selection::Rows),
+                    .map_or(SourceRows::Whole, SourceRows::Rows),
             };
             staging.outflow = Some(borrow::outflow(gpus, &self.inputs, selection, home, loan)?);
         }
@@ -174,7 +174,7 @@ impl Staging {
         Ok(values)
     }
 
-    /// See [`Inflow::target`]. After a failure, chunks are left to [`Staging::put`].
+    /// See [`GpuSink::target`]. After a failure, chunks are left to [`Staging::put`].
     pub fn target(&mut self, bytes: Range<usize>, nic: &Arc<dyn Nic>) -> Poll<Option<Local>> {
         let Some(inflow) = self.inflow.as_mut().filter(|_| self.failure.is_none()) else {
             return Poll::Ready(None);
@@ -187,7 +187,7 @@ impl Staging {
         target
     }
 
-    /// See [`Inflow::put`]. After a failure, chunks are dropped, and the op fails at its end.
+    /// See [`GpuSink::put`]. After a failure, chunks are dropped, and the op fails at its end.
     pub fn put(
         &mut self,
         bytes: Range<usize>,

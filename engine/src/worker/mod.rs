@@ -1,6 +1,6 @@
 //! The worker's side: calls become ops, ops become frames, and answers fill outputs.
 //!
-//! [`scheduler::Scheduler`] is the state machine, and the node's driver lends it a thread.
+//! [`scheduler::OpScheduler`] is the state machine, and the node's driver lends it a thread.
 
 pub(crate) mod borrow;
 mod collective;

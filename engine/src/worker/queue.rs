@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use rowire_transport::{Helper, Reader};
+use rowire_transport::{Helper, SeqlockReader};
 
 use super::fetch::STRETCH;
 use super::op::{Action, Op, Rows, Sending};
@@ -66,19 +66,19 @@ impl TableState {
 }
 
 /// A slice, as the worker knows it.
-pub(crate) struct Remote {
+pub(crate) struct SliceState {
     pub(super) route: usize,
     /// The slice's memory, if it is on this host.
-    reader: Option<Reader>,
+    reader: Option<SeqlockReader>,
     /// The last round of which it was sent anything.
     sent: u64,
     /// The last round that it has applied, and up to which element the next.
     applied: (u64, usize),
 }
 
-impl Remote {
-    pub fn new(route: usize, reader: Option<Reader>) -> Remote {
-        Remote { route, reader, sent: 0, applied: (0, 0) }
+impl SliceState {
+    pub fn new(route: usize, reader: Option<SeqlockReader>) -> SliceState {
+        SliceState { route, reader, sent: 0, applied: (0, 0) }
     }
 
     /// Whether it has applied all that it was sent of the rounds up to `round`.
@@ -103,7 +103,7 @@ struct Earlier {
 
 pub(crate) struct Queue {
     pub(super) table: Arc<TableState>,
-    pub(super) slices: Vec<Remote>,
+    pub(super) slices: Vec<SliceState>,
     pub(super) ops: VecDeque<Op>,
     /// The pushes called so far.
     pub(super) rounds: u64,
@@ -116,7 +116,7 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub fn new(table: Arc<TableState>, slices: Vec<Remote>, shared: bool) -> Queue {
+    pub fn new(table: Arc<TableState>, slices: Vec<SliceState>, shared: bool) -> Queue {
         let mapped = slices.iter().filter(|slice| slice.reader.is_some()).count();
         table.mapped.store(2 * mapped > slices.len(), Relaxed);
         let (ops, held) = Default::default();

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use rowire_transport::Grant;
-use rowire_transport::one_sided::{Local, Mark};
+use rowire_transport::one_sided::{Local, TransferId};
 
 use super::op::Chunk;
 use crate::error::{Error, Peer};
@@ -18,7 +18,7 @@ use crate::protocol::table::TableId;
 const WINDOW: usize = 16;
 
 /// A frame whose answer is due.
-pub(super) struct Question {
+pub(super) struct PendingRequest {
     /// The op that asked; `None` for a barrier.
     pub op: Option<(TableId, u64)>,
     /// `None` for a confirmation.
@@ -32,7 +32,7 @@ pub(super) struct Pull {
     pub bytes: usize,
 }
 
-impl Question {
+impl PendingRequest {
     /// Whether `answer` is one that it can have.
     pub fn allows(&self, answer: &Header) -> bool {
         match (&self.pull, answer.kind(), answer.len as usize) {
@@ -51,22 +51,22 @@ impl Question {
 
 /// Work that the NIC does by itself.
 struct Transfer {
-    mark: Mark,
+    mark: TransferId,
     /// Keeps an op from ending.
     _claim: Option<Arc<()>>,
     /// What to ask the lane afterwards.
-    question: Option<Question>,
+    question: Option<PendingRequest>,
 }
 
 pub(crate) struct Route {
     /// First, so that it is dropped first: that stops the NIC.
     pub(super) channel: Channel,
     pub(super) server: Peer,
-    questions: VecDeque<Question>,
+    questions: VecDeque<PendingRequest>,
     /// The bytes of values that were asked for and have not come.
     due: usize,
     /// Bare frames that wait for credit.
-    backlog: VecDeque<(Header, Option<Question>)>,
+    backlog: VecDeque<(Header, Option<PendingRequest>)>,
     transfers: VecDeque<Transfer>,
     /// The lane's slices that have unapplied pushes of ours.
     pub(super) unsettled: usize,
@@ -115,16 +115,16 @@ impl Route {
         self.due < WINDOW * self.channel.chunk()
     }
 
-    pub(super) fn asked(&mut self, question: Question) {
+    pub(super) fn asked(&mut self, question: PendingRequest) {
         self.due += question.bytes();
         self.questions.push_back(question);
     }
 
-    pub(super) fn next_question(&mut self) -> Option<(&Question, &mut Channel)> {
+    pub(super) fn next_question(&mut self) -> Option<(&PendingRequest, &mut Channel)> {
         Some((self.questions.front()?, &mut self.channel))
     }
 
-    pub(super) fn answered(&mut self) -> Option<Question> {
+    pub(super) fn answered(&mut self) -> Option<PendingRequest> {
         let question = self.questions.pop_front()?;
         self.due -= question.bytes();
         Some(question)
@@ -155,14 +155,14 @@ impl Route {
             *header = header.flagged(IF_CHANGED, to.is_some()).in_round(lent.round);
         }
         let link = self.channel.one_sided()?;
-        let mark = to.map_or(Mark(0), |to| link.read(lent.lent(), to));
+        let mark = to.map_or(TransferId(0), |to| link.read(lent.lent(), to));
         self.transfers.push_back(Transfer { mark, _claim, question });
         Ok(())
     }
 
     /// Sends a frame without a payload, when there is credit.
     pub(super) fn post(&mut self, header: Header) {
-        let question = header.has(CONFIRM).then_some(Question { op: None, pull: None });
+        let question = header.has(CONFIRM).then_some(PendingRequest { op: None, pull: None });
         self.backlog.push_back((header, question));
     }
 

@@ -10,7 +10,7 @@ use rowire_transport::{Helper, Sleep};
 use rustc_hash::FxHashMap;
 
 use super::Ticket;
-use super::collective::Meeting;
+use super::collective::Collective;
 use super::op::{Action, Op, Plan, Sending};
 use super::queue::{Queue, TableState};
 use super::route::Route;
@@ -26,7 +26,7 @@ const TURN: usize = 64 << 10;
 
 /// Everything that the scheduler is told.
 #[allow(clippy::large_enum_variant, reason = "nearly all mail is ops, which must not allocate")]
-pub(crate) enum Mail {
+pub(crate) enum Command {
     /// Routes are numbered in the order in which they come.
     Route(Route),
     Open(Queue),
@@ -74,7 +74,7 @@ impl Finished {
 }
 
 #[derive(Default)]
-pub(crate) struct Scheduler {
+pub(crate) struct OpScheduler {
     pub(super) routes: Vec<Route>,
     pub(super) queues: FxHashMap<TableId, Queue>,
     /// The queues that have ops, the most urgent first unless `unsorted`.
@@ -82,7 +82,7 @@ pub(crate) struct Scheduler {
     unsorted: bool,
     /// Failed ops of deleted tables, which end when no NIC has their tensors any more.
     stranded: Vec<Op>,
-    pub(super) meetings: VecDeque<Meeting>,
+    pub(super) meetings: VecDeque<Collective>,
     pub(super) stalls: Stalls,
     helper: Helper,
     next_number: u64,
@@ -93,29 +93,29 @@ pub(crate) struct Scheduler {
     pub requests: VecDeque<Request>,
 }
 
-impl Scheduler {
-    pub fn handle(&mut self, mail: Mail) {
+impl OpScheduler {
+    pub fn handle(&mut self, mail: Command) {
         self.next_number += 1;
         match mail {
-            Mail::Op(op) => self.submit(op),
-            Mail::Meet(ticket, purpose) => self.call_meeting(ticket, self.next_number, purpose),
+            Command::Op(op) => self.submit(op),
+            Command::Meet(ticket, purpose) => self.call_meeting(ticket, self.next_number, purpose),
             _ if self.failure.is_some() => {}
-            Mail::Route(route) => self.routes.push(route),
-            Mail::Open(queue) if queue.table.deleted.load(Relaxed) => {}
-            Mail::Open(queue) => drop(self.queues.insert(queue.table.info.id, queue)),
-            Mail::Notice(notice) => self.notice(notice),
-            Mail::Watch(ticket, watched) => self.stalls.watch(ticket, watched),
-            Mail::Inquire(ticket) => self.inquire(ticket),
-            Mail::Cancel(ticket, error) => self.cancel(ticket, &self.stalls.explain(error)),
-            Mail::GiveUp(ticket, error) => {
+            Command::Route(route) => self.routes.push(route),
+            Command::Open(queue) if queue.table.deleted.load(Relaxed) => {}
+            Command::Open(queue) => drop(self.queues.insert(queue.table.info.id, queue)),
+            Command::Notice(notice) => self.notice(notice),
+            Command::Watch(ticket, watched) => self.stalls.watch(ticket, watched),
+            Command::Inquire(ticket) => self.inquire(ticket),
+            Command::Cancel(ticket, error) => self.cancel(ticket, &self.stalls.explain(error)),
+            Command::GiveUp(ticket, error) => {
                 self.give_up_meeting(ticket);
                 let mut ops = self.queues.values().flat_map(|queue| &queue.ops);
                 if ops.any(|op| op.ticket == ticket && op.sending != Sending::Done) {
                     self.fail(error.within("the store was given up in the middle of a send"));
                 }
             }
-            Mail::Withdraw => self.requests.push_back(Request::Withdraw),
-            Mail::Fail(error) => self.fail(error),
+            Command::Withdraw => self.requests.push_back(Request::Withdraw),
+            Command::Fail(error) => self.fail(error),
         }
     }
 
@@ -240,7 +240,7 @@ impl Scheduler {
     }
 
     fn advance(&mut self) -> Result<bool> {
-        let Scheduler { routes, queues, active, helper, finished, .. } = self;
+        let OpScheduler { routes, queues, active, helper, finished, .. } = self;
         if std::mem::take(&mut self.unsorted) {
             // Small ops go before large ones of the same priority, which they hardly delay.
             active.sort_unstable_by_key(|id| {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::borrow::Input;
 use super::op::{Action, Chunk, Op, Rows};
-use super::route::{Question, Route};
+use super::route::{PendingRequest, Route};
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::{CONFIRM, HEADER, Header, Kind, LAST, SUMMED};
 
@@ -64,7 +64,7 @@ impl Op {
     fn sent(&mut self, header: Header, len: usize, route: &mut Route) -> usize {
         if header.has(CONFIRM) {
             self.unanswered += 1;
-            route.asked(Question { op: Some((header.table, self.number)), pull: None });
+            route.asked(PendingRequest { op: Some((header.table, self.number)), pull: None });
         }
         HEADER + len
     }

@@ -1,9 +1,9 @@
 //! Waits that take long: saying whom they wait for, and ending those that never can end.
 
 use super::Ticket;
-use super::collective::Stage;
+use super::collective::CollectiveStage;
 use super::op::{Op, Sending};
-use super::scheduler::Scheduler;
+use super::scheduler::OpScheduler;
 use crate::error::{Error, ErrorKind, Peer, Role, name_all};
 use crate::protocol::OPEN_ROUNDS;
 use crate::protocol::control::{Request, Rounds};
@@ -77,13 +77,13 @@ impl Op {
     }
 }
 
-impl Scheduler {
+impl OpScheduler {
     /// The unapplied rounds that these tickets wait for.
     fn waits(&self, tickets: &[Ticket]) -> Rounds {
         let meeting = self
             .meetings
             .front()
-            .filter(|m| tickets.contains(&m.ticket) && m.stage == Stage::Draining);
+            .filter(|m| tickets.contains(&m.ticket) && m.stage == CollectiveStage::Draining);
         let waits = self.queues.iter().filter_map(|(&table, queue)| {
             let of_ops =
                 queue.ops.iter().map(|op| match meeting.map(|meeting| meeting.waits_for(op)) {
@@ -111,8 +111,10 @@ impl Scheduler {
             return;
         }
         let waits = self.waits(&self.stalls.watched);
-        let draining =
-            self.meetings.front().is_some_and(|m| m.stage == Stage::Draining && !m.closes);
+        let draining = self
+            .meetings
+            .front()
+            .is_some_and(|m| m.stage == CollectiveStage::Draining && !m.closes);
         let (heading, (known, was_heading)) =
             (draining && !waits.is_empty(), &self.stalls.reported);
         let news = waits.iter().any(|(table, round)| known.get(table) != Some(round));
@@ -143,7 +145,7 @@ impl Scheduler {
 
     /// Fails all that waits for `round` of `table`, or a later one.
     pub(super) fn doom(&mut self, table: TableId, round: u64, error: &Error) {
-        let blocks = |meeting: &super::collective::Meeting| {
+        let blocks = |meeting: &super::collective::Collective| {
             self.waits(&[meeting.ticket]).get(&table).is_some_and(|&waited| waited >= round)
         };
         let blocked = self.meetings.front().is_some_and(blocks);
@@ -159,7 +161,11 @@ impl Scheduler {
 
     /// Asks whoever knows whom `ticket` is waiting for.
     pub(super) fn inquire(&mut self, ticket: Ticket) {
-        if self.meetings.front().is_some_and(|m| m.ticket == ticket && m.stage == Stage::Arrived) {
+        if self
+            .meetings
+            .front()
+            .is_some_and(|m| m.ticket == ticket && m.stage == CollectiveStage::Arrived)
+        {
             return self.requests.push_back(Request::Who);
         }
         if let Some(route) =

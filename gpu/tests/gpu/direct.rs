@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
-use rowire_gpu::{Gpus, Inflow, Outflow, Selection};
+use rowire_gpu::{GpuSink, GpuSource, Gpus, SourceRows};
 use rowire_kernels::cuda::{DeviceMemory, Gpu, Span};
 use rowire_kernels::{Context, DType, Pick, Tensor};
 use rowire_transport::one_sided::{Local, Nic, Pages, Registration};
@@ -119,22 +119,22 @@ impl Rig {
         Array { gpu, memory }
     }
 
-    fn outflow(&self, tensors: &[Tensor<'_>]) -> Outflow {
+    fn outflow(&self, tensors: &[Tensor<'_>]) -> GpuSource {
         // SAFETY: every test drops its flows before its arrays.
-        unsafe { Outflow::new(&self.gpus, tensors, Selection::Whole, None) }.unwrap()
+        unsafe { GpuSource::new(&self.gpus, tensors, SourceRows::Whole, None) }.unwrap()
     }
 
-    fn inflow(&self, outputs: &[Tensor<'static>]) -> Inflow {
+    fn inflow(&self, outputs: &[Tensor<'static>]) -> GpuSink {
         // SAFETY: as above.
-        unsafe { Inflow::new(&self.gpus, DType::U8, outputs, Pick::span(0..LEN), None) }.unwrap()
+        unsafe { GpuSink::new(&self.gpus, DType::U8, outputs, Pick::span(0..LEN), None) }.unwrap()
     }
 
-    fn source(&self, outflow: &mut Outflow, bytes: Range<usize>) -> Option<Local> {
+    fn source(&self, outflow: &mut GpuSource, bytes: Range<usize>) -> Option<Local> {
         // SAFETY: our NIC's transfers end before they return.
         unsafe { outflow.source(0, bytes, &self.nic) }
     }
 
-    fn target(&self, inflow: &mut Inflow, bytes: Range<usize>) -> Option<Local> {
+    fn target(&self, inflow: &mut GpuSink, bytes: Range<usize>) -> Option<Local> {
         // SAFETY: as above.
         until(|| match unsafe { inflow.target(bytes.clone(), &self.nic) }.unwrap() {
             Poll::Ready(target) => Some(target),
@@ -189,7 +189,7 @@ impl Rig {
     }
 }
 
-fn put(inflow: &mut Inflow, chunk: Range<usize>, values: &[u8]) {
+fn put(inflow: &mut GpuSink, chunk: Range<usize>, values: &[u8]) {
     let fill = |slot: &mut [u8]| {
         slot.copy_from_slice(&values[chunk.clone()]);
         true

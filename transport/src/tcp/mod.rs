@@ -9,7 +9,7 @@ use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 use smallvec::SmallVec;
 
 use crate::link::{check_peek, closed};
-use crate::{Interest, Link, Sleep, Staging};
+use crate::{ByteQueue, Interest, Link, Sleep};
 
 /// From this size on, saving a copy is worth a system call.
 const BYPASS: usize = 32 << 10;
@@ -24,8 +24,8 @@ const BACKLOG: u32 = 256 << 10;
 #[derive(Debug)]
 pub struct TcpLink {
     socket: TcpStream,
-    outgoing: Staging,
-    incoming: Staging,
+    outgoing: ByteQueue,
+    incoming: ByteQueue,
     /// The socket refused bytes, so staging more would only add a copy and delay urgent ones.
     congested: bool,
 }
@@ -37,7 +37,7 @@ impl TcpLink {
         socket.set_nonblocking(true)?;
         // A sandbox may refuse this, which only delays urgent frames.
         socket2::SockRef::from(&socket).set_tcp_notsent_lowat(BACKLOG).ok();
-        let (outgoing, incoming) = (Staging::new(capacity)?, Staging::new(capacity)?);
+        let (outgoing, incoming) = (ByteQueue::new(capacity)?, ByteQueue::new(capacity)?);
         Ok(TcpLink { socket, outgoing, incoming, congested: false })
     }
 

@@ -12,7 +12,7 @@ use super::adapter::Region;
 use super::library::{Owned, check, zeroed};
 use super::queues::Queues;
 use super::{Protocol, Rail};
-use crate::one_sided::Remote;
+use crate::one_sided::RemoteAddress;
 
 /// The requests that may be unfinished at once.
 pub(super) const DEPTH: u64 = 64;
@@ -38,7 +38,7 @@ pub(super) struct Work {
     pub address: u64,
     pub len: u32,
     pub key: u32,
-    pub remote: Remote,
+    pub remote: RemoteAddress,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

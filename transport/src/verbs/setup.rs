@@ -15,7 +15,7 @@ use super::link::VerbsLink;
 use super::pair::Card;
 use super::queues::Queues;
 use crate::memory::page_size;
-use crate::one_sided::Remote;
+use crate::one_sided::RemoteAddress;
 use crate::{Link, lock};
 
 /// Two of the largest packets, so that a switch with a smaller MTU shows now and not mid-job.
@@ -62,7 +62,7 @@ impl Devices {
         if theirs.size != link.incoming.size() {
             return Err(io::Error::other("the two ends disagree on the size of the rings"));
         }
-        link.remote = Remote { address: theirs.ring, key: theirs.key };
+        link.remote = RemoteAddress { address: theirs.ring, key: theirs.key };
         let no_route = |error| {
             let (from, to) = (end.rail, &theirs.card.rail);
             io::Error::other(format!(

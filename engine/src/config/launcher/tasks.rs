@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::config::env::Vars;
 use crate::config::plan::Place;
 use crate::config::root::ROOT;
-use crate::config::{Address, Board, Launch, MOST_WORKERS, Rendezvous, Root, text};
+use crate::config::{Address, AddressExchange, Launch, MOST_WORKERS, Rendezvous, Root, text};
 use crate::error::{Result, bail};
 
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ impl Tasks {
             (Some(root), ..) => return Ok(root.clone()),
             (_, Some((key, host)), Some(store)) => {
                 let (key, host) = (key.clone(), host.clone());
-                return Ok(Root::Board(Board::Store { store, key, host }));
+                return Ok(Root::AddressExchange(AddressExchange::Store { store, key, host }));
             }
             _ => "that may span several hosts",
         };
@@ -96,7 +96,7 @@ pub(super) fn mpich(vars: &Vars) -> Result<Option<Tasks>> {
 
 pub(super) fn on_one_host(vars: &Vars, launch: Launch) -> Root {
     let temp = vars.text("TMPDIR").unwrap_or_else(|| "/tmp".into()).into();
-    Root::Board(Board::Private { temp, launch })
+    Root::AddressExchange(AddressExchange::Private { temp, launch })
 }
 
 fn join(vars: &Vars, names: &[&str]) -> String {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::config::{Advertise, Board, Config, Plan, Rendezvous, Root};
+use crate::config::{AddressExchange, Advertise, Config, Rendezvous, Root, StartupPlan};
 use crate::error::{Result, Role};
 
 const DMLC: &str =
@@ -21,18 +21,18 @@ fn config(env: &[&str]) -> Result<Config> {
     Config::from_vars(&words.filter_map(|word| word.split_once('=')).collect())
 }
 
-fn plan(config: &Config) -> Result<Plan> {
-    Plan::new(config, config.assigned_role().or(Some(Role::Worker)))
+fn plan(config: &Config) -> Result<StartupPlan> {
+    StartupPlan::new(config, config.assigned_role().or(Some(Role::Worker)))
 }
 
 /// The plan in words, or else the error.
 fn describe(config: Result<Config>) -> String {
     let words = config.and_then(|config| {
-        let Plan { root, rank, workers, servers, coordinates, embeds, .. } = plan(&config)?;
+        let StartupPlan { root, rank, workers, servers, coordinates, embeds, .. } = plan(&config)?;
         let [rank, workers, servers] =
             [rank, workers, servers].map(|n| n.map_or("?".into(), |n| n.to_string()));
         let root = match root {
-            Root::Board(Board::Private { launch, .. }) => format!("{launch:?}"),
+            Root::AddressExchange(AddressExchange::Private { launch, .. }) => format!("{launch:?}"),
             root => root.to_string(),
         };
         let role = config.assigned_role().unwrap_or(Role::Worker);

@@ -10,11 +10,11 @@ use std::thread::{self, ThreadId};
 
 use smallvec::SmallVec;
 
-use super::{Desk, Driver, Mail, Op, Ticket};
+use super::{Command, Op, Shared, Ticket, WorkerDriver};
 use crate::error::{Result, bail};
 use crate::lock;
 use crate::os::spawn;
-use crate::os::timeouts::{Patience, Wait};
+use crate::os::timeouts::{Timeouts, Wait};
 
 /// It owns the buffers of its call.
 type Callback = Box<dyn FnOnce(Result<()>) + Send>;
@@ -40,8 +40,8 @@ impl Callbacks {
     }
 }
 
-impl Driver {
-    /// [`Driver::start`] for ops that nobody will wait for. `callback` runs if and only if this
+impl WorkerDriver {
+    /// [`WorkerDriver::start`] for ops that nobody will wait for. `callback` runs if and only if this
     /// succeeds, and only when no thread touches their buffers any more.
     pub fn start_then(self: &Arc<Self>, callback: Callback, ops: SmallVec<[Op; 1]>) -> Result<()> {
         // On an error the lock is dropped first, then the ops, and last the owner of their buffers.
@@ -79,7 +79,7 @@ impl Driver {
 
     fn run_callbacks(&self) {
         // Only the program's own threads may be interrupted.
-        let patience = Patience { interrupt: None, ..self.patience.clone() };
+        let timeouts = Timeouts { interrupt: None, ..self.timeouts.clone() };
         let (mut desk, mut timed) = (lock(&self.desk), None::<(Ticket, Wait<'_>)>);
         loop {
             if let Some((ticket, callback)) = desk.callbacks.due.pop_front() {
@@ -93,7 +93,7 @@ impl Driver {
                 Some(ticket) if desk.stopped => self.see_through(desk, ticket),
                 Some(ticket) => {
                     timed.take_if(|(other, _)| *other != ticket);
-                    let (_, wait) = timed.get_or_insert_with(|| (ticket, patience.begin()));
+                    let (_, wait) = timed.get_or_insert_with(|| (ticket, timeouts.begin()));
                     self.time(desk, ticket, wait)
                 }
             };
@@ -102,10 +102,10 @@ impl Driver {
 
     fn call_back<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Desk>,
+        mut desk: MutexGuard<'a, Shared>,
         ticket: Ticket,
         callback: Callback,
-    ) -> MutexGuard<'a, Desk> {
+    ) -> MutexGuard<'a, Shared> {
         desk.callbacks.running = true;
         let result = self.finish(desk, ticket).map(drop);
         catch_unwind(AssertUnwindSafe(|| callback(result))).ok();
@@ -118,14 +118,14 @@ impl Driver {
     /// Does for the oldest call what a waiting caller would, and then sleeps until there is news.
     fn time<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Desk>,
+        mut desk: MutexGuard<'a, Shared>,
         ticket: Ticket,
         wait: &mut Wait<'_>,
-    ) -> MutexGuard<'a, Desk> {
+    ) -> MutexGuard<'a, Shared> {
         match wait.check() {
             Err(error) => return self.cancel(desk, ticket, &error),
             Ok(true) => {
-                desk.mail.push(Mail::Inquire(ticket));
+                desk.mail.push(Command::Inquire(ticket));
                 self.alert(&desk, true);
             }
             Ok(false) => {}

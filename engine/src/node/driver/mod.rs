@@ -21,16 +21,16 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::callbacks::Callbacks;
-use crate::checkpoint::progress::Meter;
+use crate::checkpoint::progress::ProgressMeter;
 use crate::error::{Error, ErrorKind, Result, bail, job_ended};
 use crate::lock;
-use crate::os::timeouts::Patience;
+use crate::os::timeouts::Timeouts;
 use crate::protocol::control::{Control, Notice, Outcome, Purpose};
 use crate::protocol::table::TableId;
 use crate::worker::Ticket;
 use crate::worker::op::{Op, Plan};
 use crate::worker::queue::TableState;
-use crate::worker::scheduler::{Finished, Mail, Scheduler};
+use crate::worker::scheduler::{Command, Finished, OpScheduler};
 
 /// How long a push that has begun, or a barrier that timed out, may still take to end.
 const GRACE: Duration = Duration::from_secs(1);
@@ -42,15 +42,15 @@ const GPU_POLL: Duration = Duration::from_micros(50);
 const SPARE_PLANS: usize = 64 << 20;
 
 /// The scheduler, and what only its driver touches.
-struct Baton {
-    scheduler: Scheduler,
+struct DriverState {
+    scheduler: OpScheduler,
     control: Option<Box<dyn Control>>,
-    mail: Vec<Mail>,
+    mail: Vec<Command>,
     spinner: Spinner,
 }
 
 /// The state of a ticket.
-struct Slot {
+struct TicketState {
     unfinished: usize,
     outcome: Outcome,
     /// Each with the table that it belongs to, in case nobody waits.
@@ -59,7 +59,7 @@ struct Slot {
     orphan: Option<Box<dyn Any + Send>>,
 }
 
-impl Slot {
+impl TicketState {
     fn defer_errors(&mut self) {
         for (error, table) in self.errors.drain(..) {
             table.inspect(|table| table.defer(error.within("an earlier call failed")));
@@ -68,11 +68,11 @@ impl Slot {
 }
 
 #[derive(Default)]
-struct Desk {
-    baton: Option<Box<Baton>>,
+struct Shared {
+    baton: Option<Box<DriverState>>,
     holder: Option<ThreadId>,
-    mail: Vec<Mail>,
-    slots: FxHashMap<Ticket, Slot>,
+    mail: Vec<Command>,
+    slots: FxHashMap<Ticket, TicketState>,
     last_ticket: Ticket,
     callbacks: Callbacks,
     /// Each table's async calls that may be unfinished, with their bytes.
@@ -84,27 +84,31 @@ struct Desk {
     verdict: Option<Error>,
 }
 
-impl Desk {
+impl Shared {
     fn is_done(&self, ticket: Ticket) -> bool {
         self.slots.get(&ticket).is_none_or(|slot| slot.unfinished == 0)
     }
 
     fn issue(&mut self, parts: usize) -> Ticket {
         self.last_ticket += 1;
-        let slot =
-            Slot { unfinished: parts, outcome: Outcome::Done, errors: Vec::new(), orphan: None };
+        let slot = TicketState {
+            unfinished: parts,
+            outcome: Outcome::Done,
+            errors: Vec::new(),
+            orphan: None,
+        };
         self.slots.insert(self.last_ticket, slot);
         self.last_ticket
     }
 
     fn needs_background(&self) -> bool {
-        let has_work = |baton: &Baton| baton.scheduler.has_work() || !self.mail.is_empty();
+        let has_work = |baton: &DriverState| baton.scheduler.has_work() || !self.mail.is_empty();
         self.waiters == 0 && self.baton.as_deref().is_some_and(has_work)
     }
 }
 
-pub(crate) struct Driver {
-    desk: Mutex<Desk>,
+pub(crate) struct WorkerDriver {
+    desk: Mutex<Shared>,
     changed: Condvar,
     work: Condvar,
     /// A callback has been added, is due, or has returned.
@@ -115,19 +119,19 @@ pub(crate) struct Driver {
     doorbell: Doorbell,
     #[allow(clippy::vec_box, reason = "ops hold plans by box, to stay small")]
     plans: Mutex<(Vec<Box<Plan>>, usize)>,
-    pub patience: Patience,
-    pub meter: Meter,
+    pub timeouts: Timeouts,
+    pub meter: ProgressMeter,
 }
 
-impl Driver {
+impl WorkerDriver {
     /// `control` is given the driver, to which it posts the coordinator's notices.
     pub fn new(
-        patience: Patience,
-        control: impl FnOnce(&Arc<Driver>) -> Result<Box<dyn Control>>,
-    ) -> Result<Arc<Driver>> {
+        timeouts: Timeouts,
+        control: impl FnOnce(&Arc<WorkerDriver>) -> Result<Box<dyn Control>>,
+    ) -> Result<Arc<WorkerDriver>> {
         let doorbell = Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?;
         let (desk, changed, work, calling, knock, asleep, plans, meter) = Default::default();
-        let driver = Arc::new(Driver {
+        let driver = Arc::new(WorkerDriver {
             desk,
             changed,
             work,
@@ -136,11 +140,11 @@ impl Driver {
             asleep,
             doorbell,
             plans,
-            patience,
+            timeouts,
             meter,
         });
         let (scheduler, mail, spinner) = Default::default();
-        let baton = Baton { scheduler, control: Some(control(&driver)?), mail, spinner };
+        let baton = DriverState { scheduler, control: Some(control(&driver)?), mail, spinner };
         lock(&driver.desk).baton = Some(Box::new(baton));
         let background = driver.clone();
         let spawned = thread::Builder::new()
@@ -158,11 +162,11 @@ impl Driver {
     }
 
     /// Leaves mail that nobody waits for.
-    pub fn post(&self, mail: Mail) {
+    pub fn post(&self, mail: Command) {
         let mut desk = lock(&self.desk);
         match &mail {
-            Mail::Notice(Notice::Delete(table)) => drop(desk.backlogs.remove(table)),
-            Mail::Notice(Notice::Ended(result)) => {
+            Command::Notice(Notice::Delete(table)) => drop(desk.backlogs.remove(table)),
+            Command::Notice(Notice::Ended(result)) => {
                 desk.verdict = Some(result.clone().err().unwrap_or_else(job_ended));
             }
             _ => {}
@@ -174,7 +178,7 @@ impl Driver {
         }
     }
 
-    fn alert(&self, desk: &Desk, background: bool) {
+    fn alert(&self, desk: &Shared, background: bool) {
         // SeqCst, here and in `sleep`: either the holder sees the knock, or we see that it sleeps.
         self.knock.store(true, SeqCst);
         if self.asleep.load(SeqCst) {
@@ -190,7 +194,7 @@ impl Driver {
         self.enter().map(drop)
     }
 
-    fn enter(&self) -> Result<MutexGuard<'_, Desk>> {
+    fn enter(&self) -> Result<MutexGuard<'_, Shared>> {
         let desk = lock(&self.desk);
         if desk.holder.is_some_and(|holder| holder == thread::current().id()) {
             bail!(Invalid, "an updater cannot call the store that it belongs to");
@@ -201,7 +205,7 @@ impl Driver {
     /// Runs ops to their end. On return, no thread touches their buffers.
     pub fn run(&self, ops: impl ExactSizeIterator<Item = Op>) -> Result<()> {
         let mut desk = self.enter()?;
-        let ticket = Driver::queue(&mut desk, ops);
+        let ticket = WorkerDriver::queue(&mut desk, ops);
         self.finish(desk, ticket).map(drop)
     }
 
@@ -209,7 +213,7 @@ impl Driver {
     pub fn meet(&self, purpose: Option<Purpose>) -> Result<Outcome> {
         let mut desk = self.enter()?;
         let ticket = desk.issue(1);
-        desk.mail.push(Mail::Meet(ticket, purpose));
+        desk.mail.push(Command::Meet(ticket, purpose));
         self.finish(desk, ticket)
     }
 
@@ -219,10 +223,10 @@ impl Driver {
         Ok(self.launch(&mut desk, ops))
     }
 
-    fn admit(&self, ops: &[Op]) -> Result<MutexGuard<'_, Desk>> {
+    fn admit(&self, ops: &[Op]) -> Result<MutexGuard<'_, Shared>> {
         let mut desk = self.enter()?;
         for table in ops.iter().map(|op| op.table.info.id) {
-            while let Some(oldest) = Driver::crowding(&mut desk, table) {
+            while let Some(oldest) = WorkerDriver::crowding(&mut desk, table) {
                 let waited;
                 (desk, waited) = self.await_done(desk, oldest);
                 waited?;
@@ -234,20 +238,20 @@ impl Driver {
         Ok(desk)
     }
 
-    fn launch(&self, desk: &mut Desk, ops: SmallVec<[Op; 1]>) -> Ticket {
+    fn launch(&self, desk: &mut Shared, ops: SmallVec<[Op; 1]>) -> Ticket {
         let next = desk.last_ticket + 1;
         for op in &ops {
             desk.backlogs.entry(op.table.info.id).or_default().push_back((next, op.bytes()));
         }
-        let ticket = Driver::queue(desk, ops.into_iter());
+        let ticket = WorkerDriver::queue(desk, ops.into_iter());
         self.alert(desk, true);
         ticket
     }
 
     /// The oldest unfinished call on a table that has too many. The limit is a table's own, so that
     /// no table's admission depends on another's.
-    fn crowding(desk: &mut Desk, table: TableId) -> Option<Ticket> {
-        let Desk { backlogs, slots, .. } = desk;
+    fn crowding(desk: &mut Shared, table: TableId) -> Option<Ticket> {
+        let Shared { backlogs, slots, .. } = desk;
         let backlog = backlogs.get_mut(&table)?;
         backlog.retain(|(ticket, _)| slots.get(ticket).is_some_and(|slot| slot.unfinished > 0));
         let bytes: usize = backlog.iter().map(|(_, bytes)| bytes).sum();
@@ -255,11 +259,11 @@ impl Driver {
         backlog.front().filter(|_| full).map(|&(ticket, _)| ticket)
     }
 
-    fn queue(desk: &mut Desk, ops: impl ExactSizeIterator<Item = Op>) -> Ticket {
+    fn queue(desk: &mut Shared, ops: impl ExactSizeIterator<Item = Op>) -> Ticket {
         let ticket = desk.issue(ops.len());
         desk.mail.extend(ops.map(|mut op| {
             op.ticket = ticket;
-            Mail::Op(op)
+            Command::Op(op)
         }));
         ticket
     }
@@ -268,7 +272,7 @@ impl Driver {
         lock(&self.desk).is_done(ticket)
     }
 
-    /// Waits for a started ticket, as [`Driver::run`] does. [`Driver::check_caller`] comes first.
+    /// Waits for a started ticket, as [`WorkerDriver::run`] does. [`WorkerDriver::check_caller`] comes first.
     pub fn wait(&self, ticket: Ticket) -> Result<()> {
         self.finish(lock(&self.desk), ticket).map(drop)
     }
@@ -281,7 +285,7 @@ impl Driver {
                 slot.orphan = Some(buffers);
                 slot.defer_errors();
             }
-            _ => desk.slots.remove(&ticket).iter_mut().for_each(Slot::defer_errors),
+            _ => desk.slots.remove(&ticket).iter_mut().for_each(TicketState::defer_errors),
         }
     }
 
@@ -292,7 +296,7 @@ impl Driver {
         self.calling.notify_all();
     }
 
-    fn finish<'a>(&'a self, desk: MutexGuard<'a, Desk>, ticket: Ticket) -> Result<Outcome> {
+    fn finish<'a>(&'a self, desk: MutexGuard<'a, Shared>, ticket: Ticket) -> Result<Outcome> {
         let mut desk = self.see_through(desk, ticket);
         let Some(mut slot) = desk.slots.remove(&ticket) else { return Ok(Outcome::Done) };
         if slot.errors.is_empty() {
@@ -305,12 +309,12 @@ impl Driver {
         Err(first)
     }
 
-    /// Waits until the ticket is done, and cancels it if patience ends first.
+    /// Waits until the ticket is done, and cancels it if the wait times out or is interrupted.
     fn see_through<'a>(
         &'a self,
-        desk: MutexGuard<'a, Desk>,
+        desk: MutexGuard<'a, Shared>,
         ticket: Ticket,
-    ) -> MutexGuard<'a, Desk> {
+    ) -> MutexGuard<'a, Shared> {
         let desk = match self.await_done(desk, ticket) {
             (desk, Ok(())) => desk,
             (desk, Err(error)) => self.cancel(desk, ticket, &error),
@@ -324,53 +328,53 @@ impl Driver {
     /// Returns when the ticket is done, even if that takes failing the store.
     fn cancel<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Desk>,
+        mut desk: MutexGuard<'a, Shared>,
         ticket: Ticket,
         error: &Error,
-    ) -> MutexGuard<'a, Desk> {
-        desk.mail.push(Mail::Cancel(ticket, error.clone()));
+    ) -> MutexGuard<'a, Shared> {
+        desk.mail.push(Command::Cancel(ticket, error.clone()));
         desk = self.attend(desk, ticket, Instant::now() + GRACE);
         while !desk.is_done(ticket) {
             // Its grace begins only when the scheduler has seen it cancelled.
             if desk.mail.is_empty() {
-                desk.mail.push(Mail::GiveUp(ticket, error.clone()));
+                desk.mail.push(Command::GiveUp(ticket, error.clone()));
             }
             desk = self.attend(desk, ticket, Instant::now() + GRACE);
         }
         desk
     }
 
-    /// Waits until the ticket is done, or patience ends.
+    /// Waits until the ticket is done, or the wait times out or is interrupted.
     fn await_done<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Desk>,
+        mut desk: MutexGuard<'a, Shared>,
         ticket: Ticket,
-    ) -> (MutexGuard<'a, Desk>, Result<()>) {
-        let mut wait = self.patience.begin();
+    ) -> (MutexGuard<'a, Shared>, Result<()>) {
+        let mut wait = self.timeouts.begin();
         desk = self.attend(desk, ticket, wait.next_check());
         if desk.is_done(ticket) {
             return (desk, Ok(()));
         }
-        desk.mail.push(Mail::Watch(ticket, true));
+        desk.mail.push(Command::Watch(ticket, true));
         let (mut result, mut notes) = (Ok(()), self.meter.notes());
         while result.is_ok() && !desk.is_done(ticket) {
             self.alert(&desk, false);
             drop(desk);
             // A save or a load is waited for as long as it moves.
             if std::mem::replace(&mut notes, self.meter.notes()) != notes {
-                wait = self.patience.begin();
+                wait = self.timeouts.begin();
             }
             let checked = wait.check();
             desk = lock(&self.desk);
             match checked {
                 Ok(overdue) => {
-                    desk.mail.extend(overdue.then_some(Mail::Inquire(ticket)));
+                    desk.mail.extend(overdue.then_some(Command::Inquire(ticket)));
                     desk = self.attend(desk, ticket, wait.next_check());
                 }
                 Err(error) => result = Err(error),
             }
         }
-        desk.mail.push(Mail::Watch(ticket, false));
+        desk.mail.push(Command::Watch(ticket, false));
         self.alert(&desk, true);
         (desk, result)
     }
@@ -378,10 +382,10 @@ impl Driver {
     /// Drives, or sleeps while another thread does, until the ticket is done or `until`.
     fn attend<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Desk>,
+        mut desk: MutexGuard<'a, Shared>,
         ticket: Ticket,
         until: Instant,
-    ) -> MutexGuard<'a, Desk> {
+    ) -> MutexGuard<'a, Shared> {
         while !desk.is_done(ticket) {
             let Some(left) = until.checked_duration_since(Instant::now()) else { break };
             if desk.baton.is_some() {
@@ -411,10 +415,10 @@ impl Driver {
     /// Takes the baton, and runs with it until `enough` says so or `until`.
     fn drive<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Desk>,
+        mut desk: MutexGuard<'a, Shared>,
         until: Option<Instant>,
-        enough: impl Fn(&Desk, bool) -> bool,
-    ) -> MutexGuard<'a, Desk> {
+        enough: impl Fn(&Shared, bool) -> bool,
+    ) -> MutexGuard<'a, Shared> {
         let Some(mut baton) = desk.baton.take() else { return desk };
         desk.holder = Some(thread::current().id());
         loop {
@@ -438,10 +442,10 @@ impl Driver {
 
     fn put_down<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Desk>,
-        baton: Box<Baton>,
-        orphans: Vec<Slot>,
-    ) -> MutexGuard<'a, Desk> {
+        mut desk: MutexGuard<'a, Shared>,
+        baton: Box<DriverState>,
+        orphans: Vec<TicketState>,
+    ) -> MutexGuard<'a, Shared> {
         (desk.baton, desk.holder) = (Some(baton), None);
         if desk.waiters > 0 {
             self.changed.notify_all();
@@ -459,7 +463,7 @@ impl Driver {
     }
 
     /// Steps until there is something for the desk or from it, nothing left to do, or `until`.
-    fn step_until_news(&self, baton: &mut Baton, until: Option<Instant>) {
+    fn step_until_news(&self, baton: &mut DriverState, until: Option<Instant>) {
         baton.mail.drain(..).for_each(|mail| baton.scheduler.handle(mail));
         baton.spinner.reset();
         for step in (0..32).cycle() {
@@ -489,7 +493,7 @@ impl Driver {
         }
     }
 
-    fn sleep(&self, scheduler: &mut Scheduler, timeout: Option<Duration>) {
+    fn sleep(&self, scheduler: &mut OpScheduler, timeout: Option<Duration>) {
         let timeout = if scheduler.take_polling() { Some(GPU_POLL) } else { timeout };
         self.asleep.store(true, SeqCst);
         let sleeps: Option<SmallVec<[_; 64]>> =
@@ -517,7 +521,7 @@ impl Driver {
     }
 
     /// Records what has finished, and returns the slots of calls that nobody waits for.
-    fn hand_in(&self, desk: &mut Desk, finished: &mut Vec<Finished>) -> Vec<Slot> {
+    fn hand_in(&self, desk: &mut Shared, finished: &mut Vec<Finished>) -> Vec<TicketState> {
         let mut orphans = Vec::new();
         let any = !finished.is_empty();
         for Finished { ticket, result, op } in finished.drain(..) {
@@ -553,7 +557,7 @@ impl Driver {
     }
 }
 
-impl Baton {
+impl DriverState {
     /// Passes the scheduler's requests to the coordinator.
     fn speak(&mut self) {
         let Some(control) = &mut self.control else { return };

@@ -3,13 +3,13 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::Driver;
+use super::WorkerDriver;
 use crate::ErrorKind;
-use crate::node::catalog::Catalog;
-use crate::os::timeouts::Patience;
+use crate::node::catalog::KnownTables;
+use crate::os::timeouts::Timeouts;
 use crate::protocol::control::Control;
 use crate::protocol::control::{Notice, Purpose, Request};
-use crate::worker::scheduler::Mail;
+use crate::worker::scheduler::Command;
 
 struct Deaf;
 
@@ -22,18 +22,19 @@ impl Control for Deaf {
 #[test]
 fn the_timeout_runs_from_the_last_progress() {
     let (timeout, began) = (Duration::from_secs(2), Instant::now());
-    let slot = Arc::new(OnceLock::<Arc<Driver>>::new());
+    let slot = Arc::new(OnceLock::<Arc<WorkerDriver>>::new());
     let driver = slot.clone();
     let hook = move || {
         let moving = driver.get().filter(|_| began.elapsed() < timeout * 3 / 2);
-        moving.inspect(|it| Catalog::default().deliver(Notice::Progress(Default::default()), it));
+        moving
+            .inspect(|it| KnownTables::default().deliver(Notice::Progress(Default::default()), it));
         false
     };
-    let patience = Patience { timeout, interrupt: Some(Arc::new(hook)) };
-    let driver = slot.get_or_init(|| Driver::new(patience, |_| Ok(Box::new(Deaf))).unwrap());
+    let timeouts = Timeouts { timeout, interrupt: Some(Arc::new(hook)) };
+    let driver = slot.get_or_init(|| WorkerDriver::new(timeouts, |_| Ok(Box::new(Deaf))).unwrap());
     let error = driver.meet(Some(Purpose::CatchUp)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Timeout);
     assert!(began.elapsed() > timeout * 3 / 2, "it gave up while there was progress");
-    driver.post(Mail::Fail(error));
+    driver.post(Command::Fail(error));
     driver.stop();
 }

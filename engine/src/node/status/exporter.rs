@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::inquiry::Window;
+use super::inquiry::StatusSource;
 use super::metrics;
 use crate::error::{Error, Result};
 use crate::os::spawn;
@@ -29,7 +29,7 @@ pub(crate) struct Exporter {
 }
 
 impl Exporter {
-    pub fn start(listener: TcpListener, window: Window) -> Result<Exporter> {
+    pub fn start(listener: TcpListener, window: StatusSource) -> Result<Exporter> {
         let address = listener.local_addr().map_err(|error| Error::io("serve metrics", error))?;
         tracing::info!("metrics are at http://{address}/metrics");
         let (listener, closing) = (Arc::new(listener), Arc::<AtomicBool>::default());
@@ -48,7 +48,7 @@ impl Drop for Exporter {
     }
 }
 
-fn accept(listener: &TcpListener, closing: &AtomicBool, window: &Window) {
+fn accept(listener: &TcpListener, closing: &AtomicBool, window: &StatusSource) {
     let mut clients = VecDeque::<Weak<TcpStream>>::new();
     let put_out = |client: Weak<TcpStream>| {
         client.upgrade().inspect(|socket| _ = socket.shutdown(Shutdown::Both));
@@ -67,7 +67,7 @@ fn accept(listener: &TcpListener, closing: &AtomicBool, window: &Window) {
     clients.into_iter().for_each(put_out);
 }
 
-fn respond(mut socket: &TcpStream, window: &Window) -> io::Result<()> {
+fn respond(mut socket: &TcpStream, window: &StatusSource) -> io::Result<()> {
     socket.set_read_timeout(Some(CLIENT_SILENCE))?;
     socket.set_write_timeout(Some(CLIENT_SILENCE))?;
     let mut lines = BufReader::new(socket.take(LONGEST_REQUEST)).split(b'\n');

@@ -6,11 +6,11 @@ use std::ops::Add;
 use std::time::Duration;
 
 use super::inquiry;
-use crate::config::{Config, Plan};
+use crate::config::{Config, StartupPlan};
 use crate::error::{Error, Result};
 use crate::os::spawn;
 use crate::protocol::report::{Cause, Lane, Link, Part, Report, State, Table, Traffic, Wait};
-use crate::protocol::sample::{Roll, Sample, Samples};
+use crate::protocol::sample::{JobSnapshot, Sample, Samples};
 
 /// The servers that are asked side by side.
 const AT_ONCE: usize = 256;
@@ -23,8 +23,8 @@ type Pair = (Option<Sample>, Sample);
 /// Each process has `timeout` to answer. Only the coordinator's silence is an error.
 pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<Report> {
     config.check()?;
-    let Roll { mut report, servers } =
-        inquiry::roll(&Plan::new(config, None)?.root, config, timeout)?;
+    let JobSnapshot { mut report, servers } =
+        inquiry::roll(&StartupPlan::new(config, None)?.root, config, timeout)?;
     let mut lanes = BTreeMap::new();
     for batch in Vec::from_iter(servers).chunks(AT_ONCE) {
         let ask = |(id, (nonce, addresses)): &(u32, (u64, Vec<SocketAddr>))| {

@@ -13,28 +13,28 @@ use crate::config::{Address, Config, Root};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::net::handshake::{self, Hello};
 use crate::net::{address_exchange, socket, wire};
-use crate::node::coordinator_thread::Entrance;
+use crate::node::coordinator_thread::CoordinatorHandle;
 use crate::node::lane_thread::LaneHandle;
 use crate::protocol::report::{Member, Part, State};
-use crate::protocol::sample::{Roll, Samples};
+use crate::protocol::sample::{JobSnapshot, Samples};
 
 /// What an observer sees of one process. Its methods block only the thread that calls them.
 #[derive(Clone)]
-pub(crate) struct Window {
-    pub(crate) hub: Option<Entrance>,
+pub(crate) struct StatusSource {
+    pub(crate) hub: Option<CoordinatorHandle>,
     pub(crate) nonce: u64,
     pub(crate) lanes: Vec<LaneHandle>,
 }
 
-impl Window {
-    pub fn roll(&self, patience: Duration) -> Result<Roll> {
+impl StatusSource {
+    pub fn roll(&self, timeouts: Duration) -> Result<JobSnapshot> {
         let Some(hub) = &self.hub else {
             bail!(
                 Config,
                 "this process does not coordinate a job; root must be the address of server 0, or of the scheduler"
             );
         };
-        let Ok(mut roll) = hub.call_roll().recv_timeout(patience) else {
+        let Ok(mut roll) = hub.call_roll().recv_timeout(timeouts) else {
             bail!(Timeout, "its process answers, but its coordinator does not");
         };
         if self.lanes.is_empty() {
@@ -46,10 +46,10 @@ impl Window {
         Ok(roll)
     }
 
-    pub fn samples(&self, patience: Duration) -> Samples {
+    pub fn samples(&self, timeouts: Duration) -> Samples {
         let (asked, began): (Vec<_>, _) =
             (self.lanes.iter().map(LaneHandle::sample).collect(), Instant::now());
-        let left = || patience.saturating_sub(began.elapsed());
+        let left = || timeouts.saturating_sub(began.elapsed());
         asked.into_iter().map(|answer| answer.recv_timeout(left()).ok()).collect()
     }
 
@@ -58,12 +58,12 @@ impl Window {
         &self,
         socket: &TcpStream,
         server: Option<u64>,
-        patience: Duration,
+        timeouts: Duration,
     ) -> io::Result<()> {
-        let patience = patience.min(Duration::from_secs(60));
+        let timeouts = timeouts.min(Duration::from_secs(60));
         match server {
-            None => reply(socket, self.roll(patience)),
-            Some(nonce) if nonce == self.nonce => reply(socket, Ok(self.samples(patience))),
+            None => reply(socket, self.roll(timeouts)),
+            Some(nonce) if nonce == self.nonce => reply(socket, Ok(self.samples(timeouts))),
             Some(_) => reply::<()>(
                 socket,
                 Err(Error::new(ErrorKind::Closed, "another process has its address")),
@@ -105,7 +105,7 @@ fn reply<T: Serialize>(socket: &TcpStream, answer: Result<T>) -> io::Result<()> 
 }
 
 /// Asks the coordinator at `root`, once.
-pub(crate) fn roll(root: &Root, config: &Config, timeout: Duration) -> Result<Roll> {
+pub(crate) fn roll(root: &Root, config: &Config, timeout: Duration) -> Result<JobSnapshot> {
     let call = || {
         let (addresses, job) = match root {
             Root::Address(Address { host, port, .. }) => {
@@ -113,12 +113,12 @@ pub(crate) fn roll(root: &Root, config: &Config, timeout: Duration) -> Result<Ro
                 (found.map_err(|error| Error::io("find the host", error))?, None)
             }
             Root::Invitation(invitation) => (invitation.addresses.clone(), Some(invitation.job)),
-            Root::Board(board) => match address_exchange::read(board)? {
+            Root::AddressExchange(board) => match address_exchange::read(board)? {
                 Some(invitation) => (invitation.addresses, Some(invitation.job)),
                 None => bail!(Closed, "no address is posted"),
             },
         };
-        let (remote, roll): (_, Roll) = call_any(&addresses, None, config, timeout)?;
+        let (remote, roll): (_, JobSnapshot) = call_any(&addresses, None, config, timeout)?;
         if job.is_some_and(|job| roll.report.job != format!("{job:016x}")) {
             bail!(Closed, "the job has ended, and another has its address");
         }
@@ -166,7 +166,7 @@ fn call_any<T: DeserializeOwned + Send + 'static>(
             // The socket's limit is the later one, and only ends this thread.
             let socket = socket::dial(address, timeout.saturating_mul(2))?;
             // A process has time left to say that one of its threads is silent.
-            let hello = Hello::Status { server, patience: timeout / 2 };
+            let hello = Hello::Status { server, timeouts: timeout / 2 };
             match handshake::call::<()>(&socket, &hello, config.token.as_ref())? {
                 Ok(()) => wire::receive(&socket, wire::LONG).map(Ok),
                 Err(refusal) => Ok(Err(refusal)),

@@ -16,7 +16,7 @@ use crate::verbs::queues::{News, Queues, Seat};
 use crate::verbs::ring::Ring;
 use crate::link::{check_peek, closed};
 use crate::memory::page_size;
-use crate::one_sided::{Local, Mark, Meter, Nic, OneSided, Remote};
+use crate::one_sided::{Local, TransferId, NicCounters, Nic, OneSided, RemoteAddress};
 use crate::{Interest, Link, Sleep};
 
 /// How long a link that is dropped waits for its last bytes to be acknowledged.
@@ -42,7 +42,7 @@ pub(super) struct VerbsLink {
     /// Posted loans, with the numbers of their last requests.
     loans: VecDeque<(u64, Local)>,
     /// The peer's incoming ring.
-    pub remote: Remote,
+    pub remote: RemoteAddress,
     capacity: usize,
     flow: Flow,
     /// How far the outgoing stream has been made into work, and how far that has been posted.
@@ -52,14 +52,14 @@ pub(super) struct VerbsLink {
     signalled: u64,
     completed: u64,
     /// The last loan that was taken, and the last that has ended.
-    lent: Mark,
-    passed: Mark,
+    lent: TransferId,
+    passed: TransferId,
     /// The flow's `arrived` and `freed`, as our user last saw them.
     seen: (u64, u64),
     /// Why nothing more will come.
     broken: Option<io::Error>,
     nic: Arc<dyn Nic>,
-    meter: Arc<Meter>,
+    meter: Arc<NicCounters>,
 }
 
 impl VerbsLink {
@@ -91,8 +91,8 @@ impl VerbsLink {
             posted,
             signalled,
             completed,
-            lent: Mark(0),
-            passed: Mark(0),
+            lent: TransferId(0),
+            passed: TransferId(0),
             seen,
             broken,
             nic,
@@ -186,7 +186,7 @@ impl VerbsLink {
             address: self.outgoing.address() + offset as u64,
             len: len as u32,
             key: self.outgoing.key,
-            remote: Remote { address: self.remote.address.wrapping_add(offset as u64), ..self.remote },
+            remote: RemoteAddress { address: self.remote.address.wrapping_add(offset as u64), ..self.remote },
         }
     }
 
@@ -207,7 +207,7 @@ impl VerbsLink {
         }
     }
 
-    fn lend(&mut self, bytes: &Local) -> Mark {
+    fn lend(&mut self, bytes: &Local) -> TransferId {
         self.meter.in_place.add(bytes.bytes());
         self.lent.0 += 1;
         self.lent
@@ -337,7 +337,7 @@ impl OneSided for VerbsLink {
         &self.nic
     }
 
-    fn append(&mut self, bytes: Local) -> io::Result<Mark> {
+    fn append(&mut self, bytes: Local) -> io::Result<TransferId> {
         if !self.has_credit(bytes.bytes())? {
             return Err(io::ErrorKind::WouldBlock.into());
         } else if bytes.bytes() == 0 {
@@ -350,7 +350,7 @@ impl OneSided for VerbsLink {
         Ok(mark)
     }
 
-    fn read(&mut self, remote: Remote, to: Local) -> Mark {
+    fn read(&mut self, remote: RemoteAddress, to: Local) -> TransferId {
         let (Range { start, end }, key) = (to.addresses(), to.registration().local_key);
         let len = u32::try_from(end - start).expect("a read is a chunk, far below 4 GiB");
         let (work, mark) = (Work { action: Action::Read, address: start, len, key, remote }, self.lend(&to));
@@ -358,11 +358,11 @@ impl OneSided for VerbsLink {
         mark
     }
 
-    fn has_passed(&self, mark: Mark) -> bool {
+    fn has_passed(&self, mark: TransferId) -> bool {
         mark <= self.passed
     }
 
-    fn meter(&self) -> &Arc<Meter> {
+    fn meter(&self) -> &Arc<NicCounters> {
         &self.meter
     }
 }

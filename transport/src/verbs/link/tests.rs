@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use super::*;
 use crate::verbs::{Devices, ports, rails};
-use crate::{Memory, Published, Registry};
+use crate::{Memory, SeqlockMemory, Registry};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const DATA: Interest = Interest { data: true, credit: false };
@@ -21,13 +21,13 @@ fn link(server: &Devices) -> [Box<VerbsLink>; 2] {
     })
 }
 
-fn write_to(link: &mut VerbsLink, remote: Remote) -> io::Result<()> {
+fn write_to(link: &mut VerbsLink, remote: RemoteAddress) -> io::Result<()> {
     link.reserve(64)?.unwrap().fill(0xff);
     link.remote = remote;
     link.probe(64, TIMEOUT)
 }
 
-fn read_from(link: &mut VerbsLink, remote: Remote) -> io::Result<u8> {
+fn read_from(link: &mut VerbsLink, remote: RemoteAddress) -> io::Result<u8> {
     let (memory, registry) = (Memory::new(64)?, Registry::default());
     registry.add(&memory);
     let registration = registry.find(&memory).unwrap().with(&link.nic).unwrap();
@@ -46,10 +46,10 @@ fn is_refused<T: std::fmt::Debug>(result: io::Result<T>) {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_peer_can_read_a_table_and_never_write_it() {
-    let ([mut worker, lane], mut table) = (link(&Devices::default()), Published::private(64).unwrap());
+    let ([mut worker, lane], mut table) = (link(&Devices::default()), SeqlockMemory::private(64).unwrap());
     table.update(0..64, |bytes| bytes.fill(7));
     let exposed = table.expose(&lane.nic).unwrap();
-    let remote = Remote { address: exposed.addresses.start, key: exposed.remote_key };
+    let remote = RemoteAddress { address: exposed.addresses.start, key: exposed.remote_key };
     assert_eq!(read_from(&mut worker, remote).unwrap(), 7);
     is_refused(write_to(&mut worker, remote));
     assert_eq!(table.bytes(), [7; 64]);
@@ -61,8 +61,8 @@ fn a_peer_can_reach_no_ring_but_its_own() {
     let server = Devices::default();
     let [victim, lane] = link(&server);
     assert!(lane.incoming.window.is_some(), "this device has no memory windows");
-    let whole_region = Remote { key: lane.incoming.region.keys().1, ..victim.remote };
-    let outgoing = Remote { address: lane.outgoing.address(), key: lane.outgoing.region.keys().1 };
+    let whole_region = RemoteAddress { key: lane.incoming.region.keys().1, ..victim.remote };
+    let outgoing = RemoteAddress { address: lane.outgoing.address(), key: lane.outgoing.region.keys().1 };
     for remote in [victim.remote, whole_region, outgoing] {
         let [[mut writer, _first], [mut reader, _second]] = [link(&server), link(&server)];
         is_refused(write_to(&mut writer, remote));
@@ -77,7 +77,7 @@ fn a_peer_cannot_reach_a_tensor() {
     let [[mut writer, lane], [mut reader, _other]] = [link(&server), link(&server)];
     registry.add(&tensor);
     let registration = registry.find(&tensor).unwrap().with(&lane.nic).unwrap();
-    let remote = Remote { address: registration.addresses.start, key: registration.remote_key };
+    let remote = RemoteAddress { address: registration.addresses.start, key: registration.remote_key };
     is_refused(write_to(&mut writer, remote));
     is_refused(read_from(&mut reader, remote));
 }
@@ -95,7 +95,7 @@ fn the_links_of_a_lane_share_its_queues() {
 fn an_end_that_only_waits_learns_the_other_ends_completion_status() {
     let [mut worker, mut lane] = link(&Devices::default());
     let sleep = worker.arm(DATA).unwrap();
-    is_refused(read_from(&mut lane, Remote::default()));
+    is_refused(read_from(&mut lane, RemoteAddress::default()));
     drop(lane);
     crate::sleep([((), sleep)], Some(TIMEOUT), drop).unwrap();
     worker.disarm();

@@ -50,25 +50,25 @@ impl Region {
 
 /// The writer's end: zeroed bytes, on huge pages where they can be had.
 #[derive(Debug)]
-pub struct Published(Arc<Region>);
+pub struct SeqlockMemory(Arc<Region>);
 
-impl Published {
+impl SeqlockMemory {
     /// Memory for readers in this process alone.
-    pub fn private(len: usize) -> io::Result<Published> {
+    pub fn private(len: usize) -> io::Result<SeqlockMemory> {
         room::check(len)?;
         let mapping = Mapping::private(Region::size(len)?)?;
         mapping.populate()?;
-        Ok(Published(Arc::new(Region { mapping, len })))
+        Ok(SeqlockMemory(Arc::new(Region { mapping, len })))
     }
 
     /// Memory, and a file by which other processes can read it but never write it.
-    pub fn shared(len: usize) -> io::Result<(Published, OwnedFd)> {
+    pub fn shared(len: usize) -> io::Result<(SeqlockMemory, OwnedFd)> {
         room::check(len)?;
         let file = shared_file("rowire-table", Region::size(len)?)?;
         let region = Region::map(file.as_fd(), len, true)?;
         region.mapping.populate_with(|piece| region.mapping.collapse(piece))?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
-        Ok((Published(Arc::new(region)), file))
+        Ok((SeqlockMemory(Arc::new(region)), file))
     }
 
     /// The bytes.
@@ -101,21 +101,21 @@ impl Published {
     }
 
     /// A reader in this process.
-    pub fn reader(&self) -> Reader {
-        Reader(self.0.clone())
+    pub fn reader(&self) -> SeqlockReader {
+        SeqlockReader(self.0.clone())
     }
 }
 
 /// A reader's end.
 #[derive(Clone, Debug)]
-pub struct Reader(Arc<Region>);
+pub struct SeqlockReader(Arc<Region>);
 
-impl Reader {
-    /// Maps the file of a [`Published::shared`] of `len` bytes.
-    pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Reader> {
+impl SeqlockReader {
+    /// Maps the file of a [`SeqlockMemory::shared`] of `len` bytes.
+    pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<SeqlockReader> {
         let region = Region::map(file, len, false)?;
         region.mapping.collapse(0..Region::size(len)?);
-        Ok(Reader(Arc::new(region)))
+        Ok(SeqlockReader(Arc::new(region)))
     }
 
     /// Lets `copy` copy from the bytes, and says which of them changed meanwhile. `copy` must not

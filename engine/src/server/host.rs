@@ -1,11 +1,11 @@
-//! A slice's values and optimizer state in host memory: the twin of a GPU's `Resident`.
+//! A slice's values and optimizer state in host memory: the twin of a GPU's `GpuStorage`.
 
 use std::io;
 use std::ops::Range;
 
 use rowire_gpu::Change;
 use rowire_kernels::{Buffer, DType, Pick, Tensor, TensorMut, cpu};
-use rowire_transport::{Memory, Published};
+use rowire_transport::{Memory, SeqlockMemory};
 
 /// Working space that a lane's slices share.
 #[derive(Default)]
@@ -15,10 +15,10 @@ pub(super) struct Scratch {
     pub stored: Buffer,
 }
 
-pub(super) struct Arrays {
+pub(super) struct HostStorage {
     dtype: DType,
     width: usize,
-    pub values: Published,
+    pub values: SeqlockMemory,
     /// The weights of a 16-bit slice under an optimizer, as `float32`.
     master: Option<Memory>,
     moments: [Option<Memory>; 2],
@@ -26,9 +26,9 @@ pub(super) struct Arrays {
     spare: [Option<Memory>; 3],
 }
 
-impl Arrays {
-    pub fn new(values: Published, dtype: DType, width: usize) -> Arrays {
-        Arrays {
+impl HostStorage {
+    pub fn new(values: SeqlockMemory, dtype: DType, width: usize) -> HostStorage {
+        HostStorage {
             dtype,
             width,
             values,
@@ -122,7 +122,8 @@ impl Arrays {
         divisor: u32,
         scratch: &mut Scratch,
     ) {
-        let Arrays { dtype, width, ref mut values, ref mut master, ref mut moments, .. } = *self;
+        let HostStorage { dtype, width, ref mut values, ref mut master, ref mut moments, .. } =
+            *self;
         let (all, mut sums) = (Pick::span(0..at.len()), packed);
         if given != dtype.summed() || divisor > 1 {
             let wide = scratch.sums.resize(at.len() * dtype.summed().size());
@@ -164,7 +165,7 @@ impl Arrays {
 }
 
 /// Lets `change` change the `at` part of `values`, where readers will notice.
-fn update(values: &mut Published, dtype: DType, at: Pick<'_>, change: impl FnOnce(&mut [u8])) {
+fn update(values: &mut SeqlockMemory, dtype: DType, at: Pick<'_>, change: impl FnOnce(&mut [u8])) {
     let hull = at.hull();
     values.update(hull.start * dtype.size()..hull.end * dtype.size(), change);
 }

@@ -7,17 +7,17 @@ use crate::{ALIGNMENT, Memory};
 /// A queue of bytes in pinned memory. Rather than wrap, it moves its remainder to the front, so
 /// that a steady stream keeps to the same few cache-warm pages.
 #[derive(Debug)]
-pub struct Staging {
+pub struct ByteQueue {
     memory: Memory,
     start: usize,
     end: usize,
 }
 
-impl Staging {
+impl ByteQueue {
     /// A queue that holds `capacity` bytes.
-    pub fn new(capacity: usize) -> io::Result<Staging> {
+    pub fn new(capacity: usize) -> io::Result<ByteQueue> {
         let memory = Memory::pinned(capacity.saturating_add(ALIGNMENT))?;
-        Ok(Staging { memory, start: 0, end: 0 })
+        Ok(ByteQueue { memory, start: 0, end: 0 })
     }
 
     /// The most that the queue holds.
@@ -45,7 +45,7 @@ impl Staging {
         Some(&mut self.memory[self.end..self.end + len])
     }
 
-    /// Appends `len` bytes that were written to [`Staging::space`].
+    /// Appends `len` bytes that were written to [`ByteQueue::space`].
     pub fn push(&mut self, len: usize) {
         assert!(self.end + len <= self.memory.len().min(self.start + self.capacity()));
         self.end += len;

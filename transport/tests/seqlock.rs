@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use rowire_transport::{Published, Reader};
+use rowire_transport::{SeqlockMemory, SeqlockReader};
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
@@ -16,8 +16,8 @@ fn a_mapped_reader_never_accepts_a_torn_row() {
     const ROW: usize = 4096;
     const ROWS: usize = 4;
     let row = |index: usize| index % ROWS * ROW..(index % ROWS + 1) * ROW;
-    let (mut table, file) = Published::shared(ROWS * ROW).unwrap();
-    let reader = Reader::map(file.as_fd(), ROWS * ROW).unwrap();
+    let (mut table, file) = SeqlockMemory::shared(ROWS * ROW).unwrap();
+    let reader = SeqlockReader::map(file.as_fd(), ROWS * ROW).unwrap();
     let deadline = Instant::now() + Duration::from_secs(60);
 
     let reading = std::thread::spawn(move || {
@@ -49,7 +49,7 @@ fn a_mapped_reader_never_accepts_a_torn_row() {
 
 #[test]
 fn a_read_is_spoilt_only_where_it_met_an_update() {
-    let mut table = Published::private(100).unwrap();
+    let mut table = SeqlockMemory::private(100).unwrap();
     let reader = table.reader();
     table.update(0..100, |bytes| bytes.fill(1));
     assert!(reader.read(|bytes| assert_eq!(bytes, [1; 100])).is_empty());
@@ -61,7 +61,7 @@ fn a_read_is_spoilt_only_where_it_met_an_update() {
 
 #[test]
 fn no_update_is_missed_however_many_a_read_meets() {
-    let mut table = Published::private(1000).unwrap();
+    let mut table = SeqlockMemory::private(1000).unwrap();
     let reader = table.reader();
     for count in 1..300 {
         let ranges = || (0..count).map(|update| 2 * update..2 * update + 1);
@@ -72,7 +72,7 @@ fn no_update_is_missed_however_many_a_read_meets() {
 
 #[test]
 fn an_update_that_panics_leaves_later_reads_right() {
-    let mut table = Published::private(100).unwrap();
+    let mut table = SeqlockMemory::private(100).unwrap();
     let reader = table.reader();
     catch_unwind(AssertUnwindSafe(|| table.update(0..10, |_| panic!("an updater")))).unwrap_err();
     assert!(reader.read(|_| ()).is_empty());
@@ -82,8 +82,8 @@ fn an_update_that_panics_leaves_later_reads_right() {
 #[test]
 fn a_reader_outlives_the_writer_and_the_file() {
     for len in [0, 100, (4 << 20) + 1] {
-        let (mut table, file) = Published::shared(len).unwrap();
-        let reader = Reader::map(file.as_fd(), len).unwrap();
+        let (mut table, file) = SeqlockMemory::shared(len).unwrap();
+        let reader = SeqlockReader::map(file.as_fd(), len).unwrap();
         table.update(0..len, |bytes| bytes.fill(7));
         drop((table, file));
         assert!(reader.read(|bytes| assert!(bytes == vec![7; len])).is_empty());
@@ -92,7 +92,7 @@ fn a_reader_outlives_the_writer_and_the_file() {
 
 #[test]
 fn the_file_lets_nobody_change_the_table() {
-    let (_table, file) = Published::shared(4096).unwrap();
+    let (_table, file) = SeqlockMemory::shared(4096).unwrap();
     let file = File::from(file);
     assert!(file.write_at(&[1], 0).is_err());
     assert!(file.set_len(0).is_err() && file.set_len(1 << 20).is_err());
@@ -113,10 +113,10 @@ fn the_file_lets_nobody_change_the_table() {
 fn an_unsealed_or_short_file_is_refused() {
     let unsealed = rustix::fs::memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&unsealed, 1 << 20).unwrap();
-    assert!(Reader::map(unsealed.as_fd(), 100).is_err());
+    assert!(SeqlockReader::map(unsealed.as_fd(), 100).is_err());
 
-    let (_table, short) = Published::shared(100).unwrap();
+    let (_table, short) = SeqlockMemory::shared(100).unwrap();
     for len in [1 << 20, usize::MAX] {
-        assert!(Reader::map(short.as_fd(), len).is_err());
+        assert!(SeqlockReader::map(short.as_fd(), len).is_err());
     }
 }
