@@ -119,7 +119,12 @@ impl<'a> Call<'a> {
     }
 
     fn op(&self, action: Option<Action>) -> Op {
-        Op::new(self.table.state.clone(), self.table.session.driver.plan(), action, self.priority)
+        Op::new(
+            self.table.state.clone(),
+            self.table.session.driver.selections.take(),
+            action,
+            self.priority,
+        )
     }
 
     fn compile_send(&self, loan: &Loan) -> Result<Op> {

@@ -236,7 +236,7 @@ impl Session {
         let op = |table: &Table| {
             let mut op = Op::new(
                 table.state.clone(),
-                self.driver.plan(),
+                self.driver.selections.take(),
                 Some(Action::SetRule(rule.clone())),
                 0,
             );

@@ -94,7 +94,7 @@ impl Worker {
         } else if !self.awake.load(Relaxed) {
             return false;
         }
-        match self.scheduler.step() {
+        match self.scheduler.step(&mut Default::default()) {
             Ok(true) => {}
             Ok(false) => {
                 let sleeps =

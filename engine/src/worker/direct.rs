@@ -16,8 +16,9 @@ use rowire_transport::Registry;
 use rowire_transport::one_sided::{Local, Nic};
 
 use super::borrow::{lend, lend_outflow};
-use super::op::{Chunk, Op, Rows};
+use super::op::Op;
 use super::route::Route;
+use super::selection::{Chunk, Rows};
 use super::send::bytes;
 use crate::protocol::frame::Header;
 

@@ -7,8 +7,9 @@ use rowire_kernels::cpu::{self, Cache, Copying};
 use rowire_kernels::{DType, Pick};
 use rowire_transport::{Helper, SeqlockReader};
 
-use super::op::{Chunk, Op, Rows};
+use super::op::Op;
 use super::route::{PendingRequest, Pull, Route};
+use super::selection::{Chunk, Rows};
 use super::send::bytes;
 use crate::protocol::WHOLE_ROW_BYTES;
 use crate::protocol::channel::Channel;

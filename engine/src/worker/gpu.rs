@@ -14,7 +14,8 @@ use rowire_kernels::Pick;
 use rowire_transport::one_sided::{Local, Nic};
 
 use super::borrow::{self, Input, Loan, Output};
-use super::op::{Chunk, Op, Plan, Rows};
+use super::op::Op;
+use super::selection::{Chunk, Rows, Selection};
 use crate::error::{Error, Result};
 use crate::protocol::table::TableInfo;
 use crate::server::lane::Lane;
@@ -29,7 +30,7 @@ pub(super) struct Staging {
     pub polling: bool,
 }
 
-impl Plan {
+impl Selection {
     /// Where each of the op's rows, in the order of its legs, is in the caller's tensors.
     fn order(&mut self, table: &TableInfo) -> Pick<'_> {
         let (width, count) =

@@ -11,6 +11,7 @@ pub(crate) mod op;
 pub(crate) mod queue;
 pub(crate) mod route;
 pub(crate) mod scheduler;
+pub(crate) mod selection;
 mod send;
 mod stall;
 

@@ -12,8 +12,9 @@ use std::sync::{Arc, Mutex};
 use rowire_transport::{Helper, SeqlockReader};
 
 use super::fetch::STRETCH;
-use super::op::{Action, Op, Rows, Sending};
+use super::op::{Action, Op, Sending};
 use super::route::Route;
+use super::selection::Rows;
 use crate::error::{Error, Result};
 use crate::lock;
 use crate::protocol::OPEN_ROUNDS;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rowire_transport::Grant;
 use rowire_transport::one_sided::{Local, TransferId};
 
-use super::op::Chunk;
+use super::selection::Chunk;
 use crate::error::{Error, Peer};
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::{CONFIRM, Header, IF_CHANGED, Kind, LEND, RETURN};

@@ -11,9 +11,10 @@ use rustc_hash::FxHashMap;
 
 use super::Ticket;
 use super::collective::Collective;
-use super::op::{Action, Op, Plan, Sending};
+use super::op::{Action, Op, Sending};
 use super::queue::{Queue, TableState};
 use super::route::Route;
+use super::selection::Selection;
 use super::stall::Stalls;
 use crate::error::{Error, ErrorKind, Result, job_ended};
 use crate::protocol::control::{Notice, Outcome, Purpose, Request};
@@ -50,7 +51,7 @@ pub(crate) enum Command {
 pub(crate) struct Finished {
     pub ticket: Ticket,
     pub result: Result<Outcome>,
-    pub op: Option<(Arc<TableState>, Box<Plan>)>,
+    pub op: Option<(Arc<TableState>, Box<Selection>)>,
 }
 
 impl Finished {
@@ -84,7 +85,6 @@ pub(crate) struct OpScheduler {
     stranded: Vec<Op>,
     pub(super) meetings: VecDeque<Collective>,
     pub(super) stalls: Stalls,
-    helper: Helper,
     next_number: u64,
     /// Why no more calls are taken.
     pub(super) refusal: Option<Error>,
@@ -193,7 +193,7 @@ impl OpScheduler {
             self.requests.push_back(Request::Quit(error.clone()));
         }
         // The links go first, so that no NIC still has a tensor when its op ends.
-        (self.active, self.routes, self.helper) = Default::default();
+        (self.active, self.routes) = Default::default();
         self.end_stranded();
         for queue in std::mem::take(&mut self.queues).into_values() {
             self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, &error)));
@@ -216,7 +216,7 @@ impl OpScheduler {
     }
 
     /// Receives, sends and flushes once. Says whether anything moved; an error is a broken link.
-    pub fn step(&mut self) -> Result<bool> {
+    pub fn step(&mut self, helper: &mut Helper) -> Result<bool> {
         let mut busy = false;
         for index in 0..self.routes.len() {
             self.routes[index].channel.begin_pass();
@@ -224,7 +224,7 @@ impl OpScheduler {
                 busy |= self.receive(index).map_err(|error| self.routes[index].lost(error))?;
             }
         }
-        busy |= self.advance()?;
+        busy |= self.advance(helper)?;
         busy |= self.advance_meeting();
         for route in &mut self.routes {
             busy |= route.flush().map_err(|error| route.lost(error))?;
@@ -239,8 +239,8 @@ impl OpScheduler {
         Ok(busy)
     }
 
-    fn advance(&mut self) -> Result<bool> {
-        let OpScheduler { routes, queues, active, helper, finished, .. } = self;
+    fn advance(&mut self, helper: &mut Helper) -> Result<bool> {
+        let OpScheduler { routes, queues, active, finished, .. } = self;
         if std::mem::take(&mut self.unsorted) {
             // Small ops go before large ones of the same priority, which they hardly delay.
             active.sort_unstable_by_key(|id| {

@@ -7,8 +7,9 @@ use rowire_kernels::{DType, Pick, cpu};
 use smallvec::SmallVec;
 
 use super::borrow::Input;
-use super::op::{Action, Chunk, Op, Rows};
+use super::op::{Action, Op};
 use super::route::{PendingRequest, Route};
+use super::selection::{Chunk, Rows};
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::{CONFIRM, HEADER, Header, Kind, LAST, SUMMED};
 

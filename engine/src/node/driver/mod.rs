@@ -16,7 +16,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use rowire_transport::{Doorbell, Spinner};
+use rowire_transport::{Doorbell, Helper, Spinner};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -28,9 +28,10 @@ use crate::os::timeouts::Timeouts;
 use crate::protocol::control::{Control, Notice, Outcome, Purpose};
 use crate::protocol::table::TableId;
 use crate::worker::Ticket;
-use crate::worker::op::{Op, Plan};
+use crate::worker::op::Op;
 use crate::worker::queue::TableState;
 use crate::worker::scheduler::{Command, Finished, OpScheduler};
+use crate::worker::selection::SelectionPool;
 
 /// How long a push that has begun, or a barrier that timed out, may still take to end.
 const GRACE: Duration = Duration::from_secs(1);
@@ -38,8 +39,6 @@ const GRACE: Duration = Duration::from_secs(1);
 const VERDICT: Duration = Duration::from_millis(300);
 /// How often a sleeping wait looks at a GPU.
 const GPU_POLL: Duration = Duration::from_micros(50);
-/// The memory of idle plans that is kept for reuse.
-const SPARE_PLANS: usize = 64 << 20;
 
 /// The scheduler, and what only its driver touches.
 struct DriverState {
@@ -47,6 +46,8 @@ struct DriverState {
     control: Option<Box<dyn Control>>,
     mail: Vec<Command>,
     spinner: Spinner,
+    /// Takes pieces of large copies from shared memory.
+    helper: Helper,
 }
 
 /// The state of a ticket.
@@ -117,8 +118,7 @@ pub(crate) struct WorkerDriver {
     knock: AtomicBool,
     asleep: AtomicBool,
     doorbell: Doorbell,
-    #[allow(clippy::vec_box, reason = "ops hold plans by box, to stay small")]
-    plans: Mutex<(Vec<Box<Plan>>, usize)>,
+    pub selections: SelectionPool,
     pub timeouts: Timeouts,
     pub meter: ProgressMeter,
 }
@@ -130,7 +130,7 @@ impl WorkerDriver {
         control: impl FnOnce(&Arc<WorkerDriver>) -> Result<Box<dyn Control>>,
     ) -> Result<Arc<WorkerDriver>> {
         let doorbell = Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?;
-        let (desk, changed, work, calling, knock, asleep, plans, meter) = Default::default();
+        let (desk, changed, work, calling, knock, asleep, selections, meter) = Default::default();
         let driver = Arc::new(WorkerDriver {
             desk,
             changed,
@@ -139,12 +139,13 @@ impl WorkerDriver {
             knock,
             asleep,
             doorbell,
-            plans,
+            selections,
             timeouts,
             meter,
         });
-        let (scheduler, mail, spinner) = Default::default();
-        let baton = DriverState { scheduler, control: Some(control(&driver)?), mail, spinner };
+        let (scheduler, mail, spinner, helper) = Default::default();
+        let baton =
+            DriverState { scheduler, control: Some(control(&driver)?), mail, spinner, helper };
         lock(&driver.desk).baton = Some(Box::new(baton));
         let background = driver.clone();
         let spawned = thread::Builder::new()
@@ -152,13 +153,6 @@ impl WorkerDriver {
             .spawn(move || background.run_background());
         spawned.map_err(|error| Error::io("start a thread", error))?;
         Ok(driver)
-    }
-
-    pub fn plan(&self) -> Box<Plan> {
-        let (plans, bytes) = &mut *lock(&self.plans);
-        let mut plan = plans.pop().inspect(|plan| *bytes -= plan.capacity()).unwrap_or_default();
-        plan.ids.clear();
-        plan
     }
 
     /// Leaves mail that nobody waits for.
@@ -467,7 +461,7 @@ impl WorkerDriver {
         baton.mail.drain(..).for_each(|mail| baton.scheduler.handle(mail));
         baton.spinner.reset();
         for step in (0..32).cycle() {
-            let busy = baton.scheduler.step().unwrap_or_else(|broken| {
+            let busy = baton.scheduler.step(&mut baton.helper).unwrap_or_else(|broken| {
                 baton.scheduler.fail(self.first_cause(broken));
                 true
             });
@@ -526,7 +520,7 @@ impl WorkerDriver {
         let any = !finished.is_empty();
         for Finished { ticket, result, op } in finished.drain(..) {
             let (table, plan) = op.unzip();
-            plan.into_iter().for_each(|plan| self.recycle(plan));
+            plan.into_iter().for_each(|plan| self.selections.give(plan));
             let Some(slot) = desk.slots.get_mut(&ticket) else { continue };
             slot.unfinished -= 1;
             match result {
@@ -547,14 +541,6 @@ impl WorkerDriver {
         }
         orphans
     }
-
-    fn recycle(&self, plan: Box<Plan>) {
-        let (plans, bytes) = &mut *lock(&self.plans);
-        if *bytes + plan.capacity() <= SPARE_PLANS {
-            *bytes += plan.capacity();
-            plans.push(plan);
-        }
-    }
 }
 
 impl DriverState {
@@ -567,6 +553,8 @@ impl DriverState {
         if self.scheduler.has_failed() {
             control.hang_up();
             self.control = None;
+            // Ends its thread.
+            self.helper = Helper::default();
         }
     }
 }
