@@ -10,6 +10,7 @@ mod fork;
 mod helper;
 mod journal;
 mod link;
+pub mod local;
 mod memory;
 pub mod one_sided;
 mod registry;

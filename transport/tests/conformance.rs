@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use rowire_transport::local::LocalLink;
 use rowire_transport::shm::ShmLink;
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::{ALIGNMENT, Interest, Link};
@@ -324,6 +325,10 @@ fn writing_to_a_closed_peer_is_an_error_and_no_signal(mut a: End, mut b: End) {
 
 type Pair = Option<[Box<dyn Link>; 2]>;
 
+fn local() -> Pair {
+    Some(LocalLink::pair(CAPACITY).unwrap().map(|link| Box::new(link) as _))
+}
+
 fn shm() -> Pair {
     let (a, b) = UnixStream::pair().unwrap();
     Some(
@@ -387,6 +392,7 @@ macro_rules! suite {
     };
 }
 
+suite!(local: local());
 suite!(shm: shm());
 suite!(tcp_ipv4: tcp("127.0.0.1"));
 suite!(tcp_ipv6: tcp("::1"));
