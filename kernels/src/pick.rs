@@ -67,6 +67,14 @@ impl<'a> Pick<'a> {
         (0..pick.count()).map(move |index| pick.run(index))
     }
 
+    /// Whether an array of `len` elements has every run.
+    pub fn is_within(&self, len: usize) -> bool {
+        let last_row = self.rows.map_or(Some(0), |rows| rows.iter().copied().max());
+        let end_of =
+            |row: u64| row as u128 * self.stride as u128 + self.start as u128 + self.width as u128;
+        last_row.is_none_or(|row| end_of(row) <= len as u128)
+    }
+
     /// The smallest range that holds every run.
     pub fn hull(&self) -> Range<usize> {
         let Some(rows) = self.rows else { return self.extent() };

@@ -14,12 +14,12 @@ use crate::room;
 
 /// `len` bytes, followed by their journal.
 #[derive(Debug)]
-struct Region {
+struct SeqlockRegion {
     mapping: Mapping,
     len: usize,
 }
 
-impl Region {
+impl SeqlockRegion {
     fn journal_offset(len: usize) -> usize {
         len.next_multiple_of(crate::ALIGNMENT)
     }
@@ -28,19 +28,20 @@ impl Region {
         if len > isize::MAX as usize / 2 {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        Ok((Region::journal_offset(len) + size_of::<Journal>()).next_multiple_of(page_size()))
+        Ok((SeqlockRegion::journal_offset(len) + size_of::<Journal>())
+            .next_multiple_of(page_size()))
     }
 
-    fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Region> {
-        let mut mapping = Mapping::reserve(Region::size(len)?)?;
-        mapping.map(0, file, 0, Region::size(len)?, writable)?;
-        Ok(Region { mapping, len })
+    fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<SeqlockRegion> {
+        let mut mapping = Mapping::reserve(SeqlockRegion::size(len)?)?;
+        mapping.map(0, file, 0, SeqlockRegion::size(len)?, writable)?;
+        Ok(SeqlockRegion { mapping, len })
     }
 
     fn journal(&self) -> &Journal {
         // SAFETY: the place is mapped and aligned, and a journal is atomics, valid with any bits.
         // Readers only load from it, which is allowed on read-only pages on 64-bit targets.
-        unsafe { &*self.mapping.as_ptr().add(Region::journal_offset(self.len)).cast() }
+        unsafe { &*self.mapping.as_ptr().add(SeqlockRegion::journal_offset(self.len)).cast() }
     }
 
     fn bytes(&self) -> *mut [u8] {
@@ -50,22 +51,22 @@ impl Region {
 
 /// The writer's end: zeroed bytes, on huge pages where they can be had.
 #[derive(Debug)]
-pub struct SeqlockMemory(Arc<Region>);
+pub struct SeqlockMemory(Arc<SeqlockRegion>);
 
 impl SeqlockMemory {
     /// Memory for readers in this process alone.
     pub fn private(len: usize) -> io::Result<SeqlockMemory> {
         room::check(len)?;
-        let mapping = Mapping::private(Region::size(len)?)?;
+        let mapping = Mapping::private(SeqlockRegion::size(len)?)?;
         mapping.populate()?;
-        Ok(SeqlockMemory(Arc::new(Region { mapping, len })))
+        Ok(SeqlockMemory(Arc::new(SeqlockRegion { mapping, len })))
     }
 
     /// Memory, and a file by which other processes can read it but never write it.
     pub fn shared(len: usize) -> io::Result<(SeqlockMemory, OwnedFd)> {
         room::check(len)?;
-        let file = shared_file("rowire-table", Region::size(len)?)?;
-        let region = Region::map(file.as_fd(), len, true)?;
+        let file = shared_file("rowire-table", SeqlockRegion::size(len)?)?;
+        let region = SeqlockRegion::map(file.as_fd(), len, true)?;
         region.mapping.populate_with(|piece| region.mapping.collapse(piece))?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
         Ok((SeqlockMemory(Arc::new(region)), file))
@@ -79,7 +80,8 @@ impl SeqlockMemory {
 
     /// Gives all the bytes to `update`, which must change only those in `changed`.
     pub fn update<R>(&mut self, changed: Range<usize>, update: impl FnOnce(&mut [u8]) -> R) -> R {
-        // SAFETY: we are the only writer. Readers use nothing that they copied meanwhile.
+        // SAFETY: we are the only writer. Readers hold only pointers, and use nothing that they
+        // copied meanwhile.
         self.0.journal().write(changed, || update(unsafe { &mut *self.0.bytes() }))
     }
 
@@ -108,21 +110,22 @@ impl SeqlockMemory {
 
 /// A reader's end.
 #[derive(Clone, Debug)]
-pub struct SeqlockReader(Arc<Region>);
+pub struct SeqlockReader(Arc<SeqlockRegion>);
 
 impl SeqlockReader {
     /// Maps the file of a [`SeqlockMemory::shared`] of `len` bytes.
     pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<SeqlockReader> {
-        let region = Region::map(file, len, false)?;
-        region.mapping.collapse(0..Region::size(len)?);
+        let region = SeqlockRegion::map(file, len, false)?;
+        region.mapping.collapse(0..SeqlockRegion::size(len)?);
         Ok(SeqlockReader(Arc::new(region)))
     }
 
-    /// Lets `copy` copy from the bytes, and says which of them changed meanwhile. `copy` must not
-    /// act on what it reads, and what it read of the changed ones must be thrown away.
-    pub fn read(&self, copy: impl FnOnce(&[u8])) -> Changes {
-        // SAFETY: the bytes stay mapped, and any value is a valid byte. As with every sequence
-        // lock, a copy can race with the writer, and is then discarded unread.
-        self.0.journal().read(|| copy(unsafe { &*self.0.bytes() }))
+    /// Lets `copy` copy from the bytes, and says which of them changed meanwhile. What it copied of
+    /// those must be thrown away.
+    ///
+    /// It gets a pointer, which is readable until it returns. It must make no reference of that,
+    /// since the writer may be holding a unique one.
+    pub fn read(&self, copy: impl FnOnce(*const [u8])) -> Changes {
+        self.0.journal().read(|| copy(self.0.bytes()))
     }
 }

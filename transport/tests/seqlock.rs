@@ -11,6 +11,14 @@ use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
+fn copied(bytes: *const [u8], range: std::ops::Range<usize>) -> Vec<u8> {
+    assert!(range.end <= bytes.len());
+    let mut copy = vec![0; range.len()];
+    // SAFETY: the pointer is a reader's, inside its `read`, and the range is within its bytes.
+    unsafe { copy.as_mut_ptr().copy_from(bytes.cast::<u8>().add(range.start), range.len()) };
+    copy
+}
+
 #[test]
 fn a_mapped_reader_never_accepts_a_torn_row() {
     const ROW: usize = 4096;
@@ -24,7 +32,7 @@ fn a_mapped_reader_never_accepts_a_torn_row() {
         let (mut accepted, mut refused, mut copy) = (0, 0, [0; ROW]);
         while accepted < 100_000 || refused < 100 {
             let row = row(fastrand::usize(..));
-            let changes = reader.read(|bytes| copy.copy_from_slice(&bytes[row.clone()]));
+            let changes = reader.read(|bytes| copy.copy_from_slice(&copied(bytes, row.clone())));
             if changes.touch(&row) {
                 refused += 1;
             } else {
@@ -52,7 +60,7 @@ fn a_read_is_spoilt_only_where_it_met_an_update() {
     let mut table = SeqlockMemory::private(100).unwrap();
     let reader = table.reader();
     table.update(0..100, |bytes| bytes.fill(1));
-    assert!(reader.read(|bytes| assert_eq!(bytes, [1; 100])).is_empty());
+    assert!(reader.read(|bytes| assert_eq!(copied(bytes, 0..bytes.len()), [1; 100])).is_empty());
 
     let changes = reader.read(|_| table.update(10..20, |_| ()));
     assert!(changes.touch(&(0..11)) && changes.touch(&(19..30)));
@@ -86,7 +94,9 @@ fn a_reader_outlives_the_writer_and_the_file() {
         let reader = SeqlockReader::map(file.as_fd(), len).unwrap();
         table.update(0..len, |bytes| bytes.fill(7));
         drop((table, file));
-        assert!(reader.read(|bytes| assert!(bytes == vec![7; len])).is_empty());
+        assert!(
+            reader.read(|bytes| assert!(copied(bytes, 0..bytes.len()) == vec![7; len])).is_empty()
+        );
     }
 }
 

@@ -1,5 +1,7 @@
 //! From a slice into the caller's tensors: straight from shared memory, or by asking the lane.
 
+#![allow(unsafe_code)]
+
 use std::io;
 use std::task::Poll;
 
@@ -47,7 +49,9 @@ impl Op {
                     Pick::span(0..from.len()),
                     from,
                     |to, values, from| {
-                        cpu::copy(dtype, slot, to, values, from, Cache::Keep);
+                        // SAFETY: `values` is readable during the read, and torn rows are read again.
+                        unsafe { Copying::from_raw(dtype, slot, to, values, from) }
+                            .run(Cache::Keep);
                     },
                 )
             });
@@ -55,7 +59,8 @@ impl Op {
         let cache = self.cache;
         Some(read_whole_rows(slice, dtype, to, from, |to, values, from| {
             for output in &mut self.outputs {
-                let copy = Copying::new(dtype, output.bytes(), to, values, from);
+                // SAFETY: as above.
+                let copy = unsafe { Copying::from_raw(dtype, output.bytes(), to, values, from) };
                 match from.len() * dtype.size() + from.count().max(to.count()) * ROW_COST >= SHARED
                 {
                     true => helper.share(copy.pieces(PIECE), |piece| piece.run(cache)),
@@ -136,7 +141,7 @@ fn read_whole_rows(
     dtype: DType,
     to: Pick<'_>,
     from: Pick<'_>,
-    mut copy: impl FnMut(Pick<'_>, &[u8], Pick<'_>),
+    mut copy: impl FnMut(Pick<'_>, *const [u8], Pick<'_>),
 ) -> bool {
     let changes = slice.read(|values| copy(to, values, from));
     if changes.is_empty() {

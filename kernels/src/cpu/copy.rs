@@ -1,5 +1,8 @@
 //! Gathering, scattering and copying rows.
 
+use std::marker::PhantomData;
+use std::ops::Range;
+
 use super::{CACHE_LINE, lookahead, prefetch, vectorized, with_width};
 use crate::{DType, Pick};
 
@@ -42,9 +45,9 @@ pub fn copy(
 /// A [`copy`] that is still to be made, and that threads can share.
 pub struct Copying<'a> {
     target: &'a mut [u8],
-    to: Side<'a>,
-    source: &'a [u8],
-    from: Side<'a>,
+    to: CopySide<'a>,
+    source: CopySource<'a>,
+    from: CopySide<'a>,
     /// The runs, and the bytes of each.
     count: usize,
     width: usize,
@@ -59,10 +62,28 @@ impl<'a> Copying<'a> {
         source: &'a [u8],
         from: Pick<'a>,
     ) -> Copying<'a> {
+        // SAFETY: the source is borrowed for `'a`, and so cannot be the target.
+        unsafe { Copying::from_raw(dtype, target, to, source, from) }
+    }
+
+    /// A copy from bytes that another thread or process may be writing. No reference to them is made.
+    ///
+    /// # Safety
+    ///
+    /// `source` must stay readable for `'a`, and lie apart from `target`. Whatever was copied of
+    /// bytes that changed meanwhile must be overwritten or discarded, as under a sequence lock.
+    pub unsafe fn from_raw(
+        dtype: DType,
+        target: &'a mut [u8],
+        to: Pick<'a>,
+        source: *const [u8],
+        from: Pick<'a>,
+    ) -> Copying<'a> {
         assert_eq!(to.len(), from.len());
+        let source = CopySource { bytes: source, borrow: PhantomData };
         let runs = if from.rows.is_some() { from } else { to };
         let (count, width) = (runs.count(), runs.width * dtype.size());
-        let (to, from) = (Side::new(to, dtype, width), Side::new(from, dtype, width));
+        let (to, from) = (CopySide::new(to, dtype, width), CopySide::new(from, dtype, width));
         Copying { target, to, source, from, count, width }
     }
 
@@ -97,53 +118,80 @@ impl<'a> Copying<'a> {
             #[inline(always)]
             || match self.width {
                 width @ STREAMED.. if cache == Cache::Bypass => self.each_run(width, stream),
-                width => with_width!(width, |width| self.each_run(width, <[u8]>::copy_from_slice)),
+                width => with_width!(width, |width| self.each_run(width, copy_bytes)),
             },
         );
     }
 
     #[inline(always)]
-    fn each_run(self, width: usize, copy_run: impl Fn(&mut [u8], &[u8])) {
+    fn each_run(self, width: usize, copy_run: impl Fn(&mut [u8], CopySource<'_>)) {
         let Copying { target, to, source, from, count, .. } = self;
         let ahead = lookahead(width);
         for index in 0..count {
             if index + ahead < count {
                 if from.rows.is_some() {
-                    prefetch(source, from.run(index + ahead, width));
+                    prefetch(source.bytes, from.run(index + ahead, width));
                 }
                 if to.rows.is_some() {
                     prefetch(target, to.run(index + ahead, width));
                 }
             }
-            copy_run(&mut target[to.run(index, width)], &source[from.run(index, width)]);
+            copy_run(&mut target[to.run(index, width)], source.part(from.run(index, width)));
         }
     }
 }
 
+/// The bytes that a copy reads, by pointer: see [`Copying::from_raw`].
+#[derive(Clone, Copy)]
+struct CopySource<'a> {
+    bytes: *const [u8],
+    borrow: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: the bytes are only read, and stay readable for `'a` on any thread.
+unsafe impl Send for CopySource<'_> {}
+
+impl CopySource<'_> {
+    /// Panics if `range` is out of bounds, as indexing would.
+    #[inline(always)]
+    fn part(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.bytes.len());
+        let start = self.bytes.cast::<u8>().wrapping_add(range.start);
+        CopySource { bytes: std::ptr::slice_from_raw_parts(start, range.end - range.start), ..self }
+    }
+}
+
+#[inline(always)]
+fn copy_bytes(target: &mut [u8], source: CopySource<'_>) {
+    assert!(target.len() == source.bytes.len());
+    // SAFETY: the source is readable, as long as the target, and apart from it.
+    unsafe { target.as_mut_ptr().copy_from_nonoverlapping(source.bytes.cast(), target.len()) }
+}
+
 /// Where the runs of one side of a copy start, in bytes.
 #[derive(Clone, Copy)]
-struct Side<'a> {
+struct CopySide<'a> {
     rows: Option<&'a [u64]>,
     stride: usize,
     /// It wraps below zero where the array's front has been cut off.
     start: usize,
 }
 
-impl<'a> Side<'a> {
-    fn new(pick: Pick<'a>, dtype: DType, run_bytes: usize) -> Side<'a> {
+impl<'a> CopySide<'a> {
+    fn new(pick: Pick<'a>, dtype: DType, run_bytes: usize) -> CopySide<'a> {
         let stride = if pick.rows.is_some() { pick.stride * dtype.size() } else { run_bytes };
-        Side { rows: pick.rows, stride, start: pick.start * dtype.size() }
+        CopySide { rows: pick.rows, stride, start: pick.start * dtype.size() }
     }
 
     /// Without its first `runs`, and the first `bytes` of the others.
-    fn after(self, runs: usize, bytes: usize) -> Side<'a> {
+    fn after(self, runs: usize, bytes: usize) -> CopySide<'a> {
         let skipped = if self.rows.is_some() { bytes } else { runs * self.stride + bytes };
         let (rows, start) = (self.rows.map(|rows| &rows[runs..]), self.start.wrapping_add(skipped));
-        Side { rows, start, ..self }
+        CopySide { rows, start, ..self }
     }
 
     #[inline(always)]
-    fn run(self, index: usize, width: usize) -> std::ops::Range<usize> {
+    fn run(self, index: usize, width: usize) -> Range<usize> {
         let row = self.rows.map_or(index, |rows| rows[index] as usize);
         let start = self.start.wrapping_add(row * self.stride);
         start..start + width
@@ -151,32 +199,36 @@ impl<'a> Side<'a> {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn stream(target: &mut [u8], source: &[u8]) {
+fn stream(target: &mut [u8], source: CopySource<'_>) {
     use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
 
     #[target_feature(enable = "avx")]
-    fn lines(target: &mut [[__m256i; 2]], source: &[u8]) {
-        for (to, from) in target.as_flattened_mut().iter_mut().zip(source.as_chunks::<32>().0) {
-            // SAFETY: `to` is aligned and writable, and the fence comes before any other access.
-            unsafe { _mm256_stream_si256(to, bytemuck::cast(*from)) }
+    fn lines(target: &mut [[__m256i; 2]], source: CopySource<'_>) {
+        assert!(size_of_val(target) == source.bytes.len());
+        for (index, to) in target.as_flattened_mut().iter_mut().enumerate() {
+            // SAFETY: the source is readable and as long as the target. `to` is aligned and
+            // writable, and the fence comes before any other access.
+            unsafe {
+                _mm256_stream_si256(to, source.bytes.cast::<__m256i>().add(index).read_unaligned())
+            }
         }
         _mm_sfence();
     }
 
     if !is_x86_feature_detected!("avx") {
-        return target.copy_from_slice(source);
+        return copy_bytes(target, source);
     }
     // A line that is streamed only in part costs far more than it saves.
     let start = target.as_ptr().addr().wrapping_neg() % CACHE_LINE;
     let end = start + (target.len() - start) / CACHE_LINE * CACHE_LINE;
-    target[..start].copy_from_slice(&source[..start]);
+    copy_bytes(&mut target[..start], source.part(0..start));
     // SAFETY: the CPU has AVX.
-    unsafe { lines(bytemuck::cast_slice_mut(&mut target[start..end]), &source[start..end]) };
-    target[end..].copy_from_slice(&source[end..]);
+    unsafe { lines(bytemuck::cast_slice_mut(&mut target[start..end]), source.part(start..end)) };
+    copy_bytes(&mut target[end..], source.part(end..source.bytes.len()));
 }
 
 /// Arm cores notice long runs of stores, and bypass the cache by themselves.
 #[cfg(not(target_arch = "x86_64"))]
-fn stream(target: &mut [u8], source: &[u8]) {
-    target.copy_from_slice(source);
+fn stream(target: &mut [u8], source: CopySource<'_>) {
+    copy_bytes(target, source);
 }

@@ -77,11 +77,11 @@ fn lookahead(row_bytes: usize) -> usize {
 /// Of a long run in a cold array, it asks only for the first line. That finds the page and sets off
 /// the hardware's own prefetcher, while more would fill the core's few slots for misses.
 #[inline(always)]
-fn prefetch<T>(array: &[T], run: std::ops::Range<usize>) {
-    let start = array.as_ptr().wrapping_add(run.start).cast::<u8>();
+fn prefetch<T>(array: *const [T], run: std::ops::Range<usize>) {
+    let start = array.cast::<T>().wrapping_add(run.start).cast::<u8>();
     let len = (run.len() * size_of::<T>()).min(1024);
     prefetch_line(start);
-    if len > 16 && (len <= CACHE_LINE || size_of_val(array) <= COLD) {
+    if len > 16 && (len <= CACHE_LINE || array.len() * size_of::<T>() <= COLD) {
         // Few callers' arrays start on a line, so the last byte may be in a line of its own.
         for line in 1..=len.div_ceil(CACHE_LINE) {
             prefetch_line(start.wrapping_add((line * CACHE_LINE).min(len - 1)));

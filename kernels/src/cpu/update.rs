@@ -145,7 +145,7 @@ fn each_run<F: Float, const N: usize>(
             for (index, gradients) in gradients[..at.len()].chunks_exact(at.width).enumerate() {
                 if index + ahead < at.count() {
                     for array in &arrays {
-                        prefetch(array, at.run(index + ahead));
+                        prefetch(*array, at.run(index + ahead));
                     }
                 }
                 let run = at.run(index);

@@ -19,8 +19,8 @@ use crate::{Interest, Link, Sleep};
 /// wakes a sleeper, and closes when the peer dies.
 #[derive(Debug)]
 pub struct ShmLink {
-    outgoing: Ring,
-    incoming: Ring,
+    outgoing: ShmRing,
+    incoming: ShmRing,
     producer: Producer,
     consumer: Consumer,
     socket: UnixStream,
@@ -29,15 +29,15 @@ pub struct ShmLink {
 
 /// A page of counters and then the bytes, mapped twice in a row so that no span ever wraps.
 #[derive(Debug)]
-struct Ring {
+struct ShmRing {
     mapping: Mapping,
     bytes_at: usize,
     capacity: usize,
 }
 
-impl Ring {
+impl ShmRing {
     /// Maps the `index`th ring of `file`.
-    fn map(file: BorrowedFd<'_>, index: usize, capacity: usize) -> io::Result<Ring> {
+    fn map(file: BorrowedFd<'_>, index: usize, capacity: usize) -> io::Result<ShmRing> {
         let page = page_size();
         let (start, mut mapping) =
             (index * (page + capacity), Mapping::reserve(page + 2 * capacity)?);
@@ -45,7 +45,7 @@ impl Ring {
         mapping.map(page + capacity, file, start + page, capacity, true)?;
         mapping.populate()?;
         mapping.pin();
-        Ok(Ring { mapping, bytes_at: page, capacity })
+        Ok(ShmRing { mapping, bytes_at: page, capacity })
     }
 
     fn counters(&self) -> &Counters {
@@ -92,8 +92,8 @@ impl ShmLink {
     ) -> io::Result<ShmLink> {
         socket.set_nonblocking(true)?;
         Ok(ShmLink {
-            outgoing: Ring::map(file, side, capacity)?,
-            incoming: Ring::map(file, 1 - side, capacity)?,
+            outgoing: ShmRing::map(file, side, capacity)?,
+            incoming: ShmRing::map(file, 1 - side, capacity)?,
             producer: Producer::new(capacity),
             consumer: Consumer::new(capacity),
             socket,
