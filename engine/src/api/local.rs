@@ -12,7 +12,7 @@ use crate::error::{Error, Peer, Result, Role};
 use crate::lock;
 use crate::node::catalog::KnownTables;
 use crate::node::driver::WorkerDriver;
-use crate::node::inline::InlineLink;
+use crate::node::local_lane::InlineLink;
 use crate::os::spawn;
 use crate::protocol::channel::Channel;
 use crate::protocol::control::{Control, Endpoint, Join, JoinAs, MemberId, Mode, Notice, Request};

@@ -8,7 +8,7 @@ use rowire_gpu::{GpuStorage, Gpus, Values};
 use rowire_kernels::{Buffer, Context, Fill, Pick, cpu};
 use rowire_transport::SeqlockMemory;
 
-use super::host::HostStorage;
+use super::storage::host::HostStorage;
 use super::weights::{Storage, Weights};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Source, TableInfo};

@@ -4,10 +4,10 @@
 
 mod accumulator;
 pub(crate) mod build;
-mod host;
 pub(crate) mod lane;
 mod remote_read;
 mod round;
 mod slice;
 pub(crate) mod state;
+mod storage;
 pub(crate) mod weights;

@@ -7,7 +7,7 @@ use rowire_kernels::{Buffer, DType, Pick};
 use smallvec::SmallVec;
 
 use super::accumulator::{Accumulator, SumLayout, SumPool};
-use super::host::Scratch;
+use super::storage::host::Scratch;
 use super::weights::Weights;
 use crate::error::Error;
 use crate::protocol::frame::{HELD, Header, LAST, STREAMED, SUMMED};

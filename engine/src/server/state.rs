@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rowire_gpu::Values;
 use rowire_kernels::Pick;
 
-use super::host::Scratch;
 use super::lane::Lane;
+use super::storage::host::Scratch;
 use super::weights::{Method, Storage, Weights};
 use crate::error::{Error, Result, bail};
 use crate::protocol::checkpoint::RuleState;

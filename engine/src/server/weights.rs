@@ -6,7 +6,7 @@ use rowire_gpu::{Change, GpuSink, GpuStorage, Values};
 use rowire_kernels::{DType, Optimizer, Pick, Tensor, TensorMut, cpu};
 use rowire_transport::SeqlockMemory;
 
-use super::host::{HostStorage, Scratch};
+use super::storage::host::{HostStorage, Scratch};
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Rule, TableInfo};
 use crate::protocol::updater::{Rows, Updater, Updaters};

@@ -19,7 +19,7 @@ use super::borrow::{lend, lend_outflow};
 use super::op::Op;
 use super::route::Route;
 use super::selection::{Chunk, Rows};
-use super::send::bytes;
+use super::source::bytes;
 use crate::protocol::frame::Header;
 
 /// A smaller tensor is copied in less time than a completion, or a loan's round trips, would take.

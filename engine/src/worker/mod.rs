@@ -5,14 +5,14 @@
 pub(crate) mod borrow;
 mod collective;
 mod direct;
-mod fetch;
 mod gpu;
 pub(crate) mod op;
 pub(crate) mod queue;
 pub(crate) mod route;
 pub(crate) mod scheduler;
 pub(crate) mod selection;
-mod send;
+mod sink;
+mod source;
 mod stall;
 
 /// Names one call, or one list of calls, from its start until its result is taken.

@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex};
 
 use rowire_transport::{Helper, SeqlockReader};
 
-use super::fetch::STRETCH;
 use super::op::{Action, Op, Sending};
 use super::route::Route;
 use super::selection::Rows;
+use super::sink::STRETCH;
 use crate::error::{Error, Result};
 use crate::lock;
 use crate::protocol::OPEN_ROUNDS;

@@ -12,7 +12,7 @@ use rowire_transport::{Helper, SeqlockReader};
 use super::op::Op;
 use super::route::{PendingRequest, Pull, Route};
 use super::selection::{Chunk, Rows};
-use super::send::bytes;
+use super::source::bytes;
 use crate::protocol::WHOLE_ROW_BYTES;
 use crate::protocol::channel::Channel;
 use crate::protocol::frame::{Header, Kind, LEND};

@@ -9,13 +9,13 @@ use rowire_transport::{Memory, SeqlockMemory};
 
 /// Working space that a lane's slices share.
 #[derive(Default)]
-pub(super) struct Scratch {
+pub(crate) struct Scratch {
     sums: Buffer,
     pushed: Buffer,
     pub stored: Buffer,
 }
 
-pub(super) struct HostStorage {
+pub(crate) struct HostStorage {
     dtype: DType,
     width: usize,
     pub values: SeqlockMemory,

@@ -1,0 +1,3 @@
+//! Where the arrays of a slice live.
+
+pub(super) mod host;
