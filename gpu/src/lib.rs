@@ -31,7 +31,7 @@ use rowire_kernels::cuda::Result;
 use rowire_kernels::{Buffer, Tensor};
 pub use sink::GpuSink;
 pub use source::{GpuSource, SourceRows};
-pub use storage::{Change, GpuStorage, Values};
+pub use storage::{GpuInput, GpuStorage, GpuSums};
 
 use self::pool::Device;
 use self::ring::Ring;

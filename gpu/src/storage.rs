@@ -1,332 +1,261 @@
-//! A slice that lives in GPU memory, and is updated there.
+//! An array that lives in GPU memory, and is updated there.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use rowire_kernels::cuda::{DeviceMemory, Result, Rows, Span};
+use rowire_kernels::cuda::{DeviceMemory, Error, Result, Rows, Span};
 use rowire_kernels::{Context, DType, Optimizer, Pick, Tensor, TensorMut};
 
-use super::pool::Device;
-use super::work::{Placed, Work};
-use super::{GpuSink, GpuSource, Gpus, lock};
+use crate::pool::Device;
+use crate::work::{Placed, Work};
+use crate::{GpuSink, GpuSource, Gpus, lock};
 
 /// Packed values for a [`GpuStorage`].
 #[derive(Clone, Copy)]
-pub enum Values<'a> {
+pub enum GpuInput<'a> {
     /// Of this dtype, on the host.
     Host(DType, &'a [u8]),
-    /// Made ready on the slice's own GPU, through the same [`Gpus`].
-    Device(&'a GpuSource),
+    /// Made ready on the array's own GPU, through the same [`Gpus`].
+    Source(&'a GpuSource),
 }
 
-impl Values<'_> {
-    /// The dtype of the values.
-    pub fn dtype(&self) -> DType {
-        match self {
-            Values::Host(dtype, _) => *dtype,
-            Values::Device(outflow) => outflow.dtype(),
-        }
-    }
+/// A round's sum for some part of a [`GpuStorage`].
+#[derive(Clone, Copy)]
+pub struct GpuSums<'a> {
+    /// The part. Its rows are distinct.
+    pub at: Pick<'a>,
+    /// In the array's dtype, or in that of its sums.
+    pub values: GpuInput<'a>,
+    /// The values are divided by this first.
+    pub divisor: u32,
 }
 
-/// What is done with a round's sum.
-pub enum Change<'a> {
-    /// It replaces the values.
-    Assign,
-    /// It is added to them.
-    Add,
-    /// It is the gradient of this optimizer's step of this number.
-    Step(&'a Optimizer, u64),
-    /// A function gets it, and a copy of the values to change. The copy is kept if it returns true.
-    Call(&'a mut dyn FnMut(Tensor<'_>, TensorMut<'_>) -> bool),
-}
-
-/// Each method has finished with the GPU when it returns. It takes the memory that it needs before
-/// it changes anything, so running out leaves the slice as it was. A chunk needs none of the GPU's
-/// beyond the workspace, and can do without pinned memory, so memory cannot run out between the
-/// chunks of a round either.
+/// The values of a slice, or one array of its optimizer's state.
+///
+/// Each method refuses rows that the array lacks, and values of the wrong length. It has finished
+/// with the GPU when it returns, except for [`GpuStorage::read_into`].
+///
+/// A method takes the memory that it needs before it changes anything, so running out leaves the
+/// array as it was. A chunk fits in the GPU's workspace, and can do without pinned memory, so memory
+/// cannot run out between the chunks of a round.
 pub struct GpuStorage {
     gpus: Arc<Gpus>,
     device: Arc<Device>,
     dtype: DType,
-    width: usize,
-    values: DeviceMemory,
-    /// The weights of a 16-bit slice under an optimizer, as `float32`.
-    master: Option<DeviceMemory>,
-    moments: [Option<DeviceMemory>; 2],
-    /// What a load will put in the place of the master weights and the moments.
-    spare: [Option<DeviceMemory>; 3],
+    memory: DeviceMemory,
     workspace: Arc<Mutex<DeviceMemory>>,
 }
 
 impl GpuStorage {
-    /// `rows` by `width` zeros.
-    pub fn new(
-        gpus: &Arc<Gpus>,
-        ordinal: u32,
-        dtype: DType,
-        rows: usize,
-        width: usize,
-    ) -> Result<GpuStorage> {
+    /// `len` zeros on the GPU `ordinal`.
+    pub fn new(gpus: &Arc<Gpus>, ordinal: u32, dtype: DType, len: usize) -> Result<GpuStorage> {
         let device = gpus.device(ordinal)?;
-        let values = zeros(&device, rows * width * dtype.size())?;
-        Ok(GpuStorage {
-            gpus: gpus.clone(),
-            workspace: device.workspace()?,
-            device,
-            dtype,
-            width,
-            values,
-            master: None,
-            moments: [None, None],
-            spare: Default::default(),
-        })
+        let memory = device.allocate(len.saturating_mul(dtype.size()))?;
+        // SAFETY: the memory is new, and waits for its stream when dropped.
+        unsafe { device.gpu.zero(memory.span())? };
+        let workspace = device.workspace()?;
+        Ok(GpuStorage { gpus: gpus.clone(), device, dtype, memory, workspace })
     }
 
-    /// Gives an optimizer state arrays of `lens` elements; with `keep`, only those that it lacks.
-    pub fn reserve_state(&mut self, lens: [usize; 2], keep: bool) -> Result<()> {
-        let (dtype, size, mut new) = (self.dtype, self.dtype.summed().size(), [None, None]);
-        for (index, len) in lens.into_iter().enumerate() {
-            if len > 0 && !(keep && self.moments[index].is_some()) {
-                new[index] = Some(zeros(&self.device, len * size)?);
-            }
-        }
-        if dtype != dtype.summed() && self.master.is_none() {
-            let master = self.device.allocate(self.values.span().len / dtype.size() * size)?;
-            // SAFETY: both arrays are ours, and device memory waits for its stream when dropped.
-            unsafe { self.device.gpu.sum(dtype, master.span(), &[self.values.span()], false)? };
-            self.master = Some(master);
-        }
-        for (moment, new) in self.moments.iter_mut().zip(new) {
-            *moment = new.or(moment.take().filter(|_| keep));
-        }
-        Ok(())
+    /// `len` zeros on the same GPU, in the dtype of this array's sums.
+    pub fn new_state(&self, len: usize) -> Result<GpuStorage> {
+        GpuStorage::new(&self.gpus, self.device.ordinal(), self.dtype.summed(), len)
     }
 
-    /// Frees what [`GpuStorage::reserve_state`] gave.
-    pub fn free_state(&mut self) {
-        (self.master, self.moments) = Default::default();
+    /// A copy in the dtype of this array's sums.
+    pub fn widened(&self) -> Result<GpuStorage> {
+        let wide = self.new_state(self.elements())?;
+        // SAFETY: both arrays have as many elements, and each waits for its stream when dropped.
+        unsafe { self.device.gpu.sum(self.dtype, wide.span(), &[self.span()], false)? };
+        Ok(wide)
     }
 
-    fn state(&self) -> [Option<Span>; 3] {
-        let arrays = [&self.master, &self.moments[0], &self.moments[1]];
-        arrays.map(|array| array.as_ref().map(DeviceMemory::span))
-    }
-
-    /// The sizes of the master weights and the moments, which the next methods number from 0.
-    pub fn state_bytes(&self) -> [Option<usize>; 3] {
-        self.state().map(|array| array.map(|array| array.len))
-    }
-
-    /// Copies some `bytes` of an array of state to the host.
-    pub fn read_state(&self, index: usize, bytes: Range<usize>, out: &mut [u8]) -> Result<()> {
-        let Some(span) = self.state()[index] else { return Ok(()) };
-        let whole = Placed { device: self.device.clone(), span };
-        Work::new(&self.gpus).download(out, &whole.slice(bytes))
-    }
-
-    /// Replaces the `at` part of an array of state. Its rows are distinct.
-    pub fn write_state(&mut self, index: usize, at: Pick<'_>, packed: &[u8]) -> Result<()> {
-        let Some(array) = self.state()[index] else { return Ok(()) };
-        let (dtype, all) = (self.dtype.summed(), Rows::span(0..at.len()));
-        assert!(at.hull().end * dtype.size() <= array.len);
-        self.in_workspace(|work| {
-            let (_, packed) = self.admit(work, Values::Host(dtype, packed))?;
-            let to = work.rows(&self.device, at)?;
-            // SAFETY: the spans are ours or the work's, and the rows were checked against the array.
-            unsafe { work.on(&self.device).copy(dtype, array, to, packed, all) }
-        })
-    }
-
-    /// Makes the spare arrays so many `bytes` of zeros.
-    pub fn set_aside(&mut self, bytes: [Option<usize>; 3]) -> Result<()> {
-        for (spare, bytes) in self.spare.iter_mut().zip(bytes) {
-            if spare.as_ref().map(|spare| spare.span().len) != bytes {
-                *spare = bytes.map(|bytes| zeros(&self.device, bytes)).transpose()?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Replaces the state by the spare arrays, except where it is to `keep` its own.
-    pub fn adopt_spare(&mut self, keep: [bool; 3]) {
-        let ([first, second], spare) = (&mut self.moments, std::mem::take(&mut self.spare));
-        let state = [&mut self.master, first, second];
-        for ((array, spare), keep) in state.into_iter().zip(spare).zip(keep) {
-            *array = array.take().filter(|_| keep).or(spare);
-        }
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.span().len / self.dtype.size()
     }
 
     /// Copies the `at` part to the host.
     pub fn read(&self, at: Pick<'_>, packed: &mut [u8]) -> Result<()> {
+        self.check(at)?;
+        check_length(at, self.dtype, packed.len())?;
         let mut work = Work::new(&self.gpus);
-        let from = self.pick(&mut work, at)?;
+        let (extent, size) = (at.extent(), self.dtype.size());
+        let from = match at.row_ids() {
+            None => self.whole().slice(extent.start * size..extent.end * size),
+            Some(_) => work.gather(self.dtype, &self.whole(), at)?,
+        };
         work.download(packed, &from)
     }
 
-    /// Gives the `at` part to a pull whose home is this slice's GPU.
-    pub fn read_into(&self, at: Pick<'_>, inflow: &mut GpuSink) -> Result<()> {
-        let (to, from) = (inflow.on_home(), inflow.work.rows(&self.device, at)?);
-        // SAFETY: `to` lives as long as the inflow's work, and `values` waits for its stream.
-        unsafe {
-            inflow.work.on(&self.device).copy(
-                self.dtype,
-                to.span,
-                Rows::span(0..at.len()),
-                self.values.span(),
-                from,
-            )
-        }
+    /// Queues a copy of the `at` part to a pull whose home is this array's GPU.
+    pub fn read_into(&self, at: Pick<'_>, sink: &mut GpuSink) -> Result<()> {
+        let to = sink.on_home();
+        self.check(at)?;
+        self.check_device(&to.device)?;
+        check_length(at, self.dtype, to.span.len)?;
+        let from = sink.work.rows(&self.device, at)?;
+        let gpu = sink.work.on(&self.device);
+        // SAFETY: the rows were checked, `to` lives as long as the sink's work, and our memory
+        // waits for its stream when dropped.
+        unsafe { gpu.copy(self.dtype, to.span, all(at), self.span(), from) }
     }
 
-    /// Replaces the `at` part, whose rows are distinct.
-    pub fn write(&mut self, at: Pick<'_>, values: Values<'_>) -> Result<()> {
-        self.in_workspace(|work| self.queue_write(work, at, values))
-    }
-
-    /// Changes the `at` part, whose rows are distinct, by a round's sum over `divisor`.
-    pub fn apply(
+    /// Replaces the `at` part, whose rows are distinct, and the same part of the `master` weights.
+    pub fn write(
         &mut self,
-        change: Change<'_>,
         at: Pick<'_>,
-        sums: Values<'_>,
-        divisor: u32,
+        values: GpuInput<'_>,
+        master: Option<&mut GpuStorage>,
     ) -> Result<()> {
-        self.in_workspace(|work| self.queue_change(work, change, at, sums, divisor))
+        self.check(at)?;
+        let master = self.state_span(master, self.elements())?;
+        self.in_workspace(|work| {
+            let (given, packed) = self.admit(work, at, values)?;
+            if given != self.dtype {
+                return Err(Error::new(format!("cannot write {given} to {}", self.dtype)));
+            }
+            let to = work.rows(&self.device, at)?;
+            if let Some(master) = master {
+                let wide = self.widen(work, given, packed, at.len())?;
+                // SAFETY: the spans are the master's or the work's, and the rows were checked.
+                unsafe { work.on(&self.device).copy(given.summed(), master, to, wide, all(at))? };
+            }
+            // SAFETY: the spans are ours or the work's, and the rows were checked.
+            unsafe { work.on(&self.device).copy(given, self.span(), to, packed, all(at)) }
+        })
     }
 
-    /// Waits for the work that `queue` queues. Slices on one GPU take turns, as its stream has them do.
+    /// Replaces values by their sums.
+    pub fn assign(&mut self, sums: GpuSums<'_>) -> Result<()> {
+        self.update(sums, |work, to, wide| {
+            // SAFETY: see `update`.
+            unsafe { work.on(&self.device).narrow(self.dtype, self.span(), to, wide, all(sums.at)) }
+        })
+    }
+
+    /// Adds the sums.
+    pub fn add(&mut self, sums: GpuSums<'_>) -> Result<()> {
+        self.update(sums, |work, to, wide| {
+            // SAFETY: see `update`.
+            unsafe { work.on(&self.device).add(self.dtype, self.span(), to, wide) }
+        })
+    }
+
+    /// Takes an optimizer's `step`th step on rows of `width` elements, with the sums as gradients.
+    /// The `state` is the master weights, if the values are narrower than their sums, and the moments.
+    pub fn step(
+        &mut self,
+        sums: GpuSums<'_>,
+        (optimizer, step): (&Optimizer, u64),
+        width: usize,
+        [master, first, second]: [Option<&mut GpuStorage>; 3],
+    ) -> Result<()> {
+        let (dtype, rows) = (self.dtype, self.elements().checked_div(width).unwrap_or(0));
+        if rows * width != self.elements() || master.is_some() == (dtype == dtype.summed()) {
+            return Err(Error::new("the optimizer's rows or master weights do not fit the array"));
+        }
+        let moment_len = if optimizer.is_rowwise() { rows } else { self.elements() };
+        let master = self.state_span(master, self.elements())?;
+        let moments = [self.state_span(first, moment_len)?, self.state_span(second, moment_len)?];
+        self.update(sums, |work, to, gradients| {
+            let (gpu, weights) = (work.on(&self.device), master.unwrap_or(self.span()));
+            let moments = moments.map(Option::unwrap_or_default);
+            // SAFETY: see `update`. The state has an element for each of ours, or for each row.
+            unsafe {
+                gpu.step(dtype.summed(), optimizer, step, weights, moments, width, to, gradients)?;
+                master.map_or(Ok(()), |master| gpu.narrow(dtype, self.span(), to, master, to))
+            }
+        })
+    }
+
+    /// Gives `updater` the sums, and a copy of the values to change. The copy is kept if it
+    /// returns true.
+    pub fn call(
+        &mut self,
+        sums: GpuSums<'_>,
+        updater: &mut dyn FnMut(Tensor<'_>, TensorMut<'_>) -> bool,
+    ) -> Result<()> {
+        let (dtype, device, at) = (self.dtype, &self.device, sums.at);
+        self.update(sums, |work, to, wide| {
+            let pushed = work.scratch(device, at.len() * dtype.size())?.span;
+            let stored = work.gather(dtype, &self.whole(), at)?.span;
+            // SAFETY: both spans are the work's.
+            unsafe { work.on(device).narrow(dtype, pushed, all(at), wide, all(at))? };
+            work.wait()?;
+
+            let (context, shape) = (Context::Cuda(device.ordinal()), [at.len()]);
+            let address = |span: Span| std::ptr::without_provenance_mut(span.address as usize);
+            // SAFETY: the scratch is ours alone, has this many elements, and outlives the call.
+            let views = unsafe {
+                (
+                    Tensor::from_raw(address(pushed), dtype, context, &shape, None),
+                    TensorMut::from_raw(address(stored), dtype, context, &shape, None),
+                )
+            };
+            let stream = views.0.stream();
+            let keep = updater(views.0, views.1);
+
+            // Whatever the updater queued must end before the scratch is read, or reused.
+            device.follow(stream)?;
+            let gpu = work.on(device);
+            if keep {
+                // SAFETY: see `update`.
+                unsafe { gpu.copy(dtype, self.span(), to, stored, all(at))? };
+            }
+            Ok(())
+        })
+    }
+
+    /// Lets `queue` queue a change, and waits for it. It gets rows that were checked against this
+    /// array, and as many divided sums, in the summing dtype. Both last until the wait has ended.
+    fn update(
+        &self,
+        GpuSums { at, values, divisor }: GpuSums<'_>,
+        queue: impl FnOnce(&mut Work, Rows, Span) -> Result<()>,
+    ) -> Result<()> {
+        self.check(at)?;
+        self.in_workspace(|work| {
+            let (given, mut sums) = self.admit(work, at, values)?;
+            let to = work.rows(&self.device, at)?;
+            // The sums may be the caller's own tensor, so they are never changed in place.
+            if given != self.dtype.summed() || divisor > 1 {
+                sums = self.widen(work, given, sums, at.len())?;
+            }
+            if divisor > 1 {
+                // SAFETY: the span is the work's.
+                unsafe { work.on(&self.device).divide(self.dtype, sums, divisor)? };
+            }
+            queue(work, to, sums)
+        })
+    }
+
+    /// Lets `queue` queue work whose scratch comes from the workspace, and waits for that work. The
+    /// arrays on one GPU share a workspace, so it is locked meanwhile.
     fn in_workspace(&self, queue: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
         let workspace = lock(&self.workspace);
         let mut work = Work::new(&self.gpus);
         // SAFETY: `work` is dropped before the lock.
         unsafe { work.lend(Placed { device: self.device.clone(), span: workspace.span() }) };
-        queue(&mut work).and_then(|()| work.wait())
+        queue(&mut work)?;
+        work.wait()
     }
 
-    fn queue_write(&self, work: &mut Work, at: Pick<'_>, values: Values<'_>) -> Result<()> {
-        let (dtype, all) = (self.dtype, Rows::span(0..at.len()));
-        let ((_, packed), to) = (self.admit(work, values)?, work.rows(&self.device, at)?);
-        if let Some(master) = &self.master {
-            let wide = self.widen(work, dtype, packed, at.len())?;
-            // SAFETY: the spans are ours or the work's, and the rows were checked against the slice.
-            unsafe { work.on(&self.device).copy(dtype.summed(), master.span(), to, wide, all)? };
-        }
-        // SAFETY: as above.
-        unsafe { work.on(&self.device).copy(dtype, self.values.span(), to, packed, all) }
-    }
-
-    fn queue_change(
-        &self,
-        work: &mut Work,
-        change: Change<'_>,
-        at: Pick<'_>,
-        sums: Values<'_>,
-        divisor: u32,
-    ) -> Result<()> {
-        let (dtype, all) = (self.dtype, Rows::span(0..at.len()));
-        let ((given, mut sums), to) = (self.admit(work, sums)?, work.rows(&self.device, at)?);
-        // The sums may be the caller's own tensor, so they are never changed in place.
-        if given != dtype.summed() || divisor > 1 {
-            sums = self.widen(work, given, sums, at.len())?;
-        }
-        let (gpu, values) = (work.on(&self.device), self.values.span());
-        // SAFETY: the spans are ours or the work's, and the rows were checked against the slice.
-        unsafe {
-            if divisor > 1 {
-                gpu.divide(dtype, sums, divisor)?;
+    /// The `values` of the `at` part, on this GPU for as long as `work` lasts.
+    fn admit(&self, work: &mut Work, at: Pick<'_>, values: GpuInput<'_>) -> Result<(DType, Span)> {
+        let (dtype, placed) = match values {
+            GpuInput::Source(source) => (source.dtype(), source.on_home().clone()),
+            GpuInput::Host(dtype, bytes) => {
+                let tensor = Tensor::from_bytes(bytes, dtype);
+                // SAFETY: `in_workspace` drops `work` before its caller gives the bytes back.
+                (dtype, unsafe { work.admit(&tensor, Some(&self.device))? })
             }
-            match change {
-                Change::Assign => gpu.narrow(dtype, values, to, sums, all)?,
-                Change::Add => gpu.add(dtype, values, to, sums)?,
-                Change::Step(optimizer, step) => {
-                    let span =
-                        |array: &Option<DeviceMemory>| array.as_ref().map(DeviceMemory::span);
-                    let (master, state) = (
-                        span(&self.master),
-                        self.moments.each_ref().map(|moment| span(moment).unwrap_or_default()),
-                    );
-                    gpu.step(
-                        dtype.summed(),
-                        optimizer,
-                        step,
-                        master.unwrap_or(values),
-                        state,
-                        self.width,
-                        to,
-                        sums,
-                    )?;
-                    master.map_or(Ok(()), |master| gpu.narrow(dtype, values, to, master, to))?;
-                }
-                Change::Call(updater) => self.call(work, updater, at, to, sums)?,
-            }
-        }
-        Ok(())
-    }
-
-    fn call(
-        &self,
-        work: &mut Work,
-        updater: &mut dyn FnMut(Tensor<'_>, TensorMut<'_>) -> bool,
-        at: Pick<'_>,
-        to: Rows,
-        sums: Span,
-    ) -> Result<()> {
-        let (dtype, device, all) = (self.dtype, &self.device, Rows::span(0..at.len()));
-        let (pushed, stored) = (
-            work.scratch(device, at.len() * dtype.size())?,
-            work.gather(dtype, &self.whole(), at)?,
-        );
-        // SAFETY: both spans are the work's.
-        unsafe { work.on(device).narrow(dtype, pushed.span, all, sums, all)? };
-        work.wait()?;
-        let (context, shape) = (Context::Cuda(device.ordinal()), [at.len()]);
-        let address =
-            |placed: &Placed| std::ptr::without_provenance_mut(placed.span.address as usize);
-        // SAFETY: the scratch is ours alone, has this many elements, and outlives the call.
-        let views = unsafe {
-            (
-                Tensor::from_raw(address(&pushed), dtype, context, &shape, None),
-                TensorMut::from_raw(address(&stored), dtype, context, &shape, None),
-            )
         };
-        let stream = views.0.stream();
-        let keep = updater(views.0, views.1);
-        // Whatever the updater queued must end before the scratch is read, or reused.
-        device.follow(stream)?;
-        let gpu = work.on(device);
-        if keep {
-            // SAFETY: the spans are ours or the work's.
-            unsafe { gpu.copy(dtype, self.values.span(), to, stored.span, all)? };
+        if dtype.summed() != self.dtype.summed() {
+            return Err(Error::new(format!("cannot apply {dtype} to {}", self.dtype)));
         }
-        Ok(())
-    }
-
-    fn whole(&self) -> Placed {
-        Placed { device: self.device.clone(), span: self.values.span() }
-    }
-
-    /// The `at` part, packed.
-    fn pick(&self, work: &mut Work, at: Pick<'_>) -> Result<Placed> {
-        let (extent, size) = (at.extent(), self.dtype.size());
-        match at.row_ids() {
-            None => Ok(self.whole().slice(extent.start * size..extent.end * size)),
-            Some(_) => work.gather(self.dtype, &self.whole(), at),
-        }
-    }
-
-    fn admit(&self, work: &mut Work, values: Values<'_>) -> Result<(DType, Span)> {
-        Ok(match values {
-            Values::Device(outflow) => (outflow.dtype(), outflow.on_home().span),
-            Values::Host(dtype, bytes) => {
-                // SAFETY: every caller drops `work` before it gives the bytes back.
-                (
-                    dtype,
-                    unsafe { work.admit(&Tensor::from_bytes(bytes, dtype), Some(&self.device))? }
-                        .span,
-                )
-            }
-        })
+        self.check_device(&placed.device)?;
+        check_length(at, dtype, placed.span.len)?;
+        Ok((dtype, placed.span))
     }
 
     /// A copy of `len` values, in the summing dtype.
@@ -336,11 +265,47 @@ impl GpuStorage {
         unsafe { work.on(&self.device).sum(given, wide, &[values], false)? };
         Ok(wide)
     }
+
+    /// The memory of an array of `state`, which must be `len` sums on this GPU.
+    fn state_span(&self, state: Option<&mut GpuStorage>, len: usize) -> Result<Option<Span>> {
+        let Some(state) = state else { return Ok(None) };
+        self.check_device(&state.device)?;
+        check_length(Pick::span(0..len), self.dtype.summed(), state.span().len)?;
+        Ok(Some(state.span()))
+    }
+
+    fn check(&self, at: Pick<'_>) -> Result<()> {
+        if !at.is_within(self.elements()) {
+            return Err(Error::new(format!("rows outside an array of {}", self.elements())));
+        }
+        Ok(())
+    }
+
+    /// Only work on one stream is in order, and each [`Gpus`] has its own.
+    fn check_device(&self, device: &Arc<Device>) -> Result<()> {
+        if !Arc::ptr_eq(device, &self.device) {
+            return Err(Error::new("the memory belongs to another GPU, or to another stream"));
+        }
+        Ok(())
+    }
+
+    fn span(&self) -> Span {
+        self.memory.span()
+    }
+
+    fn whole(&self) -> Placed {
+        Placed { device: self.device.clone(), span: self.span() }
+    }
 }
 
-fn zeros(device: &Device, len: usize) -> Result<DeviceMemory> {
-    let memory = device.allocate(len)?;
-    // SAFETY: the memory is new, and waits for its stream when dropped.
-    unsafe { device.gpu.zero(memory.span())? };
-    Ok(memory)
+/// All of an array in which the `at` part of another is packed.
+fn all(at: Pick<'_>) -> Rows {
+    Rows::span(0..at.len())
+}
+
+fn check_length(at: Pick<'_>, dtype: DType, bytes: usize) -> Result<()> {
+    if at.len().checked_mul(dtype.size()) != Some(bytes) {
+        return Err(Error::new(format!("{bytes} bytes are not {} of {dtype}", at.len())));
+    }
+    Ok(())
 }

@@ -1,16 +1,24 @@
-//! A call on one table: described, checked, and compiled to ops.
+//! A call on one table: described, checked, and made into ops.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
 use rowire_kernels::{Context, Tensor, TensorMut, cpu};
 use smallvec::SmallVec;
 
 use super::Table;
-use super::submit::Ops;
-use crate::error::{Result, bail};
+use super::session::Session;
+use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Shape, TableSpec};
-use crate::worker::borrow::{Input, Loan, Output, host_copy, packed};
-use crate::worker::op::{Action, Op};
+use crate::worker::borrow::{host_copy, packed};
+use crate::worker::op::{Action, OpSpec};
+use crate::worker::selection::Repeats;
+use crate::worker::table::TableAccess;
+
+/// A pull's repeats are grouped only if its rows, and all of it, have at least so many bytes.
+const NARROWEST_GROUPED: usize = 64;
+const SMALLEST_GROUPED: usize = 64 << 10;
+
+pub(super) type OpSpecs<'a> = SmallVec<[OpSpec<'a>; 1]>;
 
 /// Pushes, or a write, and then pulls, on one table: the general form of [`Table`]'s methods.
 ///
@@ -41,8 +49,14 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub(super) fn new(table: Table) -> Call<'a> {
-        let (inputs, outputs, in_place) = Default::default();
-        Call { table, inputs, outputs, in_place, writes: false, priority: 0 }
+        Call {
+            table,
+            inputs: SmallVec::new(),
+            outputs: SmallVec::new(),
+            in_place: SmallVec::new(),
+            writes: false,
+            priority: 0,
+        }
     }
 
     /// Pushes a tensor of the table's shape.
@@ -101,53 +115,71 @@ impl<'a> Call<'a> {
     /// Makes the call, and blocks until its buffers are free and its outputs ready.
     pub fn run(self) -> Result<()> {
         let session = self.table.session.clone();
-        session.run([self])
+        session.run(check_all(&session, [self])?)
     }
+}
 
+/// The ops of some calls. If one call is bad there are none, so nothing is sent.
+pub(super) fn check_all<'a>(
+    session: &Arc<Session>,
+    calls: impl IntoIterator<Item = Call<'a>>,
+) -> Result<OpSpecs<'a>> {
+    session.check_process()?;
+    let mut ops = OpSpecs::new();
+    for call in calls {
+        if !Arc::ptr_eq(&call.table.session, session) {
+            bail!(Invalid, "the table {} belongs to another store", call.table.key());
+        }
+        Error::catching("checking a call", || call.check(&mut ops))?;
+    }
+    Ok(ops)
+}
+
+impl<'a> Call<'a> {
     /// Checks everything, and appends the ops.
-    pub(super) fn compile(mut self, loan: &Loan, ops: &mut Ops) -> Result<()> {
-        let mut first = None;
+    fn check(mut self, ops: &mut OpSpecs<'a>) -> Result<()> {
+        // Whole-table outputs share one op. It is the push's own if that is whole too, so that the
+        // first chunk returns while the last is leaving.
+        let mut whole = None;
         if !self.inputs.is_empty() || !self.in_place.is_empty() {
+            if !self.writes && self.inputs.iter().all(|(_, ids)| ids.is_none()) {
+                whole = Some(ops.len());
+            }
             let verb = if self.writes { "write to" } else { "push to" };
-            first = Some(
-                self.compile_send(loan)
-                    .map_err(|error| error.within(format_args!("{verb} {}", self.table.key())))?,
+            let op = self.check_inputs();
+            ops.push(
+                op.map_err(|error| error.within(format_args!("{verb} {}", self.table.key())))?,
             );
         }
-        self.compile_pulls(first, loan, ops)
+        self.check_outputs(whole, ops)
             .map_err(|error| error.within(format_args!("pull from {}", self.table.key())))
     }
 
-    fn op(&self, action: Option<Action>) -> Op {
-        Op::new(
-            self.table.state.clone(),
-            self.table.session.driver.selections.take(),
-            action,
-            self.priority,
-        )
-    }
-
-    fn compile_send(&self, loan: &Loan) -> Result<Op> {
+    /// The op that pushes or writes.
+    fn check_inputs(&mut self) -> Result<OpSpec<'a>> {
         let info = &self.table.state.info;
-        let in_place = self.in_place.iter().map(|&index| (self.outputs[index].0.as_tensor(), None));
-        let inputs = self.inputs.iter().map(|(values, ids)| (values, ids.as_ref())).chain(in_place);
-        let (mut op, mut with_ids) =
-            (self.op(Some(if self.writes { Action::Write } else { Action::Push })), 0);
-        for (values, ids) in inputs {
-            check_tensor(&info.spec, values, ids, "the tensor")?;
+        let mut op = self.op(Some(if self.writes { Action::Write } else { Action::Push }));
+        let count = self.inputs.len() + self.in_place.len();
+        let mut with_ids = 0;
+        for (values, ids) in self.inputs.drain(..) {
+            check_tensor(&info.spec, &values, ids.as_ref(), "the tensor")?;
             if let Some(ids) = ids {
-                read_ids(&self.table, ids, &mut op.plan.ids)?;
+                read_ids(&self.table, &ids, &mut op.selection.ids)?;
                 with_ids += 1;
             }
-            op.inputs.push(Input::new(values, loan)?);
+            op.inputs.push(values);
         }
-        match with_ids {
-            _ if self.writes && op.inputs.len() > 1 => {
-                bail!(Invalid, "a write takes one tensor, and no push beside it")
-            }
-            0 => op.plan.all(info),
-            _ if with_ids == op.inputs.len() => op.plan.sort(info, op.action.as_ref()),
-            _ => bail!(Invalid, "either every tensor of a push has ids, or none has"),
+        for &index in &self.in_place {
+            check_tensor(&info.spec, self.outputs[index].0.as_tensor(), None, "the tensor")?;
+        }
+        if self.writes && count > 1 {
+            bail!(Invalid, "a write takes one tensor, and no push beside it");
+        } else if with_ids == 0 {
+            op.selection.all(info);
+        } else if with_ids == count {
+            op.selection.group(info, if self.writes { Repeats::KeepLast } else { Repeats::Sum });
+        } else {
+            bail!(Invalid, "either every tensor of a push has ids, or none has");
         }
         if !self.writes {
             self.table.session.check_may_push()?;
@@ -155,37 +187,43 @@ impl<'a> Call<'a> {
         Ok(op)
     }
 
-    /// Whole-table outputs share one op. It is the push's own if that is whole too, so that the
-    /// first chunk returns while the last is leaving.
-    fn compile_pulls(&mut self, send: Option<Op>, loan: &Loan, ops: &mut Ops) -> Result<()> {
-        let streams = !self.writes && self.inputs.iter().all(|(_, ids)| ids.is_none());
-        let mut whole = (send.is_some() && streams).then_some(ops.len());
-        ops.extend(send);
-        for (out, ids) in std::mem::take(&mut self.outputs) {
+    /// Adds an op for each output with ids. The others join the op at `whole`, or one new op.
+    fn check_outputs(&mut self, mut whole: Option<usize>, ops: &mut OpSpecs<'a>) -> Result<()> {
+        for (index, (out, ids)) in std::mem::take(&mut self.outputs).into_iter().enumerate() {
             let info = &self.table.state.info;
             check_tensor(&info.spec, out.as_tensor(), ids.as_ref(), "the output")?;
-            let index = whole.filter(|_| ids.is_none()).unwrap_or(ops.len());
-            if index == ops.len() {
+            if let Some(ids) = ids {
                 let mut op = self.op(None);
-                match &ids {
-                    Some(ids) => {
-                        read_ids(&self.table, ids, &mut op.plan.ids)?;
-                        let to_host = out.as_tensor().context() == Context::Cpu;
-                        match to_host && self.gains_by_grouping(&op.plan.ids) {
-                            true => op.plan.sort(info, None),
-                            false => op.plan.list(info),
-                        }
-                    }
-                    None => {
-                        op.plan.all(info);
-                        whole = Some(index);
-                    }
+                read_ids(&self.table, &ids, &mut op.selection.ids)?;
+                if out.as_tensor().context() == Context::Cpu
+                    && self.gains_by_grouping(&op.selection.ids)
+                {
+                    op.selection.group(info, Repeats::Copy);
+                } else {
+                    op.selection.list(info);
                 }
+                op.outputs.push(out);
                 ops.push(op);
+                continue;
             }
-            ops[index].outputs.push(Output::new(out, loan)?);
+            let at = *whole.get_or_insert_with(|| {
+                let mut op = self.op(None);
+                op.selection.all(info);
+                ops.push(op);
+                ops.len() - 1
+            });
+            let op = &mut ops[at];
+            if self.in_place.contains(&index) {
+                op.in_place.push(op.outputs.len());
+            }
+            op.outputs.push(out);
         }
         Ok(())
+    }
+
+    fn op(&self, action: Option<Action>) -> OpSpec<'a> {
+        let selection = self.table.session.driver.selections.take();
+        OpSpec::new(self.table.state.clone(), selection, action, self.priority)
     }
 
     /// Whether to fetch each of a pull's rows once: only where most travel on links, and are wide
@@ -193,10 +231,9 @@ impl<'a> Call<'a> {
     fn gains_by_grouping(&self, ids: &[u64]) -> bool {
         let (state, spec) = (&self.table.state, &self.table.state.info.spec);
         let row = spec.width() * spec.dtype.size();
-        !state.mapped.load(Relaxed)
-            && self.table.session.resident_on(spec).is_none()
-            && row >= 64
-            && ids.len().saturating_mul(row) >= 64 << 10
+        state.access.get() == Some(&TableAccess::Links)
+            && row >= NARROWEST_GROUPED
+            && ids.len().saturating_mul(row) >= SMALLEST_GROUPED
             && cpu::often_repeat(ids)
     }
 }

@@ -2,7 +2,6 @@
 
 mod call;
 mod init;
-mod local;
 mod pinned;
 mod server;
 mod session;

@@ -1,16 +1,16 @@
 //! What all handles of one store share.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rowire_gpu::Gpus;
-use rowire_kernels::{Context, DType};
+use rowire_kernels::DType;
 use rowire_transport::{ForkDetector, Registry};
 
 use super::Table;
+use super::call::OpSpecs;
 use super::start::Embedded;
-use super::submit::Ops;
 use super::turn::Turn;
 use crate::config::Kind;
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -19,15 +19,15 @@ use crate::node::catalog::KnownTables;
 use crate::node::dialer::Dialer;
 use crate::node::driver::WorkerDriver;
 use crate::node::link_info::LinkInfo;
+use crate::node::local::LocalNode;
 use crate::protocol::control::{Outcome, Purpose};
 use crate::protocol::key::Key;
 use crate::protocol::placement::Home;
-use crate::protocol::table::{Rule, TableSpec};
-use crate::protocol::updater::Updaters;
-use crate::server::lane::Lane;
-use crate::worker::op::{Action, Op};
-use crate::worker::queue::{Queue, SliceState, TableState};
+use crate::protocol::table::{Rule, TableInfo};
+use crate::worker::op::{Action, OpSpec, describe};
+use crate::worker::queue::{Queue, SliceState};
 use crate::worker::scheduler::Command;
+use crate::worker::table::{TableAccess, TableState};
 
 #[derive(Debug)]
 pub(super) struct Identity {
@@ -40,24 +40,23 @@ pub(super) struct Identity {
     pub invitation: Option<String>,
 }
 
-/// The way to the lanes.
+/// Where a store's lanes are. Nothing else records whether it is local.
 pub(super) enum Reach {
-    /// Route 0 leads to it.
-    Local(Arc<Mutex<Lane>>),
-    Remote(Box<Dialer>),
-    Closed,
+    Local(LocalNode),
+    /// `None` once the store has closed.
+    Remote(Mutex<Option<Box<Dialer>>>),
 }
 
 pub(super) struct Session {
     pub identity: Identity,
     pub driver: Arc<WorkerDriver>,
-    /// A local store's.
-    pub updaters: Option<Updaters>,
     pub gpus: Arc<Gpus>,
     /// The memory from `empty`.
     pub registry: Registry,
     catalog: Arc<KnownTables>,
-    reach: Mutex<Reach>,
+    pub reach: Reach,
+    /// Held while a table is opened, so that it is opened once.
+    opening: Mutex<()>,
     embedded: Mutex<Option<Embedded>>,
     /// The rules of later tables that are given none: for floats, and for the rest.
     default_rules: Mutex<(Rule, Rule)>,
@@ -77,7 +76,6 @@ impl Session {
         driver: Arc<WorkerDriver>,
         catalog: Arc<KnownTables>,
         reach: Reach,
-        updaters: Option<Updaters>,
         embedded: Option<Embedded>,
         gpus: Arc<Gpus>,
     ) -> Arc<Session> {
@@ -85,11 +83,11 @@ impl Session {
             may_push: identity.rank.is_some().into(),
             identity,
             driver,
-            updaters,
             gpus,
             registry: Registry::default(),
             catalog,
-            reach: reach.into(),
+            reach,
+            opening: Mutex::default(),
             embedded: embedded.into(),
             default_rules: Mutex::default(),
             closed: false.into(),
@@ -129,14 +127,6 @@ impl Session {
         self.driver.meet(Some(purpose))
     }
 
-    /// The GPU on which this very process keeps a table, if it does.
-    pub fn resident_on(&self, table: &TableSpec) -> Option<u32> {
-        match table.context {
-            Context::Cuda(ordinal) if self.updaters.is_some() => Some(ordinal),
-            _ => None,
-        }
-    }
-
     /// Tells the coordinator that the table being made will not get its value.
     pub fn withdraw(&self) {
         self.driver.post(Command::Withdraw);
@@ -169,53 +159,65 @@ impl Session {
 
     pub fn table_if_open(&self, key: &Key) -> Option<Arc<TableState>> {
         self.check_process().ok()?;
-        self.catalog.get(key).filter(|table| table.open.load(Acquire))
+        self.catalog.get(key).filter(|table| table.access.get().is_some())
     }
 
     /// Finds a table, and on first use opens the links to its lanes and maps what can be mapped.
     pub fn table(&self, key: &Key) -> Result<Arc<TableState>> {
         let table = self.find(key)?;
-        if table.open.load(Acquire) {
+        if table.access.get().is_some() {
             return Ok(table);
         }
         self.driver.check_caller()?;
-        let (mut reach, info) = (lock(&self.reach), &table.info);
-        if !table.open.load(Relaxed) {
-            let slices =
-                info.placement.homes().iter().enumerate().map(|(slice, &home)| match &mut *reach {
-                    Reach::Local(lane) => Ok(SliceState::new(0, lock(lane).reader(info.id))),
-                    Reach::Remote(dialer) => Ok(SliceState::new(
-                        dialer.route(home, &self.driver)?,
-                        dialer.map(info, slice),
-                    )),
-                    Reach::Closed => bail!(Closed, "the store is closed"),
-                });
-            let slices = slices.collect::<Result<_>>()?;
-            let mut queue = Queue::new(table.clone(), slices, self.identity.shared);
-            if let (Reach::Local(lane), Some(_)) = (&*reach, self.resident_on(&info.spec)) {
-                queue.resident = Some(lane.clone());
-            }
-            self.driver.post(Command::Open(queue));
-            // Release: whoever sees this posts their ops after the queue.
-            table.open.store(true, Release);
+        let _opening = lock(&self.opening);
+        if table.access.get().is_none() {
+            let (slices, access) = match &self.reach {
+                Reach::Local(node) => node.open(&table.info)?,
+                Reach::Remote(dialer) => self.open_remote(&table.info, &mut lock(dialer))?,
+            };
+            self.driver.post(Command::Open(Queue::new(
+                table.clone(),
+                slices,
+                self.identity.shared,
+            )));
+            // Whoever sees this posts their ops after the queue.
+            table.access.get_or_init(|| access);
         }
         Ok(table)
     }
 
+    fn open_remote(
+        &self,
+        table: &TableInfo,
+        dialer: &mut Option<Box<Dialer>>,
+    ) -> Result<(Vec<SliceState>, TableAccess)> {
+        let Some(dialer) = dialer else { bail!(Closed, "the store is closed") };
+        let mut slices = Vec::new();
+        for (slice, &home) in table.placement.homes().iter().enumerate() {
+            let route = dialer.route(home, &self.driver)?;
+            slices.push(SliceState::new(route, dialer.map(table, slice)));
+        }
+        let mapped = slices.iter().filter(|slice| slice.is_mapped()).count();
+        let access =
+            if 2 * mapped > slices.len() { TableAccess::Mapped } else { TableAccess::Links };
+        Ok((slices, access))
+    }
+
     pub fn links(&self) -> Result<Vec<LinkInfo>> {
         self.check_process()?;
-        match &mut *lock(&self.reach) {
-            Reach::Local(_) => Ok(Vec::new()),
-            Reach::Closed => bail!(Closed, "the store is closed"),
-            Reach::Remote(dialer) => (0..self.identity.servers)
-                .map(|server| {
-                    dialer.route(Home { server, lane: 0 }, &self.driver)?;
-                    let link = dialer.describe(server);
-                    let mut nics = link.nic.iter().flat_map(|nics| nics.split(','));
-                    Ok(LinkInfo { gpudirect: nics.any(|nic| self.gpus.is_direct(nic)), ..link })
-                })
-                .collect(),
-        }
+        let mut dialer = match &self.reach {
+            Reach::Local(node) if node.is_closed() => bail!(Closed, "the store is closed"),
+            Reach::Local(_) => return Ok(Vec::new()),
+            Reach::Remote(dialer) => lock(dialer),
+        };
+        let Some(dialer) = &mut *dialer else { bail!(Closed, "the store is closed") };
+        let describe = |server| {
+            dialer.route(Home { server, lane: 0 }, &self.driver)?;
+            let link = dialer.describe(server);
+            let mut nics = link.nic.iter().flat_map(|nics| nics.split(','));
+            Ok(LinkInfo { gpudirect: nics.any(|nic| self.gpus.is_direct(nic)), ..link })
+        };
+        (0..self.identity.servers).map(describe).collect()
     }
 
     pub fn default_rule(&self, dtype: DType) -> Rule {
@@ -233,20 +235,21 @@ impl Session {
 
     pub fn set_rule(&self, tables: &[Table], rule: &Rule) -> Result<()> {
         self.check_process()?;
-        let op = |table: &Table| {
-            let mut op = Op::new(
-                table.state.clone(),
-                self.driver.selections.take(),
-                Some(Action::SetRule(rule.clone())),
-                0,
-            );
-            op.plan.none(&table.state.info);
-            rule.check(table.dtype()).map_err(|error| error.within(op.describe())).map(|()| op)
-        };
-        let ops: Ops = tables.iter().map(op).collect::<Result<_>>()?;
+        let mut specs = OpSpecs::new();
+        for Table { state, .. } in tables {
+            let action = Some(Action::SetRule(rule.clone()));
+            if let Err(error) = rule.check(state.info.spec.dtype) {
+                return Err(error.within(describe(action.as_ref(), false, &state.info)));
+            }
+            let mut selection = self.driver.selections.take();
+            selection.none(&state.info);
+            specs.push(OpSpec::new(state.clone(), selection, action, 0));
+        }
         self.check_may_push()?;
-        self.driver.run(ops.into_iter())?;
-        tables.iter().for_each(|table| lock(&table.state.rule).clone_from(rule));
+        self.run(specs)?;
+        for table in tables {
+            lock(&table.state.rule).clone_from(rule);
+        }
         Ok(())
     }
 
@@ -294,7 +297,12 @@ impl Session {
     /// Frees all but the embedded server, which it returns.
     fn release(&self) -> Option<Embedded> {
         self.driver.stop();
-        let _reach = std::mem::replace(&mut *lock(&self.reach), Reach::Closed);
+        match &self.reach {
+            Reach::Local(node) => node.close(),
+            Reach::Remote(dialer) => {
+                let _dialer = lock(dialer).take();
+            }
+        }
         lock(&self.embedded).take()
     }
 }

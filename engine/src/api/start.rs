@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rowire_gpu::Gpus;
 
@@ -16,6 +16,7 @@ use crate::net::{interfaces, search};
 use crate::node::catalog::KnownTables;
 use crate::node::dialer::Dialer;
 use crate::node::driver::WorkerDriver;
+use crate::node::local::LocalNode;
 use crate::node::server::ServerNode;
 use crate::os::spawn;
 use crate::os::timeouts::Timeouts;
@@ -33,9 +34,7 @@ use crate::protocol::transport::Transport;
 pub fn create(kind: Kind, config: &Config) -> Result<Store> {
     config.check()?;
     let sync = match kind {
-        Kind::Local | Kind::Device => {
-            return Ok(Store { session: super::local::open(kind, config)? });
-        }
+        Kind::Local | Kind::Device => return create_local(kind, config),
         Kind::DistSync => true,
         Kind::DistAsync => false,
     };
@@ -56,6 +55,20 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
 pub fn connect(config: &Config) -> Result<Store> {
     config.check()?;
     join(None, &StartupPlan::new(config, None)?, config, None)
+}
+
+fn create_local(kind: Kind, config: &Config) -> Result<Store> {
+    let (catalog, gpus) = (Arc::default(), Gpus::new(config.deterministic));
+    let (node, driver) = LocalNode::start(config, &catalog, &gpus)?;
+    let identity = Identity {
+        kind: Some(kind),
+        rank: Some(0),
+        workers: 1,
+        servers: 1,
+        shared: false,
+        invitation: None,
+    };
+    Ok(Store { session: Session::new(identity, driver, catalog, Reach::Local(node), None, gpus) })
 }
 
 fn join(
@@ -96,9 +109,8 @@ fn join(
     let gpus = Gpus::new(config.deterministic);
     gpus.set_nearest(fabric.nearest());
     let dialer = Dialer::new(welcome.servers, &line, (welcome.rank, seat), fabric, config);
-    let reach = Reach::Remote(dialer.into());
-    let store =
-        Store { session: Session::new(identity, driver, catalog, reach, None, embedded, gpus) };
+    let reach = Reach::Remote(Mutex::new(Some(dialer.into())));
+    let store = Store { session: Session::new(identity, driver, catalog, reach, embedded, gpus) };
     // A forced transport that cannot be had is an error now, not at some later call.
     if config.transport != Transport::Auto {
         store.links().inspect_err(|error| store.abort(&error.to_string()))?;

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::session::Session;
+use super::call::check_all;
+use super::session::{Reach, Session};
 use super::{Call, Optimizer, Pending, Table};
 use crate::config::Kind;
 use crate::error::{ErrorKind, Result, bail};
@@ -16,6 +17,7 @@ use crate::protocol::control::Purpose;
 use crate::protocol::key::Key;
 use crate::protocol::table::Rule;
 use crate::protocol::updater::{Rows, Updater, UpdaterResult};
+use crate::worker::table::TableState;
 
 /// A worker's or a guest's way into a job. Cheap to clone, and usable from many threads.
 ///
@@ -77,7 +79,7 @@ impl Store {
 
     /// Makes calls on several tables as one pipelined exchange. If one is bad, none is made.
     pub fn run<'a>(&self, calls: impl IntoIterator<Item = Call<'a>>) -> Result<()> {
-        self.session.run(calls)
+        self.session.run(check_all(&self.session, calls)?)
     }
 
     /// [`Store::run`] in the background, on tensors that `describe` borrows from `buffers`.
@@ -202,21 +204,17 @@ impl Store {
         updater: impl Fn(Rows<'_>) -> UpdaterResult + Send + Sync + 'static,
     ) -> Result<()> {
         const NAME: &str = "the store's updater";
-        let Some(updaters) = &self.session.updaters else {
+        let Reach::Local(node) = &self.session.reach else {
             bail!(
                 Invalid,
                 "code never travels, so only a local store takes an updater; register it by name on each server, and give that name to init"
             );
         };
-        updaters.insert(NAME, Updater(Arc::new(updater)));
+        node.updaters.insert(NAME, Updater(Arc::new(updater)));
         self.set_default(Rule::Named(NAME.to_owned()), |table| !table.own_rule.load(Relaxed))
     }
 
-    fn set_default(
-        &self,
-        rule: Rule,
-        covers: impl Fn(&crate::worker::queue::TableState) -> bool,
-    ) -> Result<()> {
+    fn set_default(&self, rule: Rule, covers: impl Fn(&TableState) -> bool) -> Result<()> {
         let mut tables = Vec::new();
         for key in self.keys()? {
             if covers(&*self.session.find(&key)?) {

@@ -1,22 +1,66 @@
 //! Handing calls to the driver: blocking ones borrow their buffers, and async ones own them.
+//!
+//! Ops point into the caller's tensors from other threads. Only this file makes ops, and each of its
+//! three ways of doing so keeps the tensors in place until the ops are gone.
+
+#![allow(unsafe_code)]
 
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rowire_kernels::cpu::Cache;
 use smallvec::SmallVec;
 
+use super::call::{OpSpecs, check_all};
 use super::session::Session;
 use super::{Call, Store};
-use crate::error::{Error, Result, bail};
+use crate::error::Result;
 use crate::worker::Ticket;
-use crate::worker::borrow::{Loan, OwnedBuffers};
-use crate::worker::op::Op;
-
-pub(super) type Ops = SmallVec<[Op; 1]>;
+use crate::worker::op::{Op, OpResources, OpSpec};
 
 /// Outputs that add up to more would only push each other out of the cache.
 const CACHED_OUTPUT: usize = 4 << 20;
+
+impl Session {
+    /// Runs ops to their end.
+    pub(super) fn run(&self, specs: OpSpecs<'_>) -> Result<()> {
+        // SAFETY: the tensors stay borrowed until we return, and the driver returns only when the
+        // ops are gone.
+        let ops = unsafe { self.build(specs)? };
+        self.driver.run(ops.into_iter())
+    }
+
+    /// Starts calls in the background, on tensors that `describe` borrows from `buffers`.
+    pub(super) fn start<B: Send + 'static>(
+        self: &Arc<Session>,
+        buffers: B,
+        describe: impl for<'a> FnOnce(&'a mut B) -> SmallVec<[Call<'a>; 1]>,
+    ) -> Result<Pending<B>> {
+        let buffers = OwnedBuffers::new(buffers);
+        // SAFETY: the calls can borrow only from `buffers`. The handle, or failing that the driver,
+        // keeps those in place and untouched until the ops are gone.
+        let ops = unsafe { self.build(check_all(self, describe(&mut *buffers.0.as_ptr()))?)? };
+        let ticket = self.driver.start(ops)?;
+        Ok(Pending { ticket, session: self.clone(), buffers: Some(buffers) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Op::new`].
+    unsafe fn build(&self, specs: OpSpecs<'_>) -> Result<SmallVec<[Op; 1]>> {
+        let output_bytes: usize = specs.iter().map(OpSpec::output_bytes).sum();
+        let cache = if output_bytes > CACHED_OUTPUT { Cache::Bypass } else { Cache::Keep };
+        let resources = OpResources { gpus: &self.gpus, registry: &self.registry, cache };
+        let mut ops = SmallVec::with_capacity(specs.len());
+        for spec in specs {
+            // SAFETY: our caller's promise.
+            ops.push(unsafe { Op::new(spec, &resources)? });
+        }
+        Ok(ops)
+    }
+}
 
 impl Store {
     /// [`Store::start`] with a callback in place of a handle. `then` is called exactly once if this
@@ -42,9 +86,12 @@ impl Store {
         describe: impl for<'a> FnOnce(&'a mut B) -> Vec<Call<'a>>,
         then: impl FnOnce(B, Result<()>) + Send + 'static,
     ) -> Result<()> {
-        // The calls can borrow only from `buffers`, which the driver keeps until the ops are gone.
-        let mut buffers = OwnedBuffers::new(buffers);
-        let ops = self.session.compile(describe(buffers.get_mut()), &Loan::until_finished())?;
+        let buffers = OwnedBuffers::new(buffers);
+        // SAFETY: the calls can borrow only from `buffers`. The callback owns those, and the driver
+        // neither calls nor drops it before the ops are gone.
+        let ops = unsafe {
+            self.session.build(check_all(&self.session, describe(&mut *buffers.0.as_ptr()))?)?
+        };
         let callback = Box::new(move |result| then(buffers.into_inner(), result));
         self.session.driver.start_then(callback, ops)
     }
@@ -54,59 +101,6 @@ impl Store {
     pub fn await_callbacks(&self) -> Result<()> {
         self.session.check_process()?;
         self.session.driver.await_callbacks()
-    }
-}
-
-impl Session {
-    pub(super) fn run<'a>(
-        self: &Arc<Session>,
-        calls: impl IntoIterator<Item = Call<'a>>,
-    ) -> Result<()> {
-        // `WorkerDriver::run` returns only when the ops are gone, and `'a` lasts until we do.
-        let ops = self.compile(calls, &Loan::until_finished())?;
-        self.driver.run(ops.into_iter())
-    }
-
-    pub(super) fn start<B: Send + 'static>(
-        self: &Arc<Session>,
-        buffers: B,
-        describe: impl for<'a> FnOnce(&'a mut B) -> SmallVec<[Call<'a>; 1]>,
-    ) -> Result<Pending<B>> {
-        // The calls can borrow only from `buffers`, which the handle, or failing that the driver,
-        // keeps in place until the ops are gone.
-        let mut buffers = OwnedBuffers::new(buffers);
-        let ops = self.compile(describe(buffers.get_mut()), &Loan::until_finished())?;
-        Ok(Pending {
-            ticket: self.driver.start(ops)?,
-            session: self.clone(),
-            buffers: Some(buffers),
-        })
-    }
-
-    /// Nothing is sent unless every call is good.
-    fn compile<'a>(
-        self: &Arc<Session>,
-        calls: impl IntoIterator<Item = Call<'a>>,
-        loan: &Loan,
-    ) -> Result<Ops> {
-        self.check_process()?;
-        let mut ops = Ops::new();
-        for call in calls {
-            if !Arc::ptr_eq(&call.table.session, self) {
-                bail!(Invalid, "the table {} belongs to another store", call.table.key());
-            }
-            Error::catching("checking a call", || call.compile(loan, &mut ops))?;
-        }
-        for op in &mut ops {
-            op.find_registrable(&self.registry);
-            let home = self.resident_on(&op.table.info.spec);
-            Error::catching("queueing work on a GPU", || op.stage(&self.gpus, home, loan))
-                .map_err(|error| error.within(op.describe()))?;
-        }
-        if ops.iter().map(|op| op.bytes() * op.outputs.len()).sum::<usize>() > CACHED_OUTPUT {
-            ops.iter_mut().for_each(|op| op.cache = Cache::Bypass);
-        }
-        Ok(ops)
     }
 }
 
@@ -151,5 +145,32 @@ impl<B: Send + 'static> Drop for Pending<B> {
 impl<B: Send + 'static> fmt::Debug for Pending<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pending").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}
+
+/// An async call's buffers, at an address that stays put while ops point into them. It is a `Box`
+/// without a `Box`'s claim to be the only way to its contents.
+struct OwnedBuffers<B>(NonNull<B>);
+
+// SAFETY: it owns its `B`, as a `Box` would.
+unsafe impl<B: Send> Send for OwnedBuffers<B> {}
+// SAFETY: a shared one gives no access to its `B`.
+unsafe impl<B: Send> Sync for OwnedBuffers<B> {}
+
+impl<B> OwnedBuffers<B> {
+    fn new(buffers: B) -> OwnedBuffers<B> {
+        OwnedBuffers(NonNull::from(Box::leak(Box::new(buffers))))
+    }
+
+    fn into_inner(self) -> B {
+        // SAFETY: the pointer came from a `Box`, and `ManuallyDrop` keeps us from freeing it again.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).0.as_ptr()) }
+    }
+}
+
+impl<B> Drop for OwnedBuffers<B> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a `Box`, and this is its last use.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }

@@ -11,7 +11,7 @@ use super::{Call, Optimizer, Pending};
 use crate::error::Result;
 use crate::protocol::key::Key;
 use crate::protocol::table::Rule;
-use crate::worker::queue::TableState;
+use crate::worker::table::TableState;
 
 /// A named array whose first axis is its rows. Cheap to clone, and usable from many threads.
 ///

@@ -35,7 +35,7 @@ pub fn frames(bytes: &[u8]) -> bool {
     let pieces: &[[u8; 1 + HEADER]] = pieces.as_chunks().0;
     let updaters = Updaters::default();
     updaters.insert("f", Updater(Arc::new(|_| Ok(()))));
-    let mut lane = Lane::new(updaters.clone(), false);
+    let mut lane = Lane::new(updaters.clone());
     let install = |lane: &mut Lane, id, setup| {
         let built = build(&table(id, setup), 0, false, None, &updaters, &Gpus::new(false));
         lane.install(built.expect("the table is a good one").0)

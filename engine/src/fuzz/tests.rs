@@ -12,7 +12,7 @@ use fastrand::Rng;
 use super::frames::table;
 use crate::checkpoint::manifest;
 use crate::protocol::control::{Endpoint, Notice, Welcome};
-use crate::protocol::frame::{HEADER, Header, Kind, LAST, SUMMED, padded};
+use crate::protocol::frame::{Form, Frame, HEADER, PullFrame, PullMode, PushFrame, padded};
 use crate::protocol::placement::{Home, Placement};
 use crate::protocol::table::{Rule, TableInfo, TableSpec};
 use crate::{Adam, Config, DType, Init};
@@ -55,10 +55,10 @@ fn no_frames_harm_a_lane() {
         let (mut bytes, mut rounds) = (vec![random.u8(..)], [0; 4]);
         let table = table(0, bytes[0]);
         for turn in 0..random.usize(1..16) {
-            let (header, mut payload) = frame(&table.spec, &mut rounds[turn % 4], random);
-            let header = header.with_len(payload.len());
+            let (frame, mut payload) = frame(&table.spec, &mut rounds[turn % 4], random);
+            let header = frame.encode(payload.len());
             payload.resize(padded(payload.len()), 0);
-            for piece in [bytemuck::bytes_of(&header)].into_iter().chain(payload.chunks(HEADER)) {
+            for piece in [&header[..]].into_iter().chain(payload.chunks(HEADER)) {
                 bytes.push((turn % 4) as u8 | random.u8(..) & random.u8(..) & 0xc0);
                 bytes.extend(piece);
             }
@@ -68,26 +68,39 @@ fn no_frames_harm_a_lane() {
 }
 
 /// A frame that a worker might send, after it has pushed so many `rounds`.
-fn frame(spec: &TableSpec, rounds: &mut u64, random: &mut Rng) -> (Header, Vec<u8>) {
-    let kind = [Kind::Push, Kind::Push, Kind::Write, Kind::Pull, Kind::Rule, Kind::Who];
-    let kind = kind[random.usize(..kind.len())];
-    let mut header = Header::new(kind, random.u32(..5) / 4).in_round(*rounds + 1);
-    header.flags = random.u8(..) & random.u8(..) | LAST;
-    *rounds += u64::from(kind == Kind::Push && header.table == 0);
-    if kind == Kind::Rule {
-        let rules = [Rule::Add, Rule::Named("g".into()), table(0, random.u8(..)).spec.rule.clone()];
-        return (header, postcard::to_stdvec(&rules[random.usize(..3)]).unwrap());
-    }
+fn frame(spec: &TableSpec, rounds: &mut u64, random: &mut Rng) -> (Frame, Vec<u8>) {
+    let (id, round) = (random.u32(..5) / 4, *rounds + 1);
     let ids = (0..random.usize(..4)).filter_map(|_| random.choice(0..spec.rows()));
     let mut payload: Vec<u8> = ids.flat_map(usize::to_le_bytes).collect();
-    let rows = payload.len() / size_of::<u64>();
-    let extent = if rows == 0 { spec.rows() * spec.width() } else { spec.width() };
+    let (form, elements) = match payload.len() / size_of::<u64>() {
+        0 => (Form::Span { start: 0, len: spec.rows() * spec.width() }, spec.rows() * spec.width()),
+        1 if random.bool() => (Form::Columns { start: 0, len: spec.width() }, spec.width()),
+        rows => (Form::Rows(rows), rows * spec.width()),
+    };
+    let [held, summed, streamed, confirm] = [(); 4].map(|()| random.u8(..4) == 0);
+    let (frame, size) = match random.u8(..6) {
+        0 | 1 => {
+            *rounds += u64::from(id == 0);
+            let push = PushFrame { table: id, form, round, last: true, held, summed, streamed };
+            (Frame::Push(push), if summed { spec.dtype.summed() } else { spec.dtype }.size())
+        }
+        2 => (Frame::Write { table: id, form, confirm }, spec.dtype.size()),
+        3 => {
+            let [unread, read] = [None, Some(round)].map(PullMode::AfterRemoteRead);
+            let mode = [PullMode::Send, PullMode::RemoteRead, unread, read][random.usize(..4)];
+            (Frame::Pull(PullFrame { table: id, form, mode }), 0)
+        }
+        4 => {
+            let rules =
+                [Rule::Add, Rule::Named("g".into()), table(0, random.u8(..)).spec.rule.clone()];
+            let rule = postcard::to_stdvec(&rules[random.usize(..3)]).unwrap();
+            return (Frame::SetRule { table: id, round }, rule);
+        }
+        _ => return (Frame::AskMissing { table: id }, Vec::new()),
+    };
     payload.resize(padded(payload.len()), 0);
-    let summed = kind == Kind::Push && header.has(SUMMED);
-    let size = if summed { spec.dtype.summed() } else { spec.dtype }.size();
-    let len = if kind == Kind::Pull { 0 } else { rows.max(1) * extent * size };
-    payload.extend((0..len).map(|_| random.u8(..)));
-    (header.naming(rows, 0..extent), payload)
+    payload.extend((0..elements * size).map(|_| random.u8(..)));
+    (frame, payload)
 }
 
 #[test]

@@ -9,8 +9,8 @@ use super::driver::WorkerDriver;
 use crate::lock;
 use crate::protocol::control::Notice;
 use crate::protocol::key::Key;
-use crate::worker::queue::TableState;
 use crate::worker::scheduler::Command;
+use crate::worker::table::TableState;
 
 #[derive(Default)]
 pub(crate) struct KnownTables(Mutex<FxHashMap<Key, Arc<TableState>>>);

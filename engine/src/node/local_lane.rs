@@ -1,96 +1,62 @@
-//! A link whose other end is a lane in the same thread: what makes a store local.
+//! A lane without a thread: whichever thread drives its one worker runs it too.
 
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use rowire_transport::{ByteQueue, Interest, Link, Sleep};
+use rowire_transport::local::LocalLink;
 
+use crate::error::Peer;
 use crate::lock;
-use crate::protocol::frame::{HEADER, Header, LARGEST_PAYLOAD, padded};
-use crate::server::lane::Lane;
+use crate::protocol::channel::Channel;
+use crate::protocol::frame::{Frame, LARGEST_PAYLOAD};
+use crate::protocol::payload::Payload;
+use crate::server::lane::{Handled, Lane};
+use crate::worker::route::{LocalLane, Route};
 
-/// Each commit or send must be one whole frame, which the lane handles on the spot, reading a
-/// dense push straight from the caller's tensor. Pulls never come here: they read the slice.
-pub(crate) struct InlineLink {
+/// So large that no frame is split. The link takes only the memory that it uses.
+const CAPACITY: usize = 4 * LARGEST_PAYLOAD;
+
+struct ThreadlessLane {
+    /// A checkpoint's threads take it too.
     lane: Arc<Mutex<Lane>>,
     client: usize,
-    frame: rowire_kernels::Buffer,
-    notes: ByteQueue,
-    broken: Option<io::Error>,
+    channel: Channel,
+    /// It has something to send.
+    has_answers: bool,
+    /// A pull waits for credit, and the frames after it wait too.
+    is_blocked: bool,
 }
 
-impl InlineLink {
-    pub fn new(lane: Arc<Mutex<Lane>>) -> io::Result<InlineLink> {
-        let (client, notes) = (lock(&lane).connect(None), ByteQueue::new(32 << 10)?);
-        Ok(InlineLink { lane, client, frame: Default::default(), notes, broken: None })
-    }
-
-    fn deliver(&self, header: &[u8], payload: &[u8]) -> io::Result<()> {
-        let header = Header::decode(header)?;
-        lock(&self.lane).handle(self.client, header, &payload[..header.len as usize])
-    }
+/// Links a worker to `lane`.
+pub(super) fn connect(lane: Arc<Mutex<Lane>>, server: Peer) -> io::Result<Route> {
+    let [near, far] = LocalLink::pair(CAPACITY)?.map(|link| Channel::new(Box::new(link)));
+    let client = lock(&lane).connect(None);
+    let lane = ThreadlessLane { lane, client, channel: far, has_answers: false, is_blocked: false };
+    Ok(Route::local(near, server, Box::new(lane)))
 }
 
-impl Link for InlineLink {
-    /// So large that no frame is ever split.
-    fn capacity(&self) -> usize {
-        4 * LARGEST_PAYLOAD
-    }
-
-    fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>> {
-        Ok(Some(self.frame.resize(len)))
-    }
-
-    fn commit(&mut self, len: usize) {
-        let (header, payload) = self.frame[..len].split_at(HEADER);
-        self.broken = self.broken.take().or(self.deliver(header, payload).err());
-    }
-
-    fn send_from(&mut self, parts: &[&[u8]]) -> io::Result<()> {
-        let [header, payload, _padding] = parts else {
-            return Err(io::ErrorKind::InvalidInput.into());
-        };
-        self.deliver(header, payload)
-    }
-
-    fn peek(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
-        if self.notes.bytes().is_empty() && len > 0 {
-            let mut lane = lock(&self.lane);
-            while self.notes.bytes().len() < self.notes.capacity() / 2
-                && let Some((header, payload)) = lane.next_note(self.client)
-            {
-                let total = HEADER + padded(payload.len());
-                let space = self.notes.space(total).ok_or(io::ErrorKind::InvalidData)?;
-                space[..HEADER]
-                    .copy_from_slice(bytemuck::bytes_of(&header.with_len(payload.len())));
-                space[HEADER..][..payload.len()].copy_from_slice(&payload);
-                self.notes.push(total);
-            }
+impl LocalLane for ThreadlessLane {
+    fn serve(&mut self) -> io::Result<bool> {
+        // A worker that waits for a checkpoint must not also wait for the lock.
+        if !self.has_answers && self.channel.frame()?.is_none() {
+            return Ok(false);
         }
-        Ok(self.notes.bytes().get(..len))
+        let mut lane = lock(&self.lane);
+        let mut moved = false;
+        while lane.serve(self.client, &mut self.channel)? {
+            moved = true;
+        }
+        self.is_blocked = !lane.is_listening(self.client);
+        self.has_answers = self.is_blocked || lane.has_notes(self.client);
+        Ok(moved)
     }
 
-    fn arrived(&self) -> usize {
-        self.notes.bytes().len()
+    fn has_caught_up(&self) -> bool {
+        !self.is_blocked
     }
 
-    fn release(&mut self, len: usize) {
-        self.notes.pop(len);
-    }
-
-    fn receive_into(&mut self, _: &mut [u8]) -> io::Result<usize> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.broken.take().map_or(Ok(()), Err)
-    }
-
-    fn unsent(&self) -> usize {
-        0
-    }
-
-    fn arm(&mut self, _: Interest) -> Option<Sleep<'_>> {
-        None
+    fn handle(&mut self, frame: Frame, payload: Payload<'_>) -> Handled {
+        self.has_answers = true;
+        lock(&self.lane).handle(self.client, frame, payload)
     }
 }

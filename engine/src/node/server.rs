@@ -67,7 +67,7 @@ impl Lanes {
                 alarm.0.get_or_init(|| error);
                 alarm.1.get().inspect(|line| line.stop_listening());
             };
-            let spawned = LaneHandle::spawn(Lane::new(lanes.updaters.clone(), false), failed);
+            let spawned = LaneHandle::spawn(Lane::new(lanes.updaters.clone()), failed);
             lanes.threads.push(spawned.map_err(|error| Error::io("start a lane", error))?);
         }
         Ok(lanes)

@@ -7,14 +7,13 @@ use rowire_kernels::Buffer;
 use rowire_transport::one_sided::{Local, Nic, NicCounters, OneSided, TransferId};
 use rowire_transport::{Interest, Link, Sleep};
 
-use super::frame::{HEADER, Header, padded};
+use super::frame::{Frame, HEADER, padded};
 
 /// Sends and receives whole frames, in place in the link's rings. A frame too large for a ring
 /// passes through a buffer, so callers need not care.
 pub(crate) struct Channel {
     link: Box<dyn Link>,
-    /// The frame being received, and how much of its payload has left the link.
-    current: Option<(Header, usize)>,
+    current: Option<IncomingFrame>,
     oversized_in: Buffer,
     oversized_out: Buffer,
     oversized_sent: usize,
@@ -24,15 +23,23 @@ pub(crate) struct Channel {
     nic: Option<(Arc<dyn Nic>, Arc<NicCounters>)>,
 }
 
+/// The frame being received.
+#[derive(Clone, Copy)]
+struct IncomingFrame {
+    frame: Frame,
+    /// The bytes of its payload, and how many of them have left the link.
+    len: usize,
+    taken: usize,
+}
+
 impl Channel {
     pub fn new(mut link: Box<dyn Link>) -> Channel {
-        let (oversized_in, oversized_out) = Default::default();
         Channel {
             nic: link.one_sided().map(|link| (link.nic().clone(), link.meter().clone())),
             link,
             current: None,
-            oversized_in,
-            oversized_out,
+            oversized_in: Buffer::default(),
+            oversized_out: Buffer::default(),
             oversized_sent: 0,
             wants_credit: false,
         }
@@ -56,7 +63,9 @@ impl Channel {
     }
 
     fn count_copy(&self, len: usize) {
-        self.meter().inspect(|meter| meter.copied.add(len));
+        if let Some(counters) = self.meter() {
+            counters.copied.add(len);
+        }
     }
 
     pub fn is_oversized(&self, len: usize) -> bool {
@@ -72,20 +81,19 @@ impl Channel {
     }
 
     /// Sends a frame that [`Channel::can_send`] allowed, from where its payload lies.
-    pub fn send(&mut self, header: Header, payload: &[u8]) -> io::Result<()> {
+    pub fn send(&mut self, frame: Frame, payload: &[u8]) -> io::Result<()> {
         if self.is_oversized(payload.len()) {
-            return self.send_with(header, payload.len(), |space| space.copy_from_slice(payload));
+            return self.send_with(frame, payload.len(), |space| space.copy_from_slice(payload));
         }
-        let header = header.with_len(payload.len());
         self.count_copy(payload.len());
-        self.link.send_from(&[bytemuck::bytes_of(&header), payload, padding(payload.len())])
+        self.link.send_from(&[&frame.encode(payload.len()), payload, padding(payload.len())])
     }
 
     /// Sends a frame that [`Channel::can_send`] allowed and that is not oversized, and leaves it to
     /// the NIC to fetch the payload.
-    pub fn send_in_place(&mut self, header: Header, payload: Local) -> io::Result<TransferId> {
+    pub fn send_in_place(&mut self, frame: Frame, payload: Local) -> io::Result<TransferId> {
         let len = payload.bytes();
-        self.link.send_from(&[bytemuck::bytes_of(&header.with_len(len))])?;
+        self.link.send_from(&[&frame.encode(len)])?;
         let mark = self.one_sided()?.append(payload)?;
         self.link.send_from(&[padding(len)]).map(|()| mark)
     }
@@ -93,33 +101,35 @@ impl Channel {
     /// Sends a frame that [`Channel::can_send`] allowed, letting `fill` write its payload in place.
     pub fn send_with(
         &mut self,
-        header: Header,
+        frame: Frame,
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> io::Result<()> {
         let (total, oversized) = (HEADER + padded(len), self.is_oversized(len));
         self.count_copy(len);
-        let frame = match oversized {
-            true => self.oversized_out.resize(total),
-            false => self.link.reserve(total)?.ok_or(io::ErrorKind::WouldBlock)?,
+        let space = if oversized {
+            self.oversized_out.resize(total)
+        } else {
+            self.link.reserve(total)?.ok_or(io::ErrorKind::WouldBlock)?
         };
-        frame[..HEADER].copy_from_slice(bytemuck::bytes_of(&header.with_len(len)));
-        fill(&mut frame[HEADER..][..len]);
+        space[..HEADER].copy_from_slice(&frame.encode(len));
+        fill(&mut space[HEADER..][..len]);
         if !oversized {
             self.link.commit(total);
         }
         Ok(())
     }
 
-    /// The header of the next frame. It stays the next one until [`Channel::finish`].
-    pub fn header(&mut self) -> io::Result<Option<Header>> {
+    /// The next frame, and the length of its payload. It stays the next until [`Channel::finish`].
+    pub fn frame(&mut self) -> io::Result<Option<(Frame, usize)>> {
         if self.current.is_none()
-            && let Some(bytes) = self.link.peek(HEADER)?
+            && let Some(header) = self.link.peek(HEADER)?
         {
-            self.current = Some((Header::decode(bytes)?, 0));
+            let (frame, len) = Frame::decode(header)?;
+            self.current = Some(IncomingFrame { frame, len, taken: 0 });
             self.link.release(HEADER);
         }
-        Ok(self.current.map(|(header, _)| header))
+        Ok(self.current.map(|current| (current.frame, current.len)))
     }
 
     /// Whether more is known to have arrived, without asking the system.
@@ -129,8 +139,7 @@ impl Channel {
 
     /// The current frame's payload, once all of it is here; less what `payload_into` took.
     pub fn payload(&mut self) -> io::Result<Option<&[u8]>> {
-        let Some((header, taken)) = self.current else { return Ok(None) };
-        let len = header.len as usize;
+        let Some(IncomingFrame { len, taken, .. }) = self.current else { return Ok(None) };
         if !self.is_oversized(len) {
             let rest = self.link.peek(padded(len) - taken)?;
             return Ok(rest.map(|rest| &rest[..len.saturating_sub(taken)]));
@@ -144,7 +153,7 @@ impl Channel {
     /// Moves what has arrived of the current payload to its place in `target`, which is as long,
     /// and says whether the frame is complete.
     pub fn payload_into(&mut self, target: &mut [u8]) -> io::Result<bool> {
-        let Some((_, taken)) = &mut self.current else { return Ok(false) };
+        let Some(IncomingFrame { taken, .. }) = &mut self.current else { return Ok(false) };
         while *taken < target.len() {
             match self.link.receive_into(&mut target[*taken..])? {
                 0 => return Ok(false),
@@ -156,9 +165,9 @@ impl Channel {
 
     /// Moves on from a frame whose payload was complete.
     pub fn finish(&mut self) {
-        if let Some((header, taken)) = self.current.take() {
-            self.link.release(padded(header.len as usize) - taken);
-            self.count_copy(header.len as usize);
+        if let Some(IncomingFrame { len, taken, .. }) = self.current.take() {
+            self.link.release(padded(len) - taken);
+            self.count_copy(len);
             if taken > 0 {
                 self.oversized_in = Buffer::default();
             }
@@ -176,7 +185,8 @@ impl Channel {
             self.oversized_sent += piece.len();
         }
         if self.oversized_sent > 0 && self.oversized_sent == self.oversized_out.len() {
-            (self.oversized_out, self.oversized_sent) = Default::default();
+            self.oversized_out = Buffer::default();
+            self.oversized_sent = 0;
         }
         self.link.flush()?;
         Ok(self.unsent() < before)

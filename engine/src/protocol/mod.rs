@@ -10,6 +10,7 @@ pub(crate) mod control;
 pub(crate) mod frame;
 pub(crate) mod key;
 pub(crate) mod limits;
+pub(crate) mod payload;
 pub(crate) mod placement;
 pub(crate) mod report;
 pub(crate) mod sample;
@@ -18,7 +19,7 @@ pub(crate) mod transport;
 pub(crate) mod updater;
 
 /// Changes whenever a message or a frame does. Only equal versions can share a job.
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
 
 /// A worker may have this many unapplied rounds of a table.
 pub(crate) const OPEN_ROUNDS: u64 = 2;

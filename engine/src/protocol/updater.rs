@@ -54,20 +54,30 @@ impl fmt::Debug for Updater {
 
 /// The updaters registered in this process, shared by a server's lanes.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Updaters(Arc<Mutex<BTreeMap<String, Updater>>>);
+pub(crate) struct Updaters {
+    named: Arc<Mutex<BTreeMap<String, Updater>>>,
+    /// They are called exactly once a round, even for a round of no rows.
+    pub once_a_round: bool,
+}
 
 impl Updaters {
+    /// Updaters that may be called for any disjoint sets of a round's rows.
     pub fn new(updaters: BTreeMap<String, Updater>) -> Updaters {
-        Updaters(Arc::new(Mutex::new(updaters)))
+        Updaters { named: Arc::new(Mutex::new(updaters)), once_a_round: false }
+    }
+
+    /// Updaters that see each round in one call.
+    pub fn once_a_round(updaters: BTreeMap<String, Updater>) -> Updaters {
+        Updaters { once_a_round: true, ..Updaters::new(updaters) }
     }
 
     pub fn insert(&self, name: &str, updater: Updater) {
         // The old one is dropped outside the lock, since that runs its user's code.
-        let _old = lock(&self.0).insert(name.to_owned(), updater);
+        let _old = lock(&self.named).insert(name.to_owned(), updater);
     }
 
     pub fn get(&self, name: &str) -> Result<Updater> {
-        let updaters = lock(&self.0);
+        let updaters = lock(&self.named);
         match updaters.get(name) {
             Some(updater) => Ok(updater.clone()),
             None => bail!(

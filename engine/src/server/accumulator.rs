@@ -12,7 +12,20 @@ use crate::error::{Error, ErrorKind, Result};
 /// thus sum in a few pages that never leave the cache.
 const PAGE: usize = 256 << 10;
 /// A buffer that grew beyond this is freed rather than kept for the next round.
-const KEPT: usize = 32 << 20;
+const LARGEST_SPARE: usize = 32 << 20;
+
+/// How far all the shares of a round have come.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Frontier {
+    /// None will add below this element.
+    At(usize),
+    /// All have ended.
+    End,
+}
+
+impl Frontier {
+    pub const START: Frontier = Frontier::At(0);
+}
 
 /// Spare memory that a lane's accumulators share.
 #[derive(Default)]
@@ -140,30 +153,33 @@ impl Accumulator {
         Ok(())
     }
 
-    /// Hands `apply` the sums that are final, given that no share will add below `frontier`.
-    /// Shares of rows add anywhere until they end.
+    /// Hands `apply` the sums that `frontier` has passed. A share of rows may add anywhere until
+    /// it ends, so it holds the frontier at the start.
     pub fn drain(
         &mut self,
         layout: SumLayout,
-        frontier: usize,
+        frontier: Frontier,
         pool: &mut SumPool,
         mut apply: impl FnMut(Pick<'_>, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        if frontier > 0 && !self.slots.is_empty() {
+        if frontier > Frontier::START && !self.slots.is_empty() {
             self.unapplied.extend(self.slots.drain());
             self.unapplied.sort_unstable_by(|a, b| b.cmp(a));
         }
         loop {
             let span = self.window.start..layout.len.min(self.window.start + layout.page);
-            let Some(mut page) = self.pages.pop_front_if(|_| span.end <= frontier) else { break };
+            let Some(mut page) = self.pages.pop_front_if(|_| Frontier::At(span.end) <= frontier)
+            else {
+                break;
+            };
             self.merge_rows(layout, &mut page, span.clone());
             self.window.start = span.end;
             apply(Pick::span(span), &page)?;
-            if page.capacity() <= KEPT {
+            if page.capacity() <= LARGEST_SPARE {
                 pool.pages.push(page);
             }
         }
-        while frontier == usize::MAX && !self.unapplied.is_empty() {
+        while frontier == Frontier::End && !self.unapplied.is_empty() {
             let count = (layout.page / layout.width).clamp(1, self.unapplied.len());
             pool.ids.clear();
             pool.slots.clear();
@@ -192,7 +208,7 @@ impl Accumulator {
 
     /// Makes it empty, for another round.
     pub fn clear(&mut self) {
-        if self.slab.capacity() > KEPT {
+        if self.slab.capacity() > LARGEST_SPARE {
             *self = Accumulator::default();
         }
         self.pages.clear();

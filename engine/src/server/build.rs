@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rowire_gpu::{GpuStorage, Gpus, Values};
+use rowire_gpu::{GpuInput, GpuStorage, Gpus};
 use rowire_kernels::{Buffer, Context, Fill, Pick, cpu};
 use rowire_transport::SeqlockMemory;
 
-use super::storage::host::HostStorage;
-use super::weights::{Storage, Weights};
+use super::storage::{HostStorage, Storage};
+use super::weights::Weights;
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{Source, TableInfo};
 use crate::protocol::updater::Updaters;
@@ -30,7 +30,7 @@ pub(crate) fn build(
     table: &Arc<TableInfo>,
     slice: usize,
     share: bool,
-    brought: Option<&InitialShard<'_>>,
+    shard: Option<&InitialShard<'_>>,
     updaters: &Updaters,
     gpus: &Arc<Gpus>,
 ) -> Result<(Weights, Option<OwnedFd>)> {
@@ -40,40 +40,49 @@ pub(crate) fn build(
     let is_zeros = match table.spec.source {
         _ if len == 0 => true,
         Source::Fill(fill) => matches!(fill, Fill::Constant(value) if value.to_bits() == 0),
-        Source::Shards if brought.is_none() => {
+        Source::Shards if shard.is_none() => {
             bail!(Invalid, "this server brought no rows of {}", table.spec.key)
         }
         Source::Shards => false,
         Source::Value => true,
     };
-    let (storage, file) = if let Context::Cuda(ordinal) = table.spec.context {
-        let (mut resident, mut block) = (
-            GpuStorage::new(gpus, ordinal, dtype, rows, width).map_err(Error::gpu)?,
-            Buffer::default(),
-        );
-        let step = (BLOCK / (width * dtype.size()).max(1)).max(1);
-        for start in (0..rows).step_by(step).filter(|_| !is_zeros) {
-            let part = start..rows.min(start + step);
-            let at = Pick::span(part.start * width..part.end * width);
-            make_rows(table, slice, part, brought, block.resize(at.len() * dtype.size()));
-            resident.write(at, Values::Host(dtype, &block)).map_err(Error::gpu)?;
+    let first_values = (!is_zeros).then_some(|rows: Range<usize>, values: &mut [u8]| {
+        make_rows(table, slice, rows, shard, values)
+    });
+    let (storage, file): (Box<dyn Storage>, _) = if let Context::Cuda(ordinal) = table.spec.context
+    {
+        let mut storage =
+            GpuStorage::new(gpus, ordinal, dtype, rows * width).map_err(Error::gpu)?;
+        if let Some(make) = first_values {
+            let mut block = Buffer::default();
+            let step = (BLOCK / (width * dtype.size())).max(1);
+            for start in (0..rows).step_by(step) {
+                let part = start..rows.min(start + step);
+                let at = Pick::span(part.start * width..part.end * width);
+                make(part, block.resize(at.len() * dtype.size()));
+                storage.write(at, GpuInput::Host(dtype, &block), None).map_err(Error::gpu)?;
+            }
         }
-        (Storage::Gpu(resident), None)
+        (Box::new(storage), None)
     } else {
-        let (mut values, file) = match share.then(|| SeqlockMemory::shared(len)) {
-            Some(Ok((values, file))) => (values, Some(file)),
-            _ => (
-                SeqlockMemory::private(len)
-                    .map_err(|error| Error::io(format!("allocate {len} bytes"), error))?,
-                None,
-            ),
-        };
-        if !is_zeros {
-            values.update(0..len, |values| make_rows(table, slice, 0..rows, brought, values));
+        let (mut values, file) = allocate(len, share)?;
+        if let Some(make) = first_values {
+            values.update(0..len, |values| make(0..rows, values));
         }
-        (Storage::Host(HostStorage::new(values, dtype, width)), file)
+        (Box::new(HostStorage::new(values, dtype)), file)
     };
     Ok((Weights::new(table.clone(), slice, storage, updaters)?, file))
+}
+
+/// Host memory of `len` bytes, and its file if it is to be shared and can be.
+fn allocate(len: usize, share: bool) -> Result<(SeqlockMemory, Option<OwnedFd>)> {
+    if share && let Ok((values, file)) = SeqlockMemory::shared(len) {
+        return Ok((values, Some(file)));
+    }
+    match SeqlockMemory::private(len) {
+        Ok(values) => Ok((values, None)),
+        Err(error) => Err(Error::io(format!("allocate {len} bytes"), error)),
+    }
 }
 
 /// Writes the first values of some `rows` of a slice to `values`.
@@ -81,12 +90,12 @@ fn make_rows(
     table: &TableInfo,
     slice: usize,
     rows: Range<usize>,
-    brought: Option<&InitialShard<'_>>,
+    shard: Option<&InitialShard<'_>>,
     values: &mut [u8],
 ) {
     let (TableInfo { spec, placement, .. }, width) = (table, table.spec.width());
     let first_of = |index: usize| placement.row(slice, index as u64) * width as u64;
-    match (spec.source, brought) {
+    match (spec.source, shard) {
         (Source::Fill(fill), _) if placement.is_natural() => {
             cpu::fill(spec.dtype, values, first_of(rows.start), &fill)
         }
@@ -95,15 +104,15 @@ fn make_rows(
                 cpu::fill(spec.dtype, row, first_of(index), &fill);
             }
         }
-        (Source::Shards, Some(brought)) => {
+        (Source::Shards, Some(shard)) => {
             let homes = placement.homes();
             let first = homes.partition_point(|home| home.server < homes[slice].server);
             let before = placement.positions(slice).start - placement.positions(first).start;
             cpu::gather(
                 spec.dtype,
                 values,
-                brought.values,
-                Pick::rows(&brought.order[before..][rows], width),
+                shard.values,
+                Pick::rows(&shard.order[before..][rows], width),
             );
         }
         (Source::Value | Source::Shards, _) => {}

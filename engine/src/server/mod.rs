@@ -1,9 +1,10 @@
-//! The server's side: lanes, each a thread with its own links and its own slices of the tables.
+//! The server's side: lanes, each with its own links and its own slices of the tables.
 //!
-//! A push goes from [`lane`] through [`slice`](mod@slice) and [`round`] to [`weights`].
+//! A push goes from [`lane`] through [`round`] and [`weights`] to a [`storage`].
 
 mod accumulator;
 pub(crate) mod build;
+mod client;
 pub(crate) mod lane;
 mod remote_read;
 mod round;

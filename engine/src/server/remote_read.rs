@@ -1,4 +1,11 @@
-//! The lane's side of pulls that a worker's NIC reads by itself; see `worker/direct.rs`.
+//! Dense pulls that a worker's NIC reads by itself, with RDMA reads.
+//!
+//! They take three steps, so that no peer ever writes to an output, and no lane waits for a reader:
+//!
+//! 1. The worker asks where the chunk is, and gets its address and the slice's version.
+//! 2. Its NIC reads the chunk.
+//! 3. It asks again, naming that version. The lane confirms what was read, or sends the values after
+//!    all if they have changed since.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,10 +14,10 @@ use std::sync::Arc;
 use rowire_transport::SeqlockMemory;
 use rowire_transport::one_sided::{Nic, Registration, RemoteAddress};
 
-use crate::protocol::frame::{Header, IF_CHANGED, Kind, LEND};
+use crate::protocol::frame::{Frame, PullMode};
 
 /// Far more than a worker's window.
-const MOST: usize = 1 << 12;
+const MOST_READS: usize = 1 << 12;
 
 /// What one client's NIC may be reading, oldest first. It stays readable even if its table is
 /// deleted meanwhile, since a refused read would break the link.
@@ -21,24 +28,26 @@ impl RemoteReads {
     /// The answer to a pull of some `bytes` of `values` that spares sending them, if there is one.
     pub fn answer(
         &mut self,
-        pull: Header,
+        mode: PullMode,
         values: &SeqlockMemory,
         bytes: &Range<usize>,
         nic: Option<&Arc<dyn Nic>>,
-    ) -> Option<Header> {
-        if pull.has(IF_CHANGED) && !values.changes_since(pull.round).touch(bytes) {
-            return Some(Header::new(Kind::Unchanged, pull.table));
+    ) -> Option<Frame> {
+        match mode {
+            PullMode::RemoteRead if self.0.len() < MOST_READS => {
+                let registration = self.0.push_back_mut(values.expose(nic?)?);
+                let address = registration.addresses.start + bytes.start as u64;
+                let at = RemoteAddress { address, key: registration.remote_key };
+                Some(Frame::Location { at, version: values.version() })
+            }
+            PullMode::AfterRemoteRead(Some(read)) if !values.changes_since(read).touch(bytes) => {
+                Some(Frame::Unchanged)
+            }
+            _ => None,
         }
-        let nic = nic.filter(|_| pull.has(LEND) && self.0.len() < MOST)?;
-        let loan = self.0.push_back_mut(values.expose(nic)?);
-        let at = RemoteAddress {
-            address: loan.addresses.start + bytes.start as u64,
-            key: loan.remote_key,
-        };
-        Some(Header::new(Kind::Lent, pull.table).lending(at).in_round(values.version()))
     }
 
-    pub fn take_back(&mut self) {
+    pub fn end_oldest(&mut self) {
         self.0.pop_front();
     }
 }

@@ -1,194 +1,379 @@
-//! One round of one slice: shares come in, and what all have passed is applied.
+//! The rounds of one slice: shares come in, and what all of them have passed is applied.
+//!
+//! Every push is applied here. In a sync job the workers share a slice's [`RoundQueue`]. Elsewhere
+//! each client has a queue of its own, whose rounds have one share.
 
 use std::io;
 
-use rowire_gpu::Values;
 use rowire_kernels::{Buffer, DType, Pick};
 use smallvec::SmallVec;
 
-use super::accumulator::{Accumulator, SumLayout, SumPool};
-use super::storage::host::Scratch;
+use super::accumulator::{Accumulator, Frontier, SumLayout, SumPool};
+use super::storage::StorageScratch;
 use super::weights::Weights;
-use crate::error::Error;
-use crate::protocol::frame::{HELD, Header, LAST, STREAMED, SUMMED};
-use crate::protocol::violation;
+use crate::error::{Error, Result};
+use crate::protocol::control::RoundMember;
+use crate::protocol::frame::{Form, PushFrame};
+use crate::protocol::payload::Values;
+use crate::protocol::table::Rule;
+use crate::protocol::updater::Updaters;
+use crate::protocol::{OPEN_ROUNDS, violation};
 
-/// What a lane lends to its rounds.
+/// A client each of whose pushes is a round.
+pub(super) const SOLE_MEMBER: RoundMember = RoundMember { rank: 0, workers: 1, ordered: false };
+
+/// Working space that a lane's rounds share.
 #[derive(Default)]
 pub(super) struct LaneScratch {
-    pub scratch: Scratch,
-    pool: SumPool,
-    /// The lane is a local store's, whose updater sees each round in one call.
-    pub local: bool,
+    pub storage: StorageScratch,
+    sums: SumPool,
 }
 
-/// A checked `Push` frame.
+/// A push frame whose ids and length have been checked.
 #[derive(Clone, Copy)]
-pub(super) struct Part<'a> {
-    pub header: Header,
+pub(super) struct CheckedPush<'a> {
+    pub frame: PushFrame,
     pub at: Pick<'a>,
-    pub packed: &'a [u8],
+    pub values: Values<'a>,
 }
 
-impl Part<'_> {
-    pub fn dtype(header: &Header, table: DType) -> DType {
-        if header.has(SUMMED) { table.summed() } else { table }
+/// What a round's members are to be told.
+pub(super) enum RoundEvent {
+    /// `round` is applied, and the next one up to the element `reached`.
+    Applied {
+        round: u64,
+        reached: usize,
+    },
+    Failed(Error),
+}
+
+/// The rounds that are open, in order.
+#[derive(Default)]
+pub(super) struct RoundQueue {
+    /// The number of the last round that has been applied.
+    applied: u64,
+    /// How far the next has been reported.
+    reported: usize,
+    /// The next rounds, of which `open` are in use.
+    rounds: [Round; OPEN_ROUNDS as usize],
+    open: usize,
+    rules: Vec<ScheduledRule>,
+}
+
+/// A rule that takes over at some round, and the rank that sent it.
+struct ScheduledRule {
+    round: u64,
+    rank: u32,
+    rule: Rule,
+}
+
+impl RoundQueue {
+    /// A queue whose first round is `round`.
+    pub fn starting_at(round: u64) -> RoundQueue {
+        RoundQueue { applied: round.saturating_sub(1), ..RoundQueue::default() }
+    }
+
+    /// Takes in part of a member's share.
+    pub fn push(
+        &mut self,
+        member: RoundMember,
+        push: CheckedPush<'_>,
+        weights: &mut Weights,
+        updaters: &Updaters,
+        scratch: &mut LaneScratch,
+    ) -> io::Result<()> {
+        let index = self.index_of(push.frame.round, OPEN_ROUNDS)?;
+        while self.open <= index {
+            self.rounds[self.open].open(member, push.frame.last, weights, updaters);
+            self.open += 1;
+        }
+        self.rounds[index].push(member.rank as usize, push, weights, scratch)
+    }
+
+    /// Applies all that can be applied, and tells how far that went.
+    pub fn advance(
+        &mut self,
+        weights: &mut Weights,
+        updaters: &Updaters,
+        scratch: &mut LaneScratch,
+        mut tell: impl FnMut(RoundEvent),
+    ) {
+        while self.open > 0 {
+            let round = &mut self.rounds[0];
+            // Each worker sends a rule before its share, so all rules are here once all shares move.
+            if let Some(due) = self.rules.iter().position(|rule| rule.round == self.applied + 1)
+                && round.frontier() > Frontier::START
+            {
+                round.record(weights.set_rule(&self.rules.swap_remove(due).rule, updaters));
+            }
+            let applied = round.advance(weights, scratch);
+            if let Some(error) = round.unreported.take() {
+                tell(RoundEvent::Failed(error));
+            }
+            if let Frontier::At(reached) = applied {
+                if round.streamed && reached > self.reported {
+                    self.reported = reached;
+                    tell(RoundEvent::Applied { round: self.applied, reached });
+                }
+                return;
+            }
+            self.rounds.rotate_left(1);
+            self.open -= 1;
+            self.applied += 1;
+            self.reported = 0;
+            tell(RoundEvent::Applied { round: self.applied, reached: 0 });
+        }
+    }
+
+    /// Lets a member's held share of `round` be applied.
+    pub fn release(&mut self, member: RoundMember, round: u64) -> io::Result<()> {
+        let index = self.index_of(round, self.open as u64)?;
+        if let Some(share) = self.rounds[index].shares.get_mut(member.rank as usize) {
+            share.held = false;
+        }
+        Ok(())
+    }
+
+    /// Notes a rule for `round` on. If members differ, the lowest rank's last word holds.
+    pub fn schedule(&mut self, member: RoundMember, round: u64, rule: Rule) -> io::Result<()> {
+        self.index_of(round, OPEN_ROUNDS + 1)?;
+        let scheduled = ScheduledRule { round, rank: member.rank, rule };
+        match self.rules.iter_mut().find(|known| known.round == round) {
+            Some(known) if member.rank <= known.rank => *known = scheduled,
+            Some(_) => {}
+            None => self.rules.push(scheduled),
+        }
+        Ok(())
+    }
+
+    /// The rule that takes over with the next round, if one does.
+    pub fn next_rule(&self) -> Option<&Rule> {
+        self.rules.iter().find(|rule| rule.round == self.applied + 1).map(|next| &next.rule)
+    }
+
+    pub fn forget_rules(&mut self) {
+        self.rules.clear();
+    }
+
+    pub fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open == 0
+    }
+
+    /// The ranks that the oldest open round waits for.
+    pub fn missing(&self) -> Vec<u32> {
+        let Some(oldest) = self.rounds[..self.open].first() else { return Vec::new() };
+        let shares = (0..).zip(&oldest.shares);
+        shares.filter(|(_, share)| !share.ended || share.held).map(|(rank, _)| rank).collect()
+    }
+
+    /// Where `round` is in the queue, if it is among the next `count`.
+    fn index_of(&self, round: u64, count: u64) -> io::Result<usize> {
+        match round.checked_sub(self.applied + 1) {
+            Some(index) if index < count => Ok(index as usize),
+            _ => Err(violation("a round out of turn")),
+        }
     }
 }
 
-/// One worker's contribution.
+#[derive(Default)]
+struct Round {
+    shares: SmallVec<[Share; 1]>,
+    /// If shares are added in the order of their ranks, whose turn it is. Later ones wait.
+    turn: Option<usize>,
+    /// `None` if frames are applied as they come, with no sum.
+    layout: Option<SumLayout>,
+    sum: Accumulator,
+    /// The round's number for the optimizer, from when it begins to be applied.
+    step: Option<u64>,
+    /// The rule is an updater that must hear of every round, and it has not been called yet.
+    owes_a_call: bool,
+    /// After a failure, the rest of the round is taken in and dropped.
+    failed: bool,
+    unreported: Option<Error>,
+    /// A member wants to hear of progress within the round.
+    streamed: bool,
+}
+
+/// One member's contribution.
 #[derive(Default)]
 struct Share {
     /// Where its next span must start.
     reached: usize,
     ended: bool,
     held: bool,
-    /// Frames that came before its turn.
-    early: Vec<(Header, Vec<u64>, Buffer)>,
+    early: Vec<EarlyPush>,
 }
 
-#[derive(Default)]
-pub(super) struct Round {
-    shares: SmallVec<[Share; 1]>,
-    /// In rank order, the share being added. Those after it wait.
-    turn: Option<usize>,
-    /// `None` while frames are applied as they come.
-    layout: Option<SumLayout>,
-    sum: Accumulator,
-    /// The round's number for the optimizer, from when it begins to be applied.
-    step: Option<u64>,
-    /// Whether anything was given to the rule.
-    touched: bool,
-    /// After a failure, the rest of the round is taken in and dropped.
-    failed: bool,
-    pub failure: Option<Error>,
-    /// Someone wants to hear of progress within the round.
-    pub streamed: bool,
+/// A copy of a frame that came before its share's turn.
+struct EarlyPush {
+    form: Form,
+    ids: Vec<u64>,
+    dtype: DType,
+    values: Buffer,
 }
 
 impl Round {
-    /// Makes this a fresh round of so many `shares`, keeping its memory.
-    pub fn open(&mut self, shares: usize, ordered: bool, weights: &Weights, shop: &LaneScratch) {
+    /// Makes this a fresh round, keeping its memory. `is_last` says that the first frame ends its share.
+    fn open(&mut self, member: RoundMember, is_last: bool, weights: &Weights, updaters: &Updaters) {
         let mut sum = std::mem::take(&mut self.sum);
-        let mut list = std::mem::take(&mut self.shares);
+        let mut shares = std::mem::take(&mut self.shares);
         sum.clear();
-        list.clear();
-        list.resize_with(shares, Share::default);
-        // A shared round's rule is not known until it is applied, so it keeps rows whole.
-        let together = if shop.local && weights.has_updater() {
-            Some(weights.rows)
-        } else if shares > 1 || (weights.needs_whole_rows() && weights.table.spec.has_wide_rows()) {
-            Some(1)
-        } else {
-            None
+        shares.clear();
+        shares.resize_with(member.workers as usize, Share::default);
+
+        let in_one_call = updaters.once_a_round && weights.updater.is_some();
+        let splits_rows = weights.needs_whole_rows() && weights.table.spec.has_wide_rows();
+        let rows_at_once = match shares.len() {
+            1 if is_last => None,
+            1 if in_one_call => Some(weights.rows),
+            1 if !splits_rows => None,
+            // A shared round's rule is not known until it is applied, so it keeps rows whole too.
+            _ => Some(1),
         };
-        let layout =
-            together.map(|rows| SumLayout::new(weights.dtype(), weights.rows, weights.width, rows));
+        let layout = rows_at_once
+            .map(|rows| SumLayout::new(weights.dtype(), weights.rows, weights.width, rows));
         // Addition is commutative, so two shares need no order.
-        let turn = (ordered && shares > 2).then_some(0);
-        *self = Round { shares: list, turn, layout, sum, ..Round::default() };
+        let turn = (member.ordered && shares.len() > 2).then_some(0);
+        *self = Round { shares, turn, layout, sum, owes_a_call: in_one_call, ..Round::default() };
     }
 
     /// Takes in a frame of the `rank`th share.
-    pub fn take(
+    fn push(
         &mut self,
         rank: usize,
-        part: Part<'_>,
+        CheckedPush { frame, at, values }: CheckedPush<'_>,
         weights: &mut Weights,
-        shop: &mut LaneScratch,
+        scratch: &mut LaneScratch,
     ) -> io::Result<()> {
         let Some(share) = self.shares.get_mut(rank).filter(|share| !share.ended) else {
             return Err(violation("a push to a share that has ended"));
         };
-        match part.at.row_ids() {
-            None if part.at.extent().start == share.reached => share.reached = part.at.extent().end,
-            Some(_) if share.reached == 0 => {}
+        match frame.form {
+            Form::Span { start, len } if start == share.reached => share.reached += len,
+            Form::Rows(_) | Form::Columns { .. } if share.reached == 0 => {}
             _ => return Err(violation("a push out of order")),
         }
-        (share.ended, share.held) = (part.header.has(LAST), part.header.has(HELD));
+        share.ended = frame.last;
+        share.held = frame.held;
         if share.ended && share.reached != 0 && share.reached != weights.len() {
             return Err(violation("a dense push that ends early"));
         }
-        self.streamed |= part.header.has(STREAMED);
+        self.streamed |= frame.streamed;
+
         if self.turn.is_some_and(|turn| turn < rank) {
-            let ids = part.at.row_ids().unwrap_or_default();
-            share.early.push((part.header, ids.to_vec(), part.packed.into()));
+            share.early.push(EarlyPush {
+                form: frame.form,
+                ids: at.row_ids().unwrap_or_default().to_vec(),
+                dtype: values.dtype(),
+                values: values.on_host().map_err(violation)?.into(),
+            });
             return Ok(());
         }
-        self.add(part, weights, shop);
-        while let Some(turn) =
-            self.turn.filter(|&turn| turn + 1 < self.shares.len() && self.shares[turn].ended)
+        self.add(at, values, weights, scratch);
+        while let Some(turn) = self.turn
+            && self.shares[turn].ended
+            && turn + 1 < self.shares.len()
         {
             self.turn = Some(turn + 1);
-            for (header, ids, packed) in std::mem::take(&mut self.shares[turn + 1].early) {
-                let at = header.pick(&ids, weights.rows, weights.width)?;
-                self.add(Part { header, at, packed: &packed }, weights, shop);
+            for early in std::mem::take(&mut self.shares[turn + 1].early) {
+                let at = early.form.pick(&early.ids, weights.rows, weights.width)?;
+                self.add(at, Values::Host(early.dtype, &early.values), weights, scratch);
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, part: Part<'_>, weights: &mut Weights, shop: &mut LaneScratch) {
-        if self.failed || part.at.is_empty() {
+    /// Adds values to the sum, or applies them if the round needs no sum.
+    fn add(
+        &mut self,
+        at: Pick<'_>,
+        values: Values<'_>,
+        weights: &mut Weights,
+        scratch: &mut LaneScratch,
+    ) {
+        if self.failed || at.is_empty() {
             return;
         }
-        let given = Part::dtype(&part.header, weights.dtype());
         let result = match self.layout {
-            Some(layout) => self.sum.add(layout, part.at, given, part.packed, &mut shop.pool),
-            None => {
-                let step = *self.step.get_or_insert_with(|| weights.begin_round());
-                weights.apply(step, part.at, Values::Host(given, part.packed), &mut shop.scratch)
+            Some(layout) => values.on_host().and_then(|packed| {
+                self.sum.add(layout, at, values.dtype(), packed, &mut scratch.sums)
+            }),
+            None => self.apply(at, values, weights, &mut scratch.storage),
+        };
+        self.record(result);
+    }
+
+    /// Applies all of the sum that is final, and returns how far the round is applied.
+    fn advance(&mut self, weights: &mut Weights, scratch: &mut LaneScratch) -> Frontier {
+        let frontier = self.frontier();
+        if frontier == Frontier::START || self.failed {
+            return if frontier == Frontier::End { frontier } else { Frontier::START };
+        }
+        let dtype = weights.dtype().summed();
+        let mut applied = frontier;
+        if let Some(layout) = self.layout {
+            let mut sum = std::mem::take(&mut self.sum);
+            let result = sum.drain(layout, frontier, &mut scratch.sums, |at, sums| {
+                self.apply(at, Values::Host(dtype, sums), weights, &mut scratch.storage)
+            });
+            self.record(result);
+            if frontier != Frontier::End {
+                applied = Frontier::At(sum.applied());
+            }
+            self.sum = sum;
+        }
+        if frontier == Frontier::End && !self.failed {
+            if self.owes_a_call {
+                let (nowhere, nothing) = (Pick::span(0..0), Values::Host(dtype, &[]));
+                let result = self.apply(nowhere, nothing, weights, &mut scratch.storage);
+                self.record(result);
+            }
+            // A round that names no row of this slice is a step all the same.
+            self.step.get_or_insert_with(|| weights.begin_step());
+        }
+        applied
+    }
+
+    /// Gives some final sums to the rule. If the first fail, a round of one share is no step, so that
+    /// its sender can push again. A shared round counts regardless, as it does on the other slices.
+    fn apply(
+        &mut self,
+        at: Pick<'_>,
+        sums: Values<'_>,
+        weights: &mut Weights,
+        scratch: &mut StorageScratch,
+    ) -> Result<()> {
+        let is_first = self.step.is_none();
+        let step = *self.step.get_or_insert_with(|| weights.begin_step());
+        self.owes_a_call = false;
+        let result = weights.apply(step, at, sums, scratch);
+        if result.is_err() && is_first && self.shares.len() == 1 {
+            weights.undo_step();
+        }
+        result
+    }
+
+    fn frontier(&self) -> Frontier {
+        let of_share = |(rank, share): (usize, &Share)| {
+            if share.held || self.turn.is_some_and(|turn| turn < rank) {
+                Frontier::START
+            } else if share.ended {
+                Frontier::End
+            } else {
+                Frontier::At(share.reached)
             }
         };
-        self.note(result);
+        self.shares.iter().enumerate().map(of_share).min().unwrap_or(Frontier::START)
     }
 
-    pub fn note(&mut self, result: Result<(), Error>) {
+    fn record(&mut self, result: Result<()>) {
         if let Err(error) = result {
-            (self.failed, self.failure) = (true, Some(error));
+            self.failed = true;
+            self.unreported = Some(error);
         }
-    }
-
-    pub fn release(&mut self, rank: usize) {
-        self.shares.get_mut(rank).into_iter().for_each(|share| share.held = false);
-    }
-
-    /// No share will add below this element; `usize::MAX` once all have ended.
-    pub fn frontier(&self) -> usize {
-        let passed = |(rank, share): (usize, &Share)| match share {
-            _ if share.held || self.turn.is_some_and(|turn| turn < rank) => 0,
-            Share { ended: true, .. } => usize::MAX,
-            Share { reached, .. } => *reached,
-        };
-        self.shares.iter().enumerate().map(passed).min().unwrap_or(0)
-    }
-
-    /// Applies all that is final, and returns up to where; `usize::MAX` ends the round.
-    pub fn advance(&mut self, weights: &mut Weights, shop: &mut LaneScratch) -> usize {
-        let frontier = self.frontier();
-        if frontier == 0 || self.failed {
-            return if frontier == usize::MAX { frontier } else { 0 };
-        }
-        let step = *self.step.get_or_insert_with(|| weights.begin_round());
-        let Some(layout) = self.layout else { return frontier };
-        let (dtype, touched) = (weights.dtype().summed(), &mut self.touched);
-        let mut result = self.sum.drain(layout, frontier, &mut shop.pool, |at, sums| {
-            *touched = true;
-            weights.apply(step, at, Values::Host(dtype, sums), &mut shop.scratch)
-        });
-        if frontier == usize::MAX && shop.local && !self.touched {
-            result =
-                weights.apply(step, Pick::span(0..0), Values::Host(dtype, &[]), &mut shop.scratch);
-        }
-        self.note(result);
-        if frontier == usize::MAX { frontier } else { self.sum.applied() }
-    }
-
-    /// The ranks whose shares have not all come.
-    pub fn missing(&self) -> impl Iterator<Item = u32> {
-        (0..)
-            .zip(&self.shares)
-            .filter(|(_, share)| !share.ended || share.held)
-            .map(|(rank, _)| rank)
     }
 }

@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rowire_gpu::Values;
 use rowire_kernels::Pick;
 
 use super::lane::Lane;
-use super::storage::host::Scratch;
-use super::weights::{Method, Storage, Weights};
-use crate::error::{Error, Result, bail};
+use super::storage::{StateLens, StorageScratch};
+use super::weights::{Weights, updater_of};
+use crate::error::{Result, bail};
 use crate::protocol::checkpoint::RuleState;
+use crate::protocol::payload::{Destination, Values};
 use crate::protocol::table::{Rule, TableInfo, deleted};
 use crate::protocol::updater::Updaters;
 
@@ -36,93 +36,52 @@ impl Weights {
     /// What [`Weights::set_rule`] would keep of the state if it were given `next`.
     pub(super) fn state_under(&self, next: Option<&Rule>) -> RuleState {
         let rule = next.unwrap_or(&self.rule).clone();
-        let (optimizes, goes_on) =
-            (matches!(rule, Rule::Optimizer(_)), self.rule.shares_state_with(&rule));
-        let [master, first, second] = self.state_bytes().map(|bytes| bytes.is_some());
-        let steps = match self.method {
-            Method::Optimizer(_, steps) if goes_on => steps,
-            _ => 0,
-        };
+        let optimizes = matches!(rule, Rule::Optimizer(_));
+        let continues = self.rule.shares_state_with(&rule);
+        let [master, first, second] = self.state.lens().map(|len| len.is_some());
         RuleState {
             rule,
-            steps,
-            arrays: [master && optimizes, first && goes_on, second && goes_on],
-        }
-    }
-
-    fn state_bytes(&self) -> [Option<usize>; 3] {
-        match &self.storage {
-            Storage::Host(arrays) => arrays.state_bytes(),
-            Storage::Gpu(resident) => resident.state_bytes(),
+            steps: if continues { self.steps } else { 0 },
+            arrays: [master && optimizes, first && continues, second && continues],
         }
     }
 
     pub fn read_array(&self, array: Array, elements: Range<usize>, out: &mut [u8]) -> Result<()> {
-        let size = self.dtype().summed().size();
-        let bytes = elements.start * size..elements.end * size;
-        match (array, &self.storage) {
-            _ if elements.is_empty() => {}
-            (Array::Values, _) => self.read(Pick::span(elements), out)?,
-            (Array::State(index), Storage::Host(arrays)) => arrays.read_state(index, bytes, out),
-            (Array::State(index), Storage::Gpu(resident)) => {
-                resident.read_state(index, bytes, out).map_err(Error::gpu)?
-            }
+        let at = Pick::span(elements);
+        match array {
+            _ if at.is_empty() => Ok(()),
+            Array::Values => self.read(at, Destination::Host(out)),
+            Array::State(index) => match &self.state.arrays[index] {
+                Some(array) => array.read(at, out),
+                None => Ok(()),
+            },
         }
-        Ok(())
     }
 
     /// Writing values sets their master weights too.
     pub fn write_array(&mut self, array: Array, at: Pick<'_>, packed: &[u8]) -> Result<()> {
-        match (array, &mut self.storage) {
-            (Array::Values, _) => {
-                self.write(at, Values::Host(self.dtype(), packed), &mut Scratch::default())?
+        let dtype = self.dtype();
+        match array {
+            Array::Values => {
+                self.write(at, Values::Host(dtype, packed), &mut StorageScratch::default())
             }
-            (Array::State(index), Storage::Host(arrays)) => arrays.write_state(index, at, packed),
-            (Array::State(index), Storage::Gpu(resident)) => {
-                resident.write_state(index, at, packed).map_err(Error::gpu)?
-            }
+            Array::State(index) => match &mut self.state.arrays[index] {
+                Some(array) => array.write(at, dtype.summed(), packed),
+                None => Ok(()),
+            },
         }
-        Ok(())
     }
 
     /// Gets all that [`Weights::restart`] needs, and changes nothing.
     pub fn set_aside(&mut self, saved: &RuleState, updaters: &Updaters) -> Result<()> {
-        self.provide(saved, updaters).map(drop)
-    }
-
-    /// Returns the method, and which arrays of state can stay because a load will overwrite them.
-    fn provide(&mut self, saved: &RuleState, updaters: &Updaters) -> Result<(Method, [bool; 3])> {
-        let (dtype, mut wanted) = (self.dtype(), [None; 3]);
-        let method = match &saved.rule {
-            Rule::Assign => Method::Assign,
-            Rule::Add => Method::Add,
-            Rule::Named(name) => Method::Updater(updaters.get(name)?),
-            Rule::Optimizer(optimizer) => {
-                let needed = optimizer.state_lens(self.rows, self.width);
-                let len = if optimizer.is_rowwise() { self.rows } else { self.len() };
-                let moment = |at: usize| (needed[at] > 0 || saved.arrays[at + 1]).then_some(len);
-                wanted = [(dtype != dtype.summed()).then_some(self.len()), moment(0), moment(1)];
-                Method::Optimizer(*optimizer, saved.steps)
-            }
-        };
-        let (wanted, present) =
-            (wanted.map(|len| Some(len? * dtype.summed().size())), self.state_bytes());
-        let keep = [0, 1, 2].map(|at| wanted[at] == present[at] && (at == 0 || saved.arrays[at]));
-        let lacking = [0, 1, 2].map(|at| wanted[at].filter(|_| !keep[at]));
-        match &mut self.storage {
-            Storage::Host(arrays) => arrays
-                .set_aside(lacking)
-                .map_err(|error| Error::io("allocate optimizer state", error))?,
-            Storage::Gpu(resident) => resident.set_aside(lacking).map_err(Error::gpu)?,
-        }
-        Ok((method, keep))
+        updater_of(&saved.rule, updaters)?;
+        let (wanted, kept) = (self.lens_under(saved), self.kept_under(saved));
+        let lacking = std::array::from_fn(|index| wanted[index].filter(|_| !kept[index]));
+        self.state.set_aside(&*self.storage, lacking)
     }
 
     pub fn free_spare(&mut self) {
-        match &mut self.storage {
-            Storage::Host(arrays) => drop(arrays.set_aside([None; 3])),
-            Storage::Gpu(resident) => drop(resident.set_aside([None; 3])),
-        }
+        self.state.free_spare();
     }
 
     /// Takes on a saved rule. The values, and the arrays that `saved` has, are to be written next.
@@ -132,12 +91,29 @@ impl Weights {
         saved: &RuleState,
         updaters: &Updaters,
     ) -> Result<()> {
-        let (method, keep) = self.provide(saved, updaters)?;
-        match &mut self.storage {
-            Storage::Host(arrays) => arrays.adopt_spare(keep),
-            Storage::Gpu(resident) => resident.adopt_spare(keep),
-        }
-        (self.table, self.rule, self.method) = (table, saved.rule.clone(), method);
+        self.set_aside(saved, updaters)?;
+        self.updater = updater_of(&saved.rule, updaters)?;
+        self.state.adopt_spare(self.kept_under(saved));
+        self.table = table;
+        self.rule = saved.rule.clone();
+        self.steps = if matches!(saved.rule, Rule::Optimizer(_)) { saved.steps } else { 0 };
         Ok(())
+    }
+
+    /// The arrays that the saved rule needs, and any moment that was saved though it is not in use.
+    fn lens_under(&self, saved: &RuleState) -> StateLens {
+        let Rule::Optimizer(optimizer) = &saved.rule else { return [None; 3] };
+        let [master, first, second] = self.state_lens(optimizer);
+        let len = if optimizer.is_rowwise() { self.rows } else { self.len() };
+        let [_, saved_first, saved_second] = saved.arrays.map(|saved| saved.then_some(len));
+        [master, first.or(saved_first), second.or(saved_second)]
+    }
+
+    /// Which of the present arrays can stay: they have the right length, and the load overwrites
+    /// them. It always overwrites the master weights, if only by writing the values.
+    fn kept_under(&self, saved: &RuleState) -> [bool; 3] {
+        let (wanted, present) = (self.lens_under(saved), self.state.lens());
+        let overwritten = [true, saved.arrays[1], saved.arrays[2]];
+        std::array::from_fn(|index| wanted[index] == present[index] && overwritten[index])
     }
 }

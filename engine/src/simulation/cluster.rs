@@ -23,9 +23,10 @@ use crate::protocol::table::TableInfo;
 use crate::protocol::updater::Updaters;
 use crate::server::build::build;
 use crate::server::lane::Lane;
-use crate::worker::queue::{Queue, SliceState, TableState};
+use crate::worker::queue::{Queue, SliceState};
 use crate::worker::route::Route;
 use crate::worker::scheduler::Command;
+use crate::worker::table::TableState;
 
 /// What a job did.
 pub struct Trace {
@@ -133,7 +134,7 @@ impl<'a> Cluster<'a> {
             servers: job.lanes.iter().map(|_| Server::default()).collect(),
             workers: Vec::new(),
             restarting: BTreeSet::new(),
-            lanes: homes.iter().map(|_| Lane::new(Updaters::default(), false)).collect(),
+            lanes: homes.iter().map(|_| Lane::new(Updaters::default())).collect(),
             homes,
             tables: BTreeMap::new(),
             ports: Vec::new(),
@@ -407,7 +408,7 @@ impl<'a> Cluster<'a> {
                     continue;
                 };
                 let values: Vec<i64> = weights
-                    .published()
+                    .seqlock()
                     .unwrap()
                     .bytes()
                     .as_chunks()

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::mem::discriminant;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
@@ -11,7 +12,7 @@ use rowire_transport::{ALIGNMENT, Doorbell, Interest, Link, Sleep};
 
 use crate::lock;
 use crate::protocol::channel::Channel;
-use crate::protocol::frame::{HEADER, Header, Kind, padded};
+use crate::protocol::frame::{Frame, HEADER, padded};
 
 /// Whether a simulated thread is running.
 pub type Awake = Arc<AtomicBool>;
@@ -30,8 +31,8 @@ pub struct Pipe {
     /// The reader again, even if it sleeps only for credit.
     mourner: Option<Awake>,
     writer: Option<Awake>,
-    /// How many of each kind were sent, and how far off the next header is.
-    pub frames: Vec<(Kind, usize)>,
+    /// The first frame of each kind with how many were sent, and how far off the next header is.
+    pub frames: Vec<(Frame, usize)>,
     until_header: usize,
 }
 
@@ -58,12 +59,16 @@ impl Pipe {
     /// A commit never ends within a header.
     fn count_frames(&mut self, bytes: &[u8]) {
         while self.until_header < bytes.len() {
-            let header = Header::decode(&bytes[self.until_header..][..HEADER]).unwrap();
-            match self.frames.iter_mut().find(|(kind, _)| *kind == header.kind()) {
+            let (frame, len) = Frame::decode(&bytes[self.until_header..][..HEADER]).unwrap();
+            match self
+                .frames
+                .iter_mut()
+                .find(|(first, _)| discriminant(first) == discriminant(&frame))
+            {
                 Some((_, count)) => *count += 1,
-                None => self.frames.push((header.kind(), 1)),
+                None => self.frames.push((frame, 1)),
             }
-            self.until_header += HEADER + padded(header.len as usize);
+            self.until_header += HEADER + padded(len);
         }
         self.until_header -= bytes.len();
     }

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rowire_gpu::Gpus;
+use rowire_kernels::cpu::Cache;
 use rowire_kernels::{DType, Fill, Tensor};
+use rowire_transport::Registry;
 
 use super::link::Awake;
 use super::program::{Call, Job, Partition, Step};
@@ -13,10 +16,10 @@ use crate::protocol::control::{Notice, Purpose};
 use crate::protocol::key::Key;
 use crate::protocol::table::{Rule, Source, Spread, TableSpec};
 use crate::worker::Ticket;
-use crate::worker::borrow::{Input, Loan, Output};
-use crate::worker::op::{Action, Op};
-use crate::worker::queue::TableState;
+use crate::worker::op::{Action, Op, OpResources, OpSpec};
 use crate::worker::scheduler::{Command, OpScheduler};
+use crate::worker::selection::Repeats;
+use crate::worker::table::TableState;
 
 /// One call.
 pub struct Record {
@@ -155,39 +158,36 @@ impl Worker {
     }
 
     fn op(&mut self, job: &Job, record: &mut Record, call: &Call) -> Op {
-        // The buffers stay in the worker, unmoved on the heap, until the job has ended.
-        let (state, table, loan) = (
-            &self.tables[&Key::from(call.table as i64)],
-            &job.tables[call.table],
-            Loan::until_finished(),
-        );
-        let action = (!call.inputs.is_empty()).then_some(if call.writes {
-            Action::Write
-        } else {
-            Action::Push
-        });
-        let mut op = Op::new(state.clone(), Box::default(), action, call.priority);
-        op.ticket = self.next as Ticket;
+        let (state, table) = (&self.tables[&Key::from(call.table as i64)], &job.tables[call.table]);
+        let sends = if call.writes { Action::Write } else { Action::Push };
+        let action = (!call.inputs.is_empty()).then_some(sends);
+        let mut spec = OpSpec::new(state.clone(), Box::default(), action, call.priority);
+        let first = self.inputs.len();
         for (ids, numbers) in &call.inputs {
-            let values: Vec<i64> = numbers
-                .iter()
-                .flat_map(|number| (1..=table.width as i64).map(move |column| number * column))
-                .collect();
-            op.inputs.push(Input::new(&Tensor::from(&values), &loan).unwrap());
-            op.plan.ids.extend(ids.iter().flatten());
-            self.inputs.push(values);
+            let row = |number| (1..=table.width as i64).map(move |column| number * column);
+            self.inputs.push(numbers.iter().flat_map(row).collect());
+            spec.selection.ids.extend(ids.iter().flatten());
         }
+        spec.inputs.extend(self.inputs[first..].iter().map(Tensor::from));
         if let Some(ids) = &call.pull {
             record.pulled = vec![-1; ids.as_ref().map_or(table.rows, Vec::len) * table.width];
-            op.outputs.push(Output::new((&mut record.pulled).into(), &loan).unwrap());
-            op.plan.ids.extend(ids.iter().flatten());
+            spec.outputs.push((&mut record.pulled).into());
+            spec.selection.ids.extend(ids.iter().flatten());
         }
+        let (selection, info) = (&mut spec.selection, &state.info);
         match (call.inputs.first(), &call.pull) {
-            (Some((Some(_), _)), _) => op.plan.sort(&state.info, op.action.as_ref()),
-            (None, Some(Some(ids))) if ids.len() % 2 == 1 => op.plan.sort(&state.info, None),
-            (None, Some(Some(_))) => op.plan.list(&state.info),
-            _ => op.plan.all(&state.info),
+            (Some((Some(_), _)), _) if call.writes => selection.group(info, Repeats::KeepLast),
+            (Some((Some(_), _)), _) => selection.group(info, Repeats::Sum),
+            (None, Some(Some(ids))) if ids.len() % 2 == 1 => selection.group(info, Repeats::Copy),
+            (None, Some(Some(_))) => selection.list(info),
+            _ => selection.all(info),
         }
+        let (gpus, registry) = (&Gpus::new(false), &Registry::default());
+        #[allow(unsafe_code)]
+        // SAFETY: the buffers stay in the worker, unmoved on the heap, and it drops its scheduler first.
+        let mut op =
+            unsafe { Op::new(spec, &OpResources { gpus, registry, cache: Cache::Keep }) }.unwrap();
+        op.ticket = self.next as Ticket;
         op
     }
 }

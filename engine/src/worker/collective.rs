@@ -7,6 +7,7 @@ use super::route::Route;
 use super::scheduler::{Finished, OpScheduler};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::control::{Outcome, Purpose, Request, Rounds};
+use crate::protocol::frame::Frame;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum CollectiveStage {
@@ -49,7 +50,7 @@ impl Collective {
 
     /// The first round that is held back by an earlier pull or write.
     pub fn held_round(&self, queue: &Queue) -> Option<u64> {
-        queue.held.front().filter(|(_, number)| *number < self.number).map(|&(round, _)| round)
+        queue.held.front().filter(|held| held.op < self.number).map(|held| held.round)
     }
 
     fn is_drained(&self, queue: &Queue) -> bool {
@@ -98,10 +99,9 @@ impl OpScheduler {
             CollectiveStage::Draining
                 if self.queues.values().all(|queue| meeting.is_drained(queue)) =>
             {
-                self.routes
-                    .iter_mut()
-                    .filter(|route| route.unsettled > 0)
-                    .for_each(Route::post_flush);
+                for route in self.routes.iter_mut().filter(|route| route.unsettled > 0) {
+                    route.post(Frame::Flush);
+                }
                 meeting.stage = CollectiveStage::Flushing;
             }
             CollectiveStage::Flushing if !self.routes.iter().any(Route::is_flushing) => {

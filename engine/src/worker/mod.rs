@@ -1,11 +1,12 @@
 //! The worker's side: calls become ops, ops become frames, and answers fill outputs.
 //!
-//! [`scheduler::OpScheduler`] is the state machine, and the node's driver lends it a thread.
+//! An [`op`] has a [`selection`] of rows, a [`source`] of the values that it sends, and a [`sink`]
+//! for those that it pulls. The [`scheduler`] keeps a [`queue`] of ops for each table and a
+//! [`route`] to each lane, and the node's driver lends it a thread.
 
+mod answers;
 pub(crate) mod borrow;
 mod collective;
-mod direct;
-mod gpu;
 pub(crate) mod op;
 pub(crate) mod queue;
 pub(crate) mod route;
@@ -14,6 +15,7 @@ pub(crate) mod selection;
 mod sink;
 mod source;
 mod stall;
+pub(crate) mod table;
 
 /// Names one call, or one list of calls, from its start until its result is taken.
 pub(crate) type Ticket = u64;

@@ -6,92 +6,40 @@
 //! - A write waits for everything before it, and a pull for earlier pushes and writes.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rowire_transport::{Helper, SeqlockReader};
 
 use super::op::{Action, Op, Sending};
 use super::route::Route;
-use super::selection::Rows;
-use super::sink::STRETCH;
+use super::selection::Chunk;
+use super::sink::{Fetch, LONG_READ};
+use super::source::PushFlags;
+use super::table::TableState;
 use crate::error::{Error, Result};
-use crate::lock;
-use crate::protocol::OPEN_ROUNDS;
-use crate::protocol::frame::{HEADER, HELD, Header, Kind, STREAMED};
-use crate::protocol::table::{Rule, TableInfo};
-use crate::server::lane::Lane;
+use crate::protocol::frame::{Frame, HEADER};
 
-/// What a table's handles and its queue share.
-#[derive(Debug)]
-pub(crate) struct TableState {
-    pub info: Arc<TableInfo>,
-    /// The rule that this worker last set, or that was loaded since.
-    pub rule: Mutex<Rule>,
-    /// The spec's, which a load can change.
-    pub own_rule: AtomicBool,
-    /// The scheduler has been given its queue.
-    pub open: AtomicBool,
-    /// Most of its slices are read straight from shared memory. It is set before `open`.
-    pub mapped: AtomicBool,
-    pub deleted: AtomicBool,
-    /// Anyone has given it a rule that counts empty rounds, so every slice hears of every push.
-    pub counted: AtomicBool,
-    /// An error that no call has raised yet.
-    failure: Mutex<Option<Error>>,
+/// A long read does not begin in a pass that has moved this much, so that other ops get their turn.
+const MOVED_BEFORE_LONG_READ: usize = LONG_READ / 16;
+
+pub(crate) struct Queue {
+    pub(super) table: Arc<TableState>,
+    pub(super) slices: Vec<SliceState>,
+    pub(super) ops: VecDeque<Op>,
+    /// The pushes called so far.
+    pub(super) rounds: u64,
+    /// Held rounds that are all sent.
+    pub(super) held: VecDeque<HeldRound>,
+    /// Rounds are shared with other workers.
+    pub(super) shared: bool,
 }
 
-impl TableState {
-    pub fn new(info: Arc<TableInfo>) -> Arc<TableState> {
-        let (open, mapped, deleted, failure) = Default::default();
-        Arc::new(TableState {
-            rule: Mutex::new(info.spec.rule.clone()),
-            own_rule: info.spec.own_rule.into(),
-            counted: info.spec.rule.counts_empty_rounds().into(),
-            info,
-            open,
-            mapped,
-            deleted,
-            failure,
-        })
-    }
-
-    /// Leaves an error for the next call on the table.
-    pub fn defer(&self, error: Error) {
-        lock(&self.failure).get_or_insert(error);
-    }
-
-    pub fn take_failure(&self) -> Option<Error> {
-        lock(&self.failure).take()
-    }
-}
-
-/// A slice, as the worker knows it.
-pub(crate) struct SliceState {
-    pub(super) route: usize,
-    /// The slice's memory, if it is on this host.
-    reader: Option<SeqlockReader>,
-    /// The last round of which it was sent anything.
-    sent: u64,
-    /// The last round that it has applied, and up to which element the next.
-    applied: (u64, usize),
-}
-
-impl SliceState {
-    pub fn new(route: usize, reader: Option<SeqlockReader>) -> SliceState {
-        SliceState { route, reader, sent: 0, applied: (0, 0) }
-    }
-
-    /// Whether it has applied all that it was sent of the rounds up to `round`.
-    pub(super) fn has_applied(&self, round: u64) -> bool {
-        self.applied.0 >= round.min(self.sent)
-    }
-
-    pub(super) fn note_applied(&mut self, applied: (u64, usize), route: &mut Route) {
-        let was_settled = self.has_applied(u64::MAX);
-        self.applied = self.applied.max(applied);
-        route.unsettled -= usize::from(!was_settled && self.has_applied(u64::MAX));
-    }
+#[derive(Clone, Copy)]
+pub(super) struct HeldRound {
+    pub round: u64,
+    /// The number of the op that pushed it.
+    pub op: u64,
 }
 
 /// What the ops before an op are still doing.
@@ -102,30 +50,9 @@ struct Earlier {
     writing: bool,
 }
 
-pub(crate) struct Queue {
-    pub(super) table: Arc<TableState>,
-    pub(super) slices: Vec<SliceState>,
-    pub(super) ops: VecDeque<Op>,
-    /// The pushes called so far.
-    pub(super) rounds: u64,
-    /// Held rounds that are all sent, with their ops' numbers.
-    pub(super) held: VecDeque<(u64, u64)>,
-    /// Rounds are shared with other workers.
-    shared: bool,
-    /// The lane of a local store, if it keeps the table on a GPU.
-    pub resident: Option<Arc<Mutex<Lane>>>,
-}
-
 impl Queue {
     pub fn new(table: Arc<TableState>, slices: Vec<SliceState>, shared: bool) -> Queue {
-        let mapped = slices.iter().filter(|slice| slice.reader.is_some()).count();
-        table.mapped.store(2 * mapped > slices.len(), Relaxed);
-        let (ops, held) = Default::default();
-        Queue { table, slices, ops, rounds: 0, held, shared, resident: None }
-    }
-
-    pub(super) fn is_shared(&self) -> bool {
-        self.shared
+        Queue { table, slices, ops: VecDeque::new(), rounds: 0, held: VecDeque::new(), shared }
     }
 
     pub(super) fn add(&mut self, mut op: Op) {
@@ -134,29 +61,26 @@ impl Queue {
         self.ops.push_back(op);
     }
 
-    pub(super) fn has_applied(&self, round: u64) -> bool {
-        self.slices.iter().all(|slice| slice.has_applied(round))
-    }
-
-    /// Moves each op that may move by about a chunk a leg, or the first that can by a stretch, and
-    /// hands those that end to `finished`, which says whether they ended well. Returns the bytes moved.
+    /// Makes one pass over the ops, in which each that may move sends and fetches about a chunk on
+    /// each leg. Those that end go to `finished`, which says whether they ended well. Returns the
+    /// bytes moved.
     pub(super) fn advance(
         &mut self,
         routes: &mut [Route],
         helper: &mut Helper,
         mut finished: impl FnMut(Op) -> bool,
     ) -> Result<usize> {
-        let (mut earlier, mut moved, mut index) = (Earlier::default(), 0, 0);
+        let mut earlier = Earlier::default();
+        let (mut moved, mut index) = (0, 0);
         while index < self.ops.len() {
-            if self.ops[index].sending == Sending::Waiting && self.admits(&self.ops[index], earlier)
-            {
+            if self.admits(&self.ops[index], earlier) {
                 self.start(index, earlier, routes);
             }
             moved += self.send(index, routes)?;
             if !earlier.sending && !earlier.writing {
                 self.fetch(index, routes, helper, &mut moved)?;
             }
-            if self.finishes(index, earlier) {
+            if self.has_ended(index, earlier) {
                 moved += HEADER;
                 if self.ops.remove(index).is_none_or(&mut finished) {
                     continue;
@@ -174,19 +98,21 @@ impl Queue {
         Ok(moved)
     }
 
+    /// Whether an op waits to send, and now may.
     fn admits(&self, op: &Op, earlier: Earlier) -> bool {
+        if op.sending != Sending::Waiting || earlier.sending {
+            return false;
+        }
         let alone = !earlier.pulling && !earlier.writing;
-        !earlier.sending
-            && match op.action {
-                Some(Action::Push) if self.shared => {
-                    self.has_applied(op.round.saturating_sub(OPEN_ROUNDS))
-                }
-                Some(Action::Push) => alone,
-                Some(Action::Write) => alone && self.has_applied(op.round),
-                _ => true,
-            }
+        match op.action {
+            Some(Action::Push) if self.shared => self.has_applied(op.round_to_send()),
+            Some(Action::Push) => alone,
+            Some(Action::Write) => alone && self.has_applied(op.round),
+            Some(Action::SetRule(_)) | None => true,
+        }
     }
 
+    /// Lets an op begin to send, once its values are there, and decides which slices hear of it.
     fn start(&mut self, index: usize, earlier: Earlier, routes: &mut [Route]) {
         let op = &mut self.ops[index];
         match op.has_values() {
@@ -201,49 +127,47 @@ impl Queue {
             Some(failure) => return self.abort(index, failure),
             None => {}
         }
-        if self.resident.as_ref().is_some_and(|lane| op.send_on_gpu(&mut lock(lane))) {
-            op.sending = Sending::Done;
-            return;
-        }
-        op.sending = Sending::Started { held: op.pushes() && (earlier.pulling || earlier.writing) };
-        let counted = self.table.counted.load(Relaxed);
-        let everywhere = match &op.action {
+        let pushes = op.pushes();
+        op.sending = Sending::Started { held: pushes && (earlier.pulling || earlier.writing) };
+        let to_every_slice = match &op.action {
             Some(Action::SetRule(_)) => true,
-            _ => op.pushes() && (self.shared || counted || self.slices.len() == 1),
+            _ => {
+                pushes
+                    && (self.shared || self.table.counted.load(Relaxed) || self.slices.len() == 1)
+            }
         };
-        let (pushes, no_values) = (op.pushes(), self.table.info.spec.width() == 0);
-        for (leg, slice) in op.plan.legs.iter_mut().zip(&mut self.slices) {
-            leg.ended = !everywhere && (leg.entries.is_empty() || no_values);
+        let no_values = self.table.info.spec.width() == 0;
+        for (leg, slice) in op.selection.legs.iter_mut().zip(&mut self.slices) {
+            leg.ended = !to_every_slice && (leg.entries.is_empty() || no_values);
             if pushes && !leg.ended {
-                routes[slice.route].unsettled += usize::from(slice.has_applied(u64::MAX));
-                // Rounds that passed the slice by are as good as applied there.
-                if slice.has_applied(u64::MAX) {
-                    slice.applied = slice.applied.max((op.round - 1, 0));
-                }
-                slice.sent = op.round;
+                slice.note_push(op.round, &mut routes[slice.route]);
             }
         }
     }
 
+    /// Sends a frame on each leg of an op that has started. Returns the bytes sent.
     fn send(&mut self, index: usize, routes: &mut [Route]) -> Result<usize> {
         let op = &mut self.ops[index];
         let Sending::Started { held } = op.sending else { return Ok(0) };
         let mut moved = 0;
         for (leg, slice) in self.slices.iter().enumerate() {
-            if !op.plan.legs[leg].ended {
+            if !op.selection.legs[leg].ended {
                 let streamed = op.pulls() && (self.shared || slice.reader.is_some());
-                let flags = if held { HELD } else { 0 } | if streamed { STREAMED } else { 0 };
                 let route = &mut routes[slice.route];
-                moved += op.send(leg, flags, route).map_err(|error| route.lost(error))?;
+                let sent = op.send(leg, PushFlags { held, streamed }, route);
+                moved += sent.map_err(|error| route.lost(error))?;
             }
         }
-        if op.plan.legs.iter().all(|leg| leg.ended) {
+        if op.selection.legs.iter().all(|leg| leg.ended) {
             op.sending = Sending::Done;
-            self.held.extend(held.then_some((op.round, op.number)));
+            if held {
+                self.held.push_back(HeldRound { round: op.round, op: op.number });
+            }
         }
         Ok(moved)
     }
 
+    /// Fetches the next chunks that are ready, on each leg of an op.
     fn fetch(
         &mut self,
         index: usize,
@@ -251,83 +175,68 @@ impl Queue {
         helper: &mut Helper,
         moved: &mut usize,
     ) -> Result<()> {
-        let (op, spec) = (&mut self.ops[index], &self.table.info.spec);
-        if !op.pulls() || op.sending == Sending::Waiting {
-            return Ok(());
-        }
-        if let Some(lane) = &self.resident {
-            let fetched = (op.sending == Sending::Done).then(|| op.fetch_on_gpu(&lock(lane)));
-            fetched.and_then(Result::err).into_iter().for_each(|error| self.abort(index, error));
-            return Ok(());
-        }
+        let op = &mut self.ops[index];
         for (leg, slice) in self.slices.iter().enumerate() {
+            let route = &mut routes[slice.route];
             // Two chunks to every one sent, so that reading keeps up and finds them in the cache.
             for _ in 0..2 {
-                let (route, state) = (&mut routes[slice.route], &op.plan.legs[leg]);
-                let reader = slice.reader.as_ref().filter(|_| op.plan.rows != Rows::Sorted);
-                // A pushpull follows its own chunks, and leaves the other core to the lane.
-                let is_long =
-                    reader.is_some() && !(state.contended || op.pushes() || op.staging.is_some());
-                let budget = if is_long { STRETCH } else { route.channel.chunk() };
-                let chunk = op.plan.chunk(spec, leg, state.fetched, budget, spec.dtype.size());
-                let within = |reached: usize| op.pushes() && chunk.elements.end <= reached;
-                let applied = slice.has_applied(op.round)
-                    || (slice.applied.0.checked_add(1) == Some(op.round)
-                        && within(slice.applied.1));
-                // A round of ours alone is applied as it arrives, so a request may follow right
-                // behind it. Not so a wide row, which the lane may gather first.
-                let sent =
-                    op.sending == Sending::Done || (within(state.sent) && !spec.has_wide_rows());
-                let ready = applied || (sent && !self.shared && slice.reader.is_none());
-                if chunk.elements.is_empty() || !ready || (is_long && *moved > STRETCH / 16) {
+                if !op.pulls() || op.sending == Sending::Waiting {
+                    return Ok(());
+                }
+                let (chunk, fetch) = op.next_fetch(leg, slice.reader.as_ref(), route);
+                if chunk.elements.is_empty()
+                    || !slice.is_ready(op, &chunk, self.shared)
+                    || (matches!(fetch, Fetch::ReadLong(_)) && *moved > MOVED_BEFORE_LONG_READ)
+                {
                     break;
                 }
-                *moved += match reader.map_or(Some(false), |it| op.read(&chunk, it, helper)) {
-                    Some(true) => chunk.elements.len() * spec.dtype.size(),
-                    Some(false) if is_long => {
-                        op.plan.legs[leg].contended = true;
-                        *moved += HEADER;
-                        break;
-                    }
-                    Some(false) if op.ask(&chunk, route).map_err(|error| route.lost(error))? => {
-                        HEADER
-                    }
-                    _ => break,
-                };
-                op.plan.legs[leg].fetched = chunk.elements.end;
+                match op.fetch(&chunk, fetch, route, helper).map_err(|error| route.lost(error))? {
+                    0 => break,
+                    bytes => *moved += bytes,
+                }
             }
         }
         Ok(())
     }
 
     /// Whether an op has ended, on the links and then on the GPUs.
-    fn finishes(&mut self, index: usize, earlier: Earlier) -> bool {
-        if !self.is_exchanged(&self.ops[index], earlier) {
+    fn has_ended(&mut self, index: usize, earlier: Earlier) -> bool {
+        let op = &self.ops[index];
+        if op.sending != Sending::Done || op.is_claimed() {
+            return false;
+        } else if op.error.is_some() {
+            return true;
+        } else if op.unanswered > 0 || (op.pulls() && !self.has_pulled(op, earlier)) {
             return false;
         }
-        let op = &mut self.ops[index];
-        op.error.is_some()
-            || op.has_filled_outputs().map_err(|error| self.abort(index, error)).unwrap_or(true)
+        self.ops[index].has_filled_outputs().unwrap_or_else(|error| {
+            self.abort(index, error);
+            true
+        })
     }
 
-    fn is_exchanged(&self, op: &Op, earlier: Earlier) -> bool {
+    /// A pull vouches for all earlier pushes, also those to slices that it does not read.
+    fn has_pulled(&self, op: &Op, earlier: Earlier) -> bool {
         let width = self.table.info.spec.width();
-        let fetched = || op.plan.legs.iter().all(|leg| leg.fetched == leg.entries.len() * width);
-        // A pull vouches for all earlier pushes, also those to slices that it does not read.
-        let pulled =
-            || !earlier.sending && !earlier.writing && fetched() && self.has_applied(op.round);
-        op.sending == Sending::Done
-            && !op.is_lent()
-            && (op.error.is_some() || op.unanswered == 0 && (!op.pulls() || pulled()))
+        !earlier.sending
+            && !earlier.writing
+            && op.selection.legs.iter().all(|leg| leg.fetched == leg.entries.len() * width)
+            && self.has_applied(op.round)
+    }
+
+    pub(super) fn has_applied(&self, round: u64) -> bool {
+        self.slices.iter().all(|slice| slice.has_applied(round))
     }
 
     /// Releases the held rounds that no pull or write is before any more.
     fn release(&mut self, routes: &mut [Route]) {
-        while let Some(&(round, number)) = self.held.front()
-            && !self.ops.iter().any(|op| op.number < number && (op.pulls() || op.writes()))
+        while let Some(&held) = self.held.front()
+            && !self.ops.iter().any(|op| op.number < held.op && (op.pulls() || op.writes()))
         {
-            let header = Header::new(Kind::Release, self.table.info.id).in_round(round);
-            self.slices.iter().for_each(|slice| routes[slice.route].post(header));
+            let frame = Frame::Release { table: self.table.info.id, round: held.round };
+            for slice in &self.slices {
+                routes[slice.route].post(frame);
+            }
             self.held.pop_front();
         }
     }
@@ -343,7 +252,79 @@ impl Queue {
         op.sending = Sending::Done;
         if op.action.take() == Some(Action::Push) {
             self.rounds -= 1;
-            self.ops.range_mut(index..).for_each(|op| op.round -= 1);
+            for later in self.ops.range_mut(index..) {
+                later.round -= 1;
+            }
+        }
+    }
+}
+
+/// A slice, as the worker knows it.
+pub(crate) struct SliceState {
+    pub(super) route: usize,
+    /// The slice's memory, if it is on this host.
+    reader: Option<SeqlockReader>,
+    /// The last round of which it was sent anything.
+    sent: u64,
+    applied: AppliedUpTo,
+}
+
+/// The last round that a slice has applied, and up to which element it has applied the next.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct AppliedUpTo {
+    pub round: u64,
+    pub reached: usize,
+}
+
+impl SliceState {
+    pub fn new(route: usize, reader: Option<SeqlockReader>) -> SliceState {
+        SliceState { route, reader, sent: 0, applied: AppliedUpTo::default() }
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.reader.is_some()
+    }
+
+    /// Whether it has applied all that it was sent of the rounds up to `round`.
+    pub(super) fn has_applied(&self, round: u64) -> bool {
+        self.applied.round >= round.min(self.sent)
+    }
+
+    /// Whether it has applied all that it was sent.
+    pub(super) fn is_settled(&self) -> bool {
+        self.applied.round >= self.sent
+    }
+
+    /// Whether a chunk that `op` fetched now would show every push that it must.
+    fn is_ready(&self, op: &Op, chunk: &Chunk, shared: bool) -> bool {
+        // A pushpull may fetch what its own round has passed.
+        let has_passed = |reached: usize| op.pushes() && chunk.elements.end <= reached;
+        let is_applying = self.applied.round.checked_add(1) == Some(op.round);
+        if self.has_applied(op.round) || (is_applying && has_passed(self.applied.reached)) {
+            return true;
+        }
+        // A round of ours alone is applied as it arrives, so a request may follow right behind it.
+        // Not so a wide row, which the lane may gather first.
+        let is_sent = op.sending == Sending::Done
+            || (has_passed(op.selection.legs[chunk.slice].sent)
+                && !op.table.info.spec.has_wide_rows());
+        is_sent && !shared && !self.is_mapped()
+    }
+
+    fn note_push(&mut self, round: u64, route: &mut Route) {
+        if self.is_settled() {
+            route.unsettled += 1;
+            // Rounds that passed the slice by are as good as applied there.
+            self.applied = self.applied.max(AppliedUpTo { round: round - 1, reached: 0 });
+        }
+        self.sent = round;
+    }
+
+    pub(super) fn note_applied(&mut self, applied: AppliedUpTo, route: &mut Route) {
+        let was_settled = self.is_settled();
+        self.applied = self.applied.max(applied);
+        if !was_settled && self.is_settled() {
+            route.unsettled -= 1;
         }
     }
 }

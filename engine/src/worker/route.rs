@@ -5,41 +5,55 @@ use std::io;
 use std::sync::Arc;
 
 use rowire_transport::Grant;
-use rowire_transport::one_sided::{Local, TransferId};
+use rowire_transport::one_sided::{Local, Nic, RemoteAddress, TransferId};
 
 use super::selection::Chunk;
-use crate::error::{Error, Peer};
+use crate::error::{Error, Peer, Result};
 use crate::protocol::channel::Channel;
-use crate::protocol::frame::{CONFIRM, Header, IF_CHANGED, Kind, LEND, RETURN};
+use crate::protocol::frame::{Frame, PullFrame, PullMode};
+use crate::protocol::payload::Payload;
 use crate::protocol::table::TableId;
 
 /// Pulled chunks that may be on their way at once: enough to fill a fast, long link, and few
 /// enough that an urgent pull is not kept waiting.
 const WINDOW: usize = 16;
 
-/// A frame whose answer is due.
-pub(super) struct PendingRequest {
-    /// The op that asked; `None` for a barrier.
-    pub op: Option<(TableId, u64)>,
-    /// `None` for a confirmation.
-    pub pull: Option<Pull>,
+/// A lane in this process that has no thread. It runs when its route is flushed.
+pub(crate) trait LocalLane: Send {
+    /// Lets it handle the frames that have come and send its answers. Says whether anything moved.
+    fn serve(&mut self) -> io::Result<bool>;
+
+    /// Whether it has handled every frame that was flushed to it.
+    fn has_caught_up(&self) -> bool;
+
+    /// Has it handle a frame now, from where its payload lies. The inner error is the frame's own.
+    fn handle(&mut self, frame: Frame, payload: Payload<'_>) -> io::Result<Result<()>>;
 }
 
-/// A request for values.
-pub(super) struct Pull {
-    pub header: Header,
+/// A frame whose answer is due.
+pub(super) struct PendingRequest {
+    /// The table and the number of the op that asked; `None` for a barrier.
+    pub op: Option<(TableId, u64)>,
+    /// `None` for a confirmation.
+    pub pull: Option<PendingPull>,
+}
+
+pub(super) struct PendingPull {
+    pub frame: PullFrame,
     pub chunk: Chunk,
     pub bytes: usize,
 }
 
 impl PendingRequest {
-    /// Whether `answer` is one that it can have.
-    pub fn allows(&self, answer: &Header) -> bool {
-        match (&self.pull, answer.kind(), answer.len as usize) {
-            (Some(pull), Kind::Values, len) => len == pull.bytes,
-            (Some(pull), Kind::Lent, 0) => pull.header.has(LEND),
-            (Some(pull), Kind::Unchanged, 0) => pull.header.has(IF_CHANGED),
-            (Some(_), Kind::Refused, 0) | (None, Kind::Confirmed, 0) => true,
+    /// Whether `answer`, with `len` bytes of payload, is one that it can have.
+    pub fn allows(&self, answer: Frame, len: usize) -> bool {
+        match (&self.pull, answer, len) {
+            (Some(pull), Frame::Values, _) => len == pull.bytes,
+            (Some(pull), Frame::Location { .. }, 0) => pull.frame.mode == PullMode::RemoteRead,
+            (Some(pull), Frame::Unchanged, 0) => {
+                matches!(pull.frame.mode, PullMode::AfterRemoteRead(Some(_)))
+            }
+            (Some(_), Frame::Refused, 0) | (None, Frame::Confirmed, 0) => true,
             _ => false,
         }
     }
@@ -51,22 +65,23 @@ impl PendingRequest {
 
 /// Work that the NIC does by itself.
 struct Transfer {
-    mark: TransferId,
+    id: TransferId,
     /// Keeps an op from ending.
     _claim: Option<Arc<()>>,
-    /// What to ask the lane afterwards.
-    question: Option<PendingRequest>,
+    /// The pull to send again afterwards.
+    request: Option<PendingRequest>,
 }
 
 pub(crate) struct Route {
     /// First, so that it is dropped first: that stops the NIC.
     pub(super) channel: Channel,
     pub(super) server: Peer,
-    questions: VecDeque<PendingRequest>,
+    local: Option<Box<dyn LocalLane>>,
+    requests: VecDeque<PendingRequest>,
     /// The bytes of values that were asked for and have not come.
     due: usize,
-    /// Bare frames that wait for credit.
-    backlog: VecDeque<(Header, Option<PendingRequest>)>,
+    /// Frames without a payload that wait for credit.
+    backlog: VecDeque<(Frame, Option<PendingRequest>)>,
     transfers: VecDeque<Transfer>,
     /// The lane's slices that have unapplied pushes of ours.
     pub(super) unsettled: usize,
@@ -75,34 +90,155 @@ pub(crate) struct Route {
 
 impl Route {
     pub fn new(channel: Channel, server: Peer, grant: Option<Grant>) -> Route {
-        let (questions, backlog, transfers) = Default::default();
         Route {
             channel,
             server,
-            questions,
+            local: None,
+            requests: VecDeque::new(),
             due: 0,
-            backlog,
-            transfers,
+            backlog: VecDeque::new(),
+            transfers: VecDeque::new(),
             unsettled: 0,
             _grant: grant,
         }
     }
 
-    pub(super) fn lost(&self, error: io::Error) -> Error {
-        // An error of our own, such as a GPU's, is no fault of the server's.
-        error
-            .downcast()
-            .unwrap_or_else(|error| Error::lost(&self.server, format_args!("is gone: {error}")))
+    /// A route to the `lane` that has the other end of `channel`.
+    pub fn local(channel: Channel, server: Peer, lane: Box<dyn LocalLane>) -> Route {
+        Route { local: Some(lane), ..Route::new(channel, server, None) }
+    }
+
+    /// Sends a frame that has credit. A lane in this process reads the payload where it lies.
+    pub(super) fn send(&mut self, frame: Frame, payload: &[u8]) -> io::Result<()> {
+        if self.can_hand_over()? {
+            self.hand_over(frame, Payload::Bytes(payload))?.map_err(io::Error::other)
+        } else {
+            self.channel.send(frame, payload)
+        }
+    }
+
+    /// Whether the lane is in this process, and a frame that is handed to it would overtake none.
+    pub(super) fn can_hand_over(&mut self) -> io::Result<bool> {
+        let Some(lane) = &mut self.local else { return Ok(false) };
+        if self.channel.unsent() > 0 {
+            self.channel.flush()?;
+            lane.serve()?;
+        }
+        Ok(self.channel.unsent() == 0 && lane.has_caught_up())
+    }
+
+    /// See [`LocalLane::handle`]. [`Route::can_hand_over`] comes first.
+    pub(super) fn hand_over(
+        &mut self,
+        frame: Frame,
+        payload: Payload<'_>,
+    ) -> io::Result<Result<()>> {
+        self.local.as_mut().ok_or(io::ErrorKind::Unsupported)?.handle(frame, payload)
+    }
+
+    /// The NIC that could fetch a payload of `len` bytes by itself.
+    pub(super) fn nic_for(&self, len: usize) -> Option<&Arc<dyn Nic>> {
+        self.channel.nic().filter(|_| !self.channel.is_oversized(len))
+    }
+
+    /// See [`Channel::send_in_place`]. A clone of `claim` is kept until the NIC is done.
+    pub(super) fn send_in_place(
+        &mut self,
+        frame: Frame,
+        payload: Local,
+        claim: &Arc<()>,
+    ) -> io::Result<()> {
+        let id = self.channel.send_in_place(frame, payload)?;
+        self.transfers.push_back(Transfer { id, _claim: Some(claim.clone()), request: None });
+        Ok(())
+    }
+
+    /// Takes the `Location` that answers the next request. The NIC reads from there to the `target`,
+    /// under its op's claim, and then the lane is asked whether the values are still those of
+    /// `version`. Without a target, the lane is asked for the values themselves.
+    pub(super) fn read_remote(
+        &mut self,
+        from: RemoteAddress,
+        version: u64,
+        target: Option<(Local, Arc<()>)>,
+    ) -> io::Result<()> {
+        let mut request = self.requests.pop_front();
+        if let Some(PendingRequest { pull: Some(pull), .. }) = &mut request {
+            pull.frame.mode = PullMode::AfterRemoteRead(target.is_some().then_some(version));
+        }
+        let link = self.channel.one_sided()?;
+        self.transfers.push_back(match target {
+            Some((to, claim)) => Transfer { id: link.read(from, to), _claim: Some(claim), request },
+            // It only keeps its place, since the lane ends the reads in their order.
+            None => Transfer { id: TransferId(0), _claim: None, request },
+        });
+        Ok(())
+    }
+
+    /// Sends a frame without a payload, when there is credit.
+    pub(super) fn post(&mut self, frame: Frame) {
+        let request = frame.wants_confirmation().then_some(PendingRequest { op: None, pull: None });
+        self.backlog.push_back((frame, request));
+    }
+
+    /// Passes on what was sent, and takes note of the transfers that have ended. Says whether
+    /// anything moved.
+    pub(super) fn flush(&mut self) -> io::Result<bool> {
+        let mut moved = false;
+        while !self.backlog.is_empty()
+            && self.channel.can_send(0)?
+            && let Some((frame, request)) = self.backlog.pop_front()
+        {
+            self.channel.send(frame, &[])?;
+            self.requests.extend(request);
+            moved = true;
+        }
+        moved |= self.channel.flush()?;
+        if let Some(lane) = &mut self.local {
+            moved |= lane.serve()?;
+        }
+        while let Some(&Transfer { id, .. }) = self.transfers.front()
+            && self.channel.one_sided()?.has_passed(id)
+        {
+            if let Some(request) = self.transfers.pop_front().and_then(|ended| ended.request)
+                && let Some(pull) = &request.pull
+            {
+                self.backlog.push_back((Frame::Pull(pull.frame), Some(request)));
+            }
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    pub(super) fn may_pull(&self) -> bool {
+        self.due < WINDOW * self.channel.chunk()
+    }
+
+    /// Notes that the frame just sent is owed an answer.
+    pub(super) fn expect(&mut self, request: PendingRequest) {
+        self.due += request.bytes();
+        self.requests.push_back(request);
+    }
+
+    pub(super) fn next_request(&mut self) -> Option<(&PendingRequest, &mut Channel)> {
+        Some((self.requests.front()?, &mut self.channel))
+    }
+
+    /// Notes that the next request has had all of its answer.
+    pub(super) fn answered(&mut self) {
+        if let Some(request) = self.requests.pop_front() {
+            self.due -= request.bytes();
+        }
     }
 
     /// Whether the lane owes us anything.
     pub(super) fn is_expecting(&self) -> bool {
-        !self.questions.is_empty() || self.unsettled > 0
+        !self.requests.is_empty() || self.unsettled > 0
     }
 
     /// Whether it needs driving even if no call waits.
     pub(super) fn is_busy(&self) -> bool {
-        !(self.questions.is_empty() && self.backlog.is_empty() && self.transfers.is_empty())
+        !(self.requests.is_empty() && self.backlog.is_empty() && self.transfers.is_empty())
             || self.channel.unsent() > 0
     }
 
@@ -111,89 +247,16 @@ impl Route {
         self.is_expecting() || self.is_busy() || self.channel.wants_credit()
     }
 
-    pub(super) fn may_pull(&self) -> bool {
-        self.due < WINDOW * self.channel.chunk()
-    }
-
-    pub(super) fn asked(&mut self, question: PendingRequest) {
-        self.due += question.bytes();
-        self.questions.push_back(question);
-    }
-
-    pub(super) fn next_question(&mut self) -> Option<(&PendingRequest, &mut Channel)> {
-        Some((self.questions.front()?, &mut self.channel))
-    }
-
-    pub(super) fn answered(&mut self) -> Option<PendingRequest> {
-        let question = self.questions.pop_front()?;
-        self.due -= question.bytes();
-        Some(question)
-    }
-
-    /// See [`Channel::send_in_place`]. A share of `claim` is kept until the NIC is done.
-    pub(super) fn send_in_place(
-        &mut self,
-        header: Header,
-        payload: Local,
-        claim: &Arc<()>,
-    ) -> io::Result<()> {
-        let mark = self.channel.send_in_place(header, payload)?;
-        self.transfers.push_back(Transfer { mark, _claim: Some(claim.clone()), question: None });
-        Ok(())
-    }
-
-    /// Has the NIC read what the lane has `lent` in answer to the next question, and then asks that
-    /// again. Without a `target`, it asks for the values themselves.
-    pub(super) fn borrow(
-        &mut self,
-        lent: Header,
-        target: Option<(Local, Arc<()>)>,
-    ) -> io::Result<()> {
-        let ((to, _claim), mut question) = (target.unzip(), self.questions.pop_front());
-        if let Some(Pull { header, .. }) = question.as_mut().and_then(|asked| asked.pull.as_mut()) {
-            header.flags = RETURN;
-            *header = header.flagged(IF_CHANGED, to.is_some()).in_round(lent.round);
-        }
-        let link = self.channel.one_sided()?;
-        let mark = to.map_or(TransferId(0), |to| link.read(lent.lent(), to));
-        self.transfers.push_back(Transfer { mark, _claim, question });
-        Ok(())
-    }
-
-    /// Sends a frame without a payload, when there is credit.
-    pub(super) fn post(&mut self, header: Header) {
-        let question = header.has(CONFIRM).then_some(PendingRequest { op: None, pull: None });
-        self.backlog.push_back((header, question));
-    }
-
-    /// Asks the lane to say when it has handled everything sent or posted so far.
-    pub(super) fn post_flush(&mut self) {
-        self.post(Header::new(Kind::Flush, 0).flagged(CONFIRM, true));
-    }
-
+    /// Whether a posted frame is unsent, or a `Flush` unanswered.
     pub(super) fn is_flushing(&self) -> bool {
-        !self.backlog.is_empty() || self.questions.iter().any(|question| question.op.is_none())
+        !self.backlog.is_empty() || self.requests.iter().any(|request| request.op.is_none())
     }
 
-    /// Says whether anything moved.
-    pub(super) fn flush(&mut self) -> io::Result<bool> {
-        let posted = self.backlog.len();
-        while !self.backlog.is_empty()
-            && self.channel.can_send(0)?
-            && let Some((header, question)) = self.backlog.pop_front()
-        {
-            self.channel.send(header, &[])?;
-            self.questions.extend(question);
-        }
-        let mut moved = self.channel.flush()? || self.backlog.len() < posted;
-        while let Some(Transfer { mark, .. }) = self.transfers.front()
-            && self.channel.one_sided()?.has_passed(*mark)
-        {
-            let question = self.transfers.pop_front().and_then(|transfer| transfer.question);
-            let header = question.as_ref().and_then(|asked| Some(asked.pull.as_ref()?.header));
-            self.backlog.extend(header.map(|header| (header, question)));
-            moved = true;
-        }
-        Ok(moved)
+    /// The store's error for this link's.
+    pub(super) fn lost(&self, error: io::Error) -> Error {
+        // An error of our own, such as a GPU's, is no fault of the server's.
+        error
+            .downcast()
+            .unwrap_or_else(|error| Error::lost(&self.server, format_args!("is gone: {error}")))
     }
 }

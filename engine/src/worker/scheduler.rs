@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,15 +11,14 @@ use rustc_hash::FxHashMap;
 use super::Ticket;
 use super::collective::Collective;
 use super::op::{Action, Op, Sending};
-use super::queue::{Queue, TableState};
+use super::queue::Queue;
 use super::route::Route;
 use super::selection::Selection;
 use super::stall::Stalls;
+use super::table::TableState;
 use crate::error::{Error, ErrorKind, Result, job_ended};
 use crate::protocol::control::{Notice, Outcome, Purpose, Request};
-use crate::protocol::frame::{Header, Kind};
 use crate::protocol::table::{TableId, deleted};
-use crate::protocol::violation;
 
 /// A step turns from sending to receiving after this much. Ops up to this size count as small.
 const TURN: usize = 64 << 10;
@@ -56,16 +54,19 @@ pub(crate) struct Finished {
 
 impl Finished {
     fn of(mut op: Op) -> Finished {
-        op.staging = None;
         // Whatever waited for the server also reports what failed there meanwhile.
-        let heard = op.error.is_none() && (op.pulls() || !op.pushes());
-        let late =
-            heard.then(|| op.table.take_failure()).flatten().map(|e| e.within(op.describe()));
-        let result = op.error.take().or(late).map_or(Ok(Outcome::Done), Err);
-        if result.is_ok() {
-            op.outputs.drain(..).for_each(super::borrow::Output::deliver);
+        if op.error.is_none()
+            && (op.pulls() || !op.pushes())
+            && let Some(failure) = op.table.take_failure()
+        {
+            op.fail(failure);
         }
-        Finished { ticket: op.ticket, result, op: Some((op.table, op.plan)) }
+        op.source = None;
+        if let (Some(sink), None) = (&mut op.sink, &op.error) {
+            sink.deliver();
+        }
+        let result = op.error.map_or(Ok(Outcome::Done), Err);
+        Finished { ticket: op.ticket, result, op: Some((op.table, op.selection)) }
     }
 
     fn failed(mut op: Op, error: &Error) -> Finished {
@@ -102,7 +103,9 @@ impl OpScheduler {
             _ if self.failure.is_some() => {}
             Command::Route(route) => self.routes.push(route),
             Command::Open(queue) if queue.table.deleted.load(Relaxed) => {}
-            Command::Open(queue) => drop(self.queues.insert(queue.table.info.id, queue)),
+            Command::Open(queue) => {
+                self.queues.insert(queue.table.info.id, queue);
+            }
             Command::Notice(notice) => self.notice(notice),
             Command::Watch(ticket, watched) => self.stalls.watch(ticket, watched),
             Command::Inquire(ticket) => self.inquire(ticket),
@@ -126,7 +129,9 @@ impl OpScheduler {
             (Some(refusal), _) => self.finished.push(Finished::failed(op, refusal)),
             (None, None) => self.finished.push(Finished::failed(op, &deleted())),
             (None, Some(queue)) => {
-                self.active.extend(queue.ops.is_empty().then_some(id));
+                if queue.ops.is_empty() {
+                    self.active.push(id);
+                }
                 self.unsorted = true;
                 if matches!(&op.action, Some(Action::SetRule(rule)) if rule.counts_empty_rounds())
                     && !op.table.counted.swap(true, Relaxed)
@@ -153,7 +158,7 @@ impl OpScheduler {
 
     fn remove(&mut self, table: TableId, why: &Error) {
         let Some(queue) = self.queues.remove(&table) else { return };
-        for slice in queue.slices.iter().filter(|slice| !slice.has_applied(u64::MAX)) {
+        for slice in queue.slices.iter().filter(|slice| !slice.is_settled()) {
             self.routes[slice.route].unsettled -= 1;
         }
         self.active.retain(|&id| id != table);
@@ -165,7 +170,7 @@ impl OpScheduler {
     }
 
     fn end_stranded(&mut self) {
-        self.finished.extend(self.stranded.extract_if(.., |op| !op.is_lent()).map(Finished::of));
+        self.finished.extend(self.stranded.extract_if(.., |op| !op.is_claimed()).map(Finished::of));
     }
 
     fn cancel(&mut self, ticket: Ticket, error: &Error) {
@@ -193,12 +198,14 @@ impl OpScheduler {
             self.requests.push_back(Request::Quit(error.clone()));
         }
         // The links go first, so that no NIC still has a tensor when its op ends.
-        (self.active, self.routes) = Default::default();
+        self.routes.clear();
+        self.active.clear();
         self.end_stranded();
         for queue in std::mem::take(&mut self.queues).into_values() {
             self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, &error)));
         }
-        (self.refusal, self.failure) = (Some(error.clone()), Some(error.clone()));
+        self.refusal = Some(error.clone());
+        self.failure = Some(error.clone());
         while !self.meetings.is_empty() {
             self.end_meeting(0, Err(error.clone()));
         }
@@ -264,104 +271,15 @@ impl OpScheduler {
         Ok(moved > 0)
     }
 
-    /// Handles the frames that have come on a route, up to about two chunks.
-    fn receive(&mut self, index: usize) -> io::Result<bool> {
-        let (mut frames, mut bytes) = (0, 0);
-        loop {
-            let channel = &mut self.routes[index].channel;
-            if frames > 0 && (!channel.has_more() || bytes >= 2 * channel.chunk()) {
-                return Ok(true);
-            }
-            let Some(header) = channel.header()? else { return Ok(frames > 0) };
-            let complete = match header.kind() {
-                Kind::Values | Kind::Lent | Kind::Unchanged | Kind::Refused | Kind::Confirmed => {
-                    self.take_answer(index, header)?
-                }
-                _ => self.take_news(index, header)?,
-            };
-            if !complete {
-                return Ok(frames > 0);
-            }
-            self.routes[index].channel.finish();
-            (frames, bytes) = (frames + 1, bytes + header.len as usize);
-        }
-    }
-
-    fn take_answer(&mut self, index: usize, header: Header) -> io::Result<bool> {
-        let route = &mut self.routes[index];
-        let (question, channel) =
-            route.next_question().ok_or_else(|| violation("an answer to nothing"))?;
-        // The op may be gone: cancelled, or its table deleted.
-        let asker = question.op.and_then(|(table, number)| {
-            let queue = self.queues.get_mut(&table)?;
-            Some((queue.ops.iter().position(|op| op.number == number)?, queue))
-        });
-        if !question.allows(&header) {
-            return Err(violation("an answer that does not fit its question"));
-        }
-        let chunk = question.pull.as_ref().map(|pull| &pull.chunk);
-        if header.kind() == Kind::Lent {
-            let op = asker.map(|(at, queue)| &mut queue.ops[at]).filter(|op| op.pulls());
-            let target =
-                op.and_then(|op| Some((op.target(chunk?, channel.nic()?)?, op.plan.claim.clone())));
-            return route.borrow(header, target).map(|()| true);
-        }
-        let complete = match asker {
-            Some((at, queue)) => {
-                if header.kind() == Kind::Refused {
-                    let gone = queue.table.deleted.load(Relaxed);
-                    let why = queue.table.take_failure().filter(|_| !gone).unwrap_or_else(deleted);
-                    queue.abort(at, why);
-                }
-                let op = &mut queue.ops[at];
-                let complete = match chunk {
-                    Some(chunk) if op.pulls() && header.kind() == Kind::Values => {
-                        op.receive(chunk, channel)?
-                    }
-                    _ => channel.payload()?.is_some(),
-                };
-                op.unanswered -= usize::from(complete);
-                complete
-            }
-            None => channel.payload()?.is_some(),
-        };
-        Ok(complete && route.answered().is_some())
-    }
-
-    fn take_news(&mut self, index: usize, header: Header) -> io::Result<bool> {
-        let route = &mut self.routes[index];
-        let Some(payload) = route.channel.payload()? else { return Ok(false) };
-        let Some(queue) = self.queues.get_mut(&header.table) else { return Ok(true) };
-        match header.kind() {
-            Kind::Applied => {
-                let slice = queue.slices.iter_mut().find(|slice| slice.route == index);
-                let slice = slice.ok_or_else(|| violation("news of another lane's slice"))?;
-                slice.note_applied((header.round, header.start as usize), route);
-            }
-            Kind::Failed => {
-                let error = Error::new(ErrorKind::Server, String::from_utf8_lossy(payload));
-                queue.table.defer(
-                    error.within(format_args!("an earlier call failed on {}", route.server)),
-                );
-            }
-            Kind::Missing => {
-                let ranks = payload.as_chunks().0.iter().map(|&rank| u32::from_le_bytes(rank));
-                self.stalls.report_round(&queue.table.info.spec.key, header.round, ranks.collect());
-            }
-            other => return Err(violation(format_args!("a {other:?} frame at a worker"))),
-        }
-        Ok(true)
-    }
-
     /// Whether, since the last call, an op was found waiting for a GPU.
     pub fn take_polling(&mut self) -> bool {
-        let mut polling = false;
+        let mut awaits_gpu = false;
         for id in &self.active {
-            let ops = self.queues.get_mut(id).into_iter().flat_map(|queue| &mut queue.ops);
-            ops.filter_map(|op| op.staging.as_mut())
-                .for_each(|staging| polling |= std::mem::take(&mut staging.polling));
+            for op in self.queues.get_mut(id).into_iter().flat_map(|queue| &mut queue.ops) {
+                awaits_gpu |= std::mem::take(&mut op.awaits_gpu);
+            }
         }
-        polling
+        awaits_gpu
     }
 
     /// Arms the links that a wait depends on. An item without a sleep has something already.
@@ -374,9 +292,8 @@ impl OpScheduler {
     }
 
     pub fn disarm(&mut self) {
-        self.routes
-            .iter_mut()
-            .filter(|route| route.is_needed())
-            .for_each(|route| _ = route.channel.disarm());
+        for route in self.routes.iter_mut().filter(|route| route.is_needed()) {
+            route.channel.disarm();
+        }
     }
 }

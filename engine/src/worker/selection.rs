@@ -1,4 +1,7 @@
 //! The rows that an op names, split by slice and cut into chunks.
+//!
+//! An op's *entries* are its rows in the order in which they travel: slice by slice. Each slice's
+//! part is a *leg*, and a leg's elements, laid end to end, are cut into *chunks* of a frame each.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -6,95 +9,119 @@ use std::sync::{Arc, Mutex};
 use rowire_kernels::Pick;
 use rowire_kernels::cpu::Groups;
 
-use super::op::Action;
 use crate::lock;
-use crate::protocol::frame::Header;
+use crate::protocol::frame::Form;
 use crate::protocol::table::{TableInfo, TableSpec};
 
-/// A pull fetches a row again for each so many repeats, which bounds the work that a chunk makes.
+/// A fetched row is copied to at most this many places, which bounds the work that one chunk makes.
+/// A row that has more places is fetched again.
 const MOST_COPIES: usize = 32;
-
 /// The memory of idle selections that is kept for reuse.
 const SPARE_BYTES: usize = 64 << 20;
 
-/// Which rows an op names.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Rows {
+pub(super) enum SelectionKind {
+    /// Every row.
     #[default]
     All,
-    /// Those of [`Selection::groups`].
-    Sorted,
-    /// Those of [`Selection::ids`], to fetch.
-    Listed,
+    /// A row for each id, repeats included.
+    List,
+    /// A row for each group of equal ids, sorted by position.
+    Groups,
 }
 
-/// An op's traffic with one slice. Its rows' elements, laid end to end, are cut into chunks.
+/// What becomes of the rows of a repeated id.
+#[derive(Clone, Copy)]
+pub(crate) enum Repeats {
+    /// A push sums them.
+    Sum,
+    /// A write keeps the last.
+    KeepLast,
+    /// A pull fetches one, and copies it to them all.
+    Copy,
+}
+
+/// Its lists are reused from op to op, so the steady state allocates nothing.
+#[derive(Debug, Default)]
+pub(crate) struct Selection {
+    pub(super) kind: SelectionKind,
+    /// One for each slice.
+    pub(super) legs: Vec<Leg>,
+    /// The caller's ids. Grouping makes them positions, and listing makes them rows of their slices.
+    pub ids: Vec<u64>,
+    /// Where each entry of a list is in the caller's tensors. Empty if they are still in order.
+    places: Vec<u64>,
+    pub(super) groups: Groups,
+    scratch: Vec<u64>,
+    /// A route holds a clone of it for each transfer that a NIC makes with the op's tensors.
+    pub(super) claim: Arc<()>,
+}
+
+/// An op's traffic with one slice.
 #[derive(Debug, Default)]
 pub(super) struct Leg {
-    /// Its range of the op's rows.
     pub entries: Range<usize>,
     /// The elements sent, and whether the last frame was.
     pub sent: usize,
     pub ended: bool,
     /// The elements asked for or read.
     pub fetched: usize,
-    /// Updates spoiled a read of the slice, so it is read in short stretches.
+    /// Updates spoiled a long read of the slice, so it is now read a chunk at a time.
     pub contended: bool,
 }
 
-/// An op's lists. They are reused from op to op, so the steady state allocates nothing.
-#[derive(Debug, Default)]
-pub(crate) struct Selection {
-    pub(super) rows: Rows,
-    /// One for each slice.
-    pub(super) legs: Vec<Leg>,
-    /// The caller's ids. Planning makes them positions or, if listed, rows of each leg's slice.
-    pub ids: Vec<u64>,
-    /// Where each of `ids` goes in the output. Empty if they are still in order.
-    pub(super) places: Vec<u64>,
-    pub(super) groups: Groups,
-    pub(super) scratch: Vec<u64>,
-    /// A route holds a share of it for each transfer that a NIC makes with the op's tensors.
-    pub(super) claim: Arc<()>,
+/// What one frame carries or asks for.
+#[derive(Clone, Debug)]
+pub(super) struct Chunk {
+    pub slice: usize,
+    /// Among the leg's elements. For a whole table, these are the slice's.
+    pub elements: Range<usize>,
+    pub entries: Range<usize>,
+    pub columns: Range<usize>,
+    pub form: Form,
+    /// It ends its leg.
+    pub last: bool,
 }
 
+/// Choosing the rows.
 impl Selection {
-    /// Plans for every row.
-    pub fn all(&mut self, table: &TableInfo) {
-        self.cut(Rows::All, table, |_, slice| table.placement.positions(slice).end);
-    }
-
-    /// Plans for the distinct rows of `self.ids`: sorted by position, and so by slice.
-    pub fn sort(&mut self, table: &TableInfo, action: Option<&Action>) {
+    /// Selects the distinct rows of `self.ids`. One sort by position both groups the repeats and
+    /// splits the rows by slice.
+    pub fn group(&mut self, table: &TableInfo, repeats: Repeats) {
         table.placement.to_positions(&mut self.ids);
         self.groups.build(&self.ids, table.spec.rows() as u64);
-        match action {
-            Some(Action::Write) => self.groups.keep_last(),
-            Some(_) => {}
-            None => self.groups.limit(MOST_COPIES),
+        match repeats {
+            Repeats::Sum => {}
+            Repeats::KeepLast => self.groups.keep_last(),
+            Repeats::Copy => self.groups.limit(MOST_COPIES),
         }
-        self.cut(Rows::Sorted, table, |plan, slice| {
+        self.split(SelectionKind::Groups, table, |selection, slice| {
             let end = table.placement.positions(slice).end as u64;
-            plan.groups.ids().partition_point(|&position| position < end)
+            selection.groups.ids().partition_point(|&position| position < end)
         });
     }
 
-    /// Plans to fetch the rows `self.ids`: dealt out by slice, and otherwise in the caller's order.
+    /// Selects the rows `self.ids`: dealt out by slice, and otherwise in the caller's order.
     pub fn list(&mut self, table: &TableInfo) {
         let (placement, count) = (&table.placement, self.ids.len());
         placement.to_positions(&mut self.ids);
         self.places.clear();
-        self.cut(Rows::Listed, table, |_, _| 0);
+        self.split(SelectionKind::List, table, |_, _| 0);
         if let [only] = &mut self.legs[..] {
             only.entries = 0..count;
             return;
         }
-        self.ids
-            .iter()
-            .for_each(|&position| self.legs[placement.slice_at(position)].entries.end += 1);
-        self.legs
-            .iter_mut()
-            .fold(0, |start, leg| start + std::mem::replace(&mut leg.entries, start..start).end);
+
+        // A counting sort: count each slice's ids, start each leg after the one before, and fill it.
+        for &position in &self.ids {
+            self.legs[placement.slice_at(position)].entries.end += 1;
+        }
+        let mut start = 0;
+        for leg in &mut self.legs {
+            let len = leg.entries.len();
+            leg.entries = start..start;
+            start += len;
+        }
         self.places.resize(count, 0);
         self.scratch.resize(count, 0);
         for (place, &position) in (0..).zip(&self.ids) {
@@ -107,26 +134,55 @@ impl Selection {
         std::mem::swap(&mut self.ids, &mut self.scratch);
     }
 
-    /// Plans for no row at all.
-    pub fn none(&mut self, table: &TableInfo) {
-        self.cut(Rows::All, table, |_, _| 0);
+    /// Selects every row.
+    pub fn all(&mut self, table: &TableInfo) {
+        self.split(SelectionKind::All, table, |_, slice| table.placement.positions(slice).end);
     }
 
-    fn cut(&mut self, rows: Rows, table: &TableInfo, end_of: impl Fn(&Selection, usize) -> usize) {
-        self.rows = rows;
+    /// Selects no row.
+    pub fn none(&mut self, table: &TableInfo) {
+        self.split(SelectionKind::All, table, |_, _| 0);
+    }
+
+    /// Makes the legs, given the entry at which each slice's ends.
+    fn split(
+        &mut self,
+        kind: SelectionKind,
+        table: &TableInfo,
+        end_of: impl Fn(&Selection, usize) -> usize,
+    ) {
+        self.kind = kind;
         self.legs.clear();
         for slice in 0..table.placement.homes().len() {
-            let entries = self.legs.last().map_or(0, |leg| leg.entries.end)..end_of(self, slice);
+            let entries = self.entries()..end_of(self, slice);
             self.legs.push(Leg { entries, ..Leg::default() });
         }
     }
 
-    /// The bytes held, in use or not.
-    pub fn capacity(&self) -> usize {
-        8 * (self.ids.capacity() + self.places.capacity() + self.scratch.capacity())
-            + self.groups.capacity()
+    fn entries(&self) -> usize {
+        self.legs.last().map_or(0, |leg| leg.entries.end)
     }
 
+    /// The bytes of a tensor that has a row for each of the caller's ids, or else all rows.
+    pub fn tensor_bytes(&self, spec: &TableSpec) -> usize {
+        let rows = if self.kind == SelectionKind::All { self.entries() } else { self.ids.len() };
+        rows * spec.width() * spec.dtype.size()
+    }
+
+    /// Whether some entry stands for several of the caller's rows.
+    pub(super) fn has_repeats(&self) -> bool {
+        self.kind == SelectionKind::Groups && self.groups.ids().len() < self.ids.len()
+    }
+
+    /// The bytes held, in use or not.
+    fn capacity(&self) -> usize {
+        let numbers = self.ids.capacity() + self.places.capacity() + self.scratch.capacity();
+        numbers * size_of::<u64>() + self.groups.capacity()
+    }
+}
+
+/// Cutting legs into chunks, and finding a chunk's values.
+impl Selection {
     /// The next chunk of a leg from the element `start`: whole rows, or a piece of a wide one, in
     /// about `budget` bytes at `size` bytes an element.
     pub(super) fn chunk(
@@ -138,84 +194,138 @@ impl Selection {
         size: usize,
     ) -> Chunk {
         let (width, entries) = (spec.width(), &self.legs[slice].entries);
-        let (row, column) =
-            (start.checked_div(width).unwrap_or(0), start.checked_rem(width).unwrap_or(0));
+        let row = start.checked_div(width).unwrap_or(0);
         let (rows, columns) = if start == entries.len() * width {
             (0, 0..0)
         } else if spec.has_wide_rows() {
+            let column = start % width;
             (1, column..width.min(column + budget / size))
         } else {
-            let id = if self.rows == Rows::All { 0 } else { size_of::<u64>() };
+            let id = if self.kind == SelectionKind::All { 0 } else { size_of::<u64>() };
             ((budget / (width * size + id)).clamp(1, entries.len() - row), 0..width)
         };
-        let (first, elements) = (entries.start + row, start..start + rows * columns.len());
+        self.chunk_of(width, slice, start, row..row + rows, columns)
+    }
+
+    /// All of a leg from the element `start`, which is its first or its end, as one chunk.
+    pub(super) fn whole_leg(&self, spec: &TableSpec, slice: usize, start: usize) -> Chunk {
+        let (width, rows) = (spec.width(), self.legs[slice].entries.len());
+        self.chunk_of(width, slice, start, if start == 0 { 0..rows } else { rows..rows }, 0..width)
+    }
+
+    /// The chunk of some `rows` of a leg, whose first element is the leg's `start`th.
+    fn chunk_of(
+        &self,
+        width: usize,
+        slice: usize,
+        start: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Chunk {
+        let leg = &self.legs[slice].entries;
+        let len = rows.len() * columns.len();
+        let form = if self.kind == SelectionKind::All {
+            Form::Span { start, len }
+        } else if rows.len() == 1 && columns.len() < width {
+            Form::Columns { start: columns.start, len }
+        } else {
+            Form::Rows(rows.len())
+        };
         Chunk {
             slice,
-            last: elements.end == entries.len() * width,
-            elements,
-            entries: first..first + rows,
+            elements: start..start + len,
+            entries: leg.start + rows.start..leg.start + rows.end,
             columns,
+            form,
+            last: start + len == leg.len() * width,
         }
     }
 
-    /// Makes `header` name a chunk's elements.
-    pub(super) fn name(&self, header: Header, chunk: &Chunk) -> Header {
-        match self.rows {
-            Rows::All => header.naming(0, chunk.elements.clone()),
-            Rows::Sorted | Rows::Listed => {
-                header.naming(chunk.entries.len(), chunk.columns.clone())
-            }
+    /// A chunk's ids. Those of groups are positions, so only in a table's first slice are they rows.
+    pub(super) fn ids_of(&self, chunk: &Chunk) -> &[u64] {
+        match self.kind {
+            SelectionKind::All => &[],
+            SelectionKind::List => &self.ids[chunk.entries.clone()],
+            SelectionKind::Groups => &self.groups.ids()[chunk.entries.clone()],
         }
     }
 
-    /// Writes a chunk's rows, as their slice numbers them, to a frame's `list` of them.
-    pub(super) fn pack_ids(&self, table: &TableInfo, chunk: &Chunk, list: &mut [u8]) {
-        let (ids, first) = match self.rows {
-            Rows::All => return,
-            Rows::Sorted => (self.groups.ids(), table.placement.positions(chunk.slice).start),
-            Rows::Listed => (&self.ids[..], 0),
+    /// Writes a chunk's rows, as their slice numbers them, to the start of its `payload`. Returns the
+    /// rest of the payload, which is for the values.
+    pub(super) fn pack_ids<'a>(
+        &self,
+        table: &TableInfo,
+        chunk: &Chunk,
+        payload: &'a mut [u8],
+    ) -> &'a mut [u8] {
+        let first = match self.kind {
+            SelectionKind::All => return payload,
+            SelectionKind::List => 0,
+            SelectionKind::Groups => table.placement.positions(chunk.slice).start as u64,
         };
-        let packed: &mut [u64] = bytemuck::cast_slice_mut(list);
-        packed
-            .iter_mut()
-            .zip(&ids[chunk.entries.clone()])
-            .for_each(|(to, id)| *to = id - first as u64);
+        let (ids, values) = payload.split_at_mut(chunk.form.ids_len());
+        for (to, id) in bytemuck::cast_slice_mut::<_, u64>(ids).iter_mut().zip(self.ids_of(chunk)) {
+            *to = id - first;
+        }
+        values
     }
 
-    /// Where a chunk's values are in the slice, and in the caller's tensors. Not for sorted rows.
-    pub(super) fn locate(&mut self, table: &TableInfo, chunk: &Chunk) -> (Pick<'_>, Pick<'_>) {
-        let (width, Chunk { slice, elements, entries, columns, .. }) =
-            (table.spec.width(), chunk.clone());
-        let start = entries.start * width + columns.start;
-        let in_order = Pick::span(start..start + elements.len());
-        if self.rows == Rows::Listed {
-            let places = self.places.get(entries.clone());
-            let to =
-                places.map_or(in_order, |places| Pick::columns(places, width, columns.clone()));
-            return (Pick::columns(&self.ids[entries], width, columns), to);
+    /// Where a chunk of a list, or of all rows, is in its slice.
+    pub(super) fn in_slice(&self, table: &TableInfo, chunk: &Chunk) -> Pick<'_> {
+        match self.kind {
+            SelectionKind::All => Pick::span(chunk.elements.clone()),
+            _ => Pick::columns(self.ids_of(chunk), table.spec.width(), chunk.columns.clone()),
         }
-        if table.placement.is_natural() {
-            return (Pick::span(elements), in_order);
-        }
-        let first = self.legs[slice].entries.start;
-        self.scratch.clear();
-        self.scratch
-            .extend(entries.map(|entry| table.placement.row(slice, (entry - first) as u64)));
-        (Pick::span(elements), Pick::columns(&self.scratch, width, columns))
     }
-}
 
-/// What one frame carries or asks for.
-#[derive(Clone, Debug)]
-pub(super) struct Chunk {
-    pub slice: usize,
-    /// Among the leg's elements. For a whole table, these are the slice's.
-    pub elements: Range<usize>,
-    /// Among the op's rows.
-    pub entries: Range<usize>,
-    pub columns: Range<usize>,
-    /// It ends its leg.
-    pub last: bool,
+    /// Gets ready for [`Selection::in_tensor`]: where placement scatters a slice's rows over the
+    /// table, it works out those of a chunk.
+    pub(super) fn locate(&mut self, table: &TableInfo, chunk: &Chunk) {
+        if self.kind == SelectionKind::All && !table.placement.is_natural() {
+            let first = self.legs[chunk.slice].entries.start;
+            let row_of = |entry| table.placement.row(chunk.slice, (entry - first) as u64);
+            self.scratch.clear();
+            self.scratch.extend(chunk.entries.clone().map(row_of));
+        }
+    }
+
+    /// Where the chunk that was last located is in the caller's tensors. No id may repeat in a group.
+    pub(super) fn in_tensor(&self, table: &TableInfo, chunk: &Chunk) -> Pick<'_> {
+        let (width, entries) = (table.spec.width(), chunk.entries.clone());
+        let rows = match self.kind {
+            SelectionKind::Groups => self.groups.places(entries),
+            SelectionKind::List if !self.places.is_empty() => &self.places[entries],
+            SelectionKind::All if !table.placement.is_natural() => &self.scratch,
+            SelectionKind::All | SelectionKind::List => {
+                return Pick::span(self.among_legs(chunk, width, 1));
+            }
+        };
+        Pick::columns(rows, width, chunk.columns.clone())
+    }
+
+    /// Where every entry is in the caller's tensors. No id may repeat in a group.
+    pub(super) fn all_in_tensor(&mut self, table: &TableInfo) -> Pick<'_> {
+        let (width, count) = (table.spec.width(), self.entries());
+        match self.kind {
+            SelectionKind::Groups => Pick::rows(self.groups.places(0..count), width),
+            SelectionKind::List if !self.places.is_empty() => Pick::rows(&self.places, width),
+            SelectionKind::All if !table.placement.is_natural() => {
+                self.scratch.clear();
+                for (slice, leg) in self.legs.iter().enumerate() {
+                    let rows = 0..leg.entries.len() as u64;
+                    self.scratch.extend(rows.map(|index| table.placement.row(slice, index)));
+                }
+                Pick::rows(&self.scratch, width)
+            }
+            SelectionKind::All | SelectionKind::List => Pick::span(0..count * width),
+        }
+    }
+
+    /// A chunk's bytes among those of all entries, at `size` bytes an element.
+    pub(super) fn among_legs(&self, chunk: &Chunk, width: usize, size: usize) -> Range<usize> {
+        let before = self.legs[chunk.slice].entries.start * width;
+        (before + chunk.elements.start) * size..(before + chunk.elements.end) * size
+    }
 }
 
 /// Selections that ops have finished with, and the bytes that they hold.

@@ -1,167 +1,388 @@
-//! From a slice into the caller's tensors: straight from shared memory, or by asking the lane.
+//! From a slice into the caller's tensors: straight from shared memory, or by asking its lane.
 
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
+use std::sync::Arc;
 use std::task::Poll;
 
+use rowire_gpu::GpuSink;
 use rowire_kernels::cpu::{self, Cache, Copying};
 use rowire_kernels::{DType, Pick};
-use rowire_transport::{Helper, SeqlockReader};
+use rowire_transport::one_sided::{Local, Nic};
+use rowire_transport::{Helper, Registrable, SeqlockReader};
 
+use super::borrow::{Output, Outputs};
 use super::op::Op;
-use super::route::{PendingRequest, Pull, Route};
-use super::selection::{Chunk, Rows};
+use super::route::{PendingPull, PendingRequest, Route};
+use super::selection::Chunk;
 use super::source::bytes;
+use crate::error::{Error, Result};
 use crate::protocol::WHOLE_ROW_BYTES;
 use crate::protocol::channel::Channel;
-use crate::protocol::frame::{Header, Kind, LEND};
+use crate::protocol::frame::{Frame, HEADER, PullFrame, PullMode};
+use crate::protocol::payload::{Destination, Payload};
 
 /// Reads of the same rows that may collide with updates before the lane is asked instead.
 const ATTEMPTS: usize = 3;
-/// A pull reads up to this much of a slice at once.
-pub(super) const STRETCH: usize = 2 << 20;
+/// The most that is read of a slice at once.
+pub(super) const LONG_READ: usize = 2 << 20;
 /// From this size on, a copy lasts long enough for the helper to wake and take pieces of it.
-const SHARED: usize = 512 << 10;
+const SHARED_COPY: usize = 512 << 10;
 const PIECE: usize = 32 << 10;
 /// Finding a row takes about as long as copying this many bytes.
 const ROW_COST: usize = 64;
 /// From this size on, values go from the link to the output without a stop in the ring.
 const RECEIVE_IN_PLACE: usize = 32 << 10;
 
+/// Where the values that an op fetches go.
+pub(super) enum Sink {
+    /// To one place in each of some host tensors. A NIC can put them there if there is one tensor, and
+    /// it is in `registered` memory.
+    Tensors { outputs: Outputs, registered: Option<Registrable>, cache: Cache },
+    /// To every place of their id, in each of some host tensors.
+    Spread(Outputs),
+    /// To GPUs.
+    Gpu(Box<GpuOutputs>),
+}
+
+/// If any output is on a GPU, the values land there, and all outputs are filled at the end.
+pub(super) struct GpuOutputs {
+    /// First, so that it is dropped first: that waits until no GPU writes the outputs.
+    pub values: GpuSink,
+    pub outputs: Outputs,
+    pub suits_nic: bool,
+    /// Once it is set, chunks are dropped as they come, and the op fails at its end.
+    pub failure: Option<Error>,
+}
+
+/// How the next chunk of a leg is fetched.
+#[derive(Clone, Copy)]
+pub(super) enum Fetch<'a> {
+    /// Up to [`LONG_READ`] is copied from the slice's memory.
+    ReadLong(&'a SeqlockReader),
+    /// A frame's worth is copied from it, or asked for if updates spoil the copy.
+    Read(&'a SeqlockReader),
+    /// A frame's worth is asked for.
+    Ask,
+    /// The table is on a GPU of this process, and its lane is handed the outputs to fill.
+    HandOver,
+}
+
+/// How an attempt to put a chunk in a sink went.
+#[derive(Clone, Copy, PartialEq)]
+enum Filled {
+    Whole,
+    /// Updates spoiled some of its rows.
+    Torn,
+    /// The way to the GPUs is full.
+    NoRoom,
+}
+
 impl Op {
-    /// Copies a chunk straight from the slice, and says whether every row came whole. `None` means
-    /// that the way to the GPUs is full.
-    pub(super) fn read(
+    /// The next chunk of a leg, and how to fetch it. `reader` is the slice's, if it is mapped.
+    pub(super) fn next_fetch<'a>(
+        &self,
+        slice: usize,
+        reader: Option<&'a SeqlockReader>,
+        route: &Route,
+    ) -> (Chunk, Fetch<'a>) {
+        let (spec, leg) = (&self.table.info.spec, &self.selection.legs[slice]);
+        if self.table.local_gpu().is_some() {
+            return (self.selection.whole_leg(spec, slice, leg.fetched), Fetch::HandOver);
+        }
+        let fetch = match (reader, &self.sink) {
+            (None, _) | (_, Some(Sink::Spread(_))) => Fetch::Ask,
+            // A pushpull follows its own chunks, and leaves the other core to the lane.
+            (Some(reader), Some(Sink::Tensors { .. })) if !leg.contended && !self.pushes() => {
+                Fetch::ReadLong(reader)
+            }
+            (Some(reader), _) => Fetch::Read(reader),
+        };
+        let budget = if let Fetch::ReadLong(_) = fetch { LONG_READ } else { route.channel.chunk() };
+        (self.selection.chunk(spec, slice, leg.fetched, budget, spec.dtype.size()), fetch)
+    }
+
+    /// Fetches a chunk whose values are ready. Returns the bytes moved, which are none if it must wait.
+    pub(super) fn fetch(
         &mut self,
         chunk: &Chunk,
-        slice: &SeqlockReader,
+        fetch: Fetch<'_>,
+        route: &mut Route,
         helper: &mut Helper,
-    ) -> Option<bool> {
-        let (info, dtype) = (&*self.table.info, self.table.info.spec.dtype);
-        let among_legs = self.plan.among_legs(chunk, info.spec.width(), dtype.size());
-        let (from, to) = self.plan.locate(info, chunk);
-        if let Some(staging) = self.staging.as_mut().filter(|staging| staging.inflow.is_some()) {
-            return staging.put(among_legs, |slot| {
-                read_whole_rows(
-                    slice,
-                    dtype,
-                    Pick::span(0..from.len()),
-                    from,
-                    |to, values, from| {
-                        // SAFETY: `values` is readable during the read, and torn rows are read again.
+    ) -> io::Result<usize> {
+        let all = chunk.elements.len() * self.table.info.spec.dtype.size();
+        let moved = match fetch {
+            Fetch::ReadLong(reader) => {
+                if self.read(chunk, reader, helper) == Filled::Torn {
+                    self.selection.legs[chunk.slice].contended = true;
+                    return Ok(HEADER);
+                }
+                all
+            }
+            Fetch::Read(reader) => match self.read(chunk, reader, helper) {
+                Filled::Whole => all,
+                Filled::Torn => self.ask(chunk, route)?,
+                Filled::NoRoom => 0,
+            },
+            Fetch::Ask => self.ask(chunk, route)?,
+            Fetch::HandOver if !route.can_hand_over()? => 0,
+            Fetch::HandOver => {
+                if let Err(error) = self.hand_over(chunk, route)? {
+                    self.fail(error);
+                }
+                all
+            }
+        };
+        if moved > 0 {
+            self.selection.legs[chunk.slice].fetched = chunk.elements.end;
+        }
+        Ok(moved)
+    }
+
+    /// Copies a chunk straight from its slice.
+    fn read(&mut self, chunk: &Chunk, slice: &SeqlockReader, helper: &mut Helper) -> Filled {
+        let (table, dtype) = (&*self.table.info, self.table.info.spec.dtype);
+        self.selection.locate(table, chunk);
+        let from = self.selection.in_slice(table, chunk);
+        match &mut self.sink {
+            Some(Sink::Tensors { outputs, cache, .. }) => {
+                let to = self.selection.in_tensor(table, chunk);
+                read_whole_rows(slice, dtype, to, from, |to, values, from| {
+                    let cost = from.len() * dtype.size() + from.count().max(to.count()) * ROW_COST;
+                    for output in &mut *outputs {
+                        // SAFETY: the slice is readable during the read, and what is torn is fetched again.
+                        let copy =
+                            unsafe { Copying::from_raw(dtype, output.bytes(), to, values, from) };
+                        if cost >= SHARED_COPY {
+                            helper.share(copy.pieces(PIECE), |piece| piece.run(*cache));
+                        } else {
+                            copy.run(*cache);
+                        }
+                    }
+                })
+            }
+            Some(Sink::Gpu(gpu)) => {
+                let bytes = self.selection.among_legs(chunk, table.spec.width(), dtype.size());
+                let placed = gpu.put(bytes, |slot| {
+                    let all = Pick::span(0..from.len());
+                    read_whole_rows(slice, dtype, all, from, |to, values, from| {
+                        // SAFETY: as above.
                         unsafe { Copying::from_raw(dtype, slot, to, values, from) }
                             .run(Cache::Keep);
-                    },
-                )
-            });
-        }
-        let cache = self.cache;
-        Some(read_whole_rows(slice, dtype, to, from, |to, values, from| {
-            for output in &mut self.outputs {
-                // SAFETY: as above.
-                let copy = unsafe { Copying::from_raw(dtype, output.bytes(), to, values, from) };
-                match from.len() * dtype.size() + from.count().max(to.count()) * ROW_COST >= SHARED
-                {
-                    true => helper.share(copy.pieces(PIECE), |piece| piece.run(cache)),
-                    false => copy.run(cache),
-                }
+                    })
+                });
+                self.awaits_gpu |= placed == Filled::NoRoom;
+                placed
             }
-        }))
+            // These never read, and would ask instead.
+            Some(Sink::Spread(_)) | None => Filled::Torn,
+        }
     }
 
     /// Asks the lane for a chunk, if the window, the credit and the outputs' streams allow it.
-    pub(super) fn ask(&mut self, chunk: &Chunk, route: &mut Route) -> io::Result<bool> {
-        let header = self.plan.name(Header::new(Kind::Pull, self.table.info.id), chunk);
-        if !route.may_pull() || !route.channel.can_send(header.ids_len())? {
-            return Ok(false);
+    /// Returns the bytes sent.
+    fn ask(&mut self, chunk: &Chunk, route: &mut Route) -> io::Result<usize> {
+        let len = chunk.form.ids_len();
+        if !route.may_pull() || !route.channel.can_send(len)? {
+            return Ok(0);
         }
-        let target = route.channel.nic().map(|nic| self.poll_target(chunk, nic));
-        let Poll::Ready(target) = target.unwrap_or(Poll::Ready(None)) else { return Ok(false) };
-        let (info, header) = (&self.table.info, header.flagged(LEND, target.is_some()));
-        let pack = |ids: &mut [u8]| self.plan.pack_ids(info, chunk, ids);
-        route.channel.send_with(header, header.ids_len(), pack)?;
-        let bytes = chunk.elements.len() * info.spec.dtype.size();
-        route.asked(PendingRequest {
-            op: Some((info.id, self.number)),
-            pull: Some(Pull { header, chunk: chunk.clone(), bytes }),
-        });
+        let mode = match route.channel.nic().map(|nic| self.nic_target(chunk, nic)) {
+            Some(Poll::Pending) => return Ok(0),
+            Some(Poll::Ready(Some(_))) => PullMode::RemoteRead,
+            Some(Poll::Ready(None)) | None => PullMode::Send,
+        };
+        let table = &self.table.info;
+        let frame = PullFrame { table: table.id, form: chunk.form, mode };
+        route.channel.send_with(Frame::Pull(frame), len, |payload| {
+            self.selection.pack_ids(table, chunk, payload);
+        })?;
+        let bytes = chunk.elements.len() * table.spec.dtype.size();
+        let pull = PendingPull { frame, chunk: chunk.clone(), bytes };
+        route.expect(PendingRequest { op: Some((table.id, self.number)), pull: Some(pull) });
         self.unanswered += 1;
-        Ok(true)
+        Ok(HEADER)
     }
 
     /// Takes the answer to [`Op::ask`] from the channel, and says whether all of it had come.
     pub(super) fn receive(&mut self, chunk: &Chunk, channel: &mut Channel) -> io::Result<bool> {
-        if let Some(staging) = self.staging.as_mut().filter(|staging| staging.inflow.is_some()) {
-            let spec = &self.table.info.spec;
-            let Some(values) = channel.payload()? else { return Ok(false) };
-            let fill = |slot: &mut [u8]| {
-                slot.copy_from_slice(values);
-                true
-            };
-            return Ok(staging
-                .put(self.plan.among_legs(chunk, spec.width(), spec.dtype.size()), fill)
-                .is_some());
-        }
-        if self.plan.rows == Rows::Sorted {
-            let Some(values) = channel.payload()? else { return Ok(false) };
-            let (spec, groups) = (&self.table.info.spec, &self.plan.groups);
-            for output in &mut self.outputs {
-                let Chunk { entries, columns, .. } = chunk.clone();
-                cpu::spread(
-                    spec.dtype,
-                    output.bytes(),
-                    values,
-                    spec.width(),
-                    columns,
-                    groups,
-                    entries,
-                );
+        let (table, selection) = (&*self.table.info, &mut *self.selection);
+        let (dtype, width) = (table.spec.dtype, table.spec.width());
+        match &mut self.sink {
+            Some(Sink::Tensors { outputs, cache, .. }) => {
+                selection.locate(table, chunk);
+                let to = selection.in_tensor(table, chunk);
+                if let ([only], None) = (&mut outputs[..], to.row_ids())
+                    && to.len() * dtype.size() >= RECEIVE_IN_PLACE
+                {
+                    return channel.payload_into(&mut only.bytes()[bytes(dtype, to.extent())]);
+                }
+                let Some(values) = channel.payload()? else { return Ok(false) };
+                for output in outputs {
+                    cpu::copy(dtype, output.bytes(), to, values, Pick::span(0..to.len()), *cache);
+                }
+                Ok(true)
             }
-            return Ok(true);
+            Some(Sink::Spread(outputs)) => {
+                let Some(values) = channel.payload()? else { return Ok(false) };
+                for output in outputs {
+                    let (Chunk { entries, columns, .. }, groups) =
+                        (chunk.clone(), &selection.groups);
+                    cpu::spread(dtype, output.bytes(), values, width, columns, groups, entries);
+                }
+                Ok(true)
+            }
+            Some(Sink::Gpu(gpu)) => {
+                let Some(values) = channel.payload()? else { return Ok(false) };
+                let placed = gpu.put(selection.among_legs(chunk, width, dtype.size()), |slot| {
+                    slot.copy_from_slice(values);
+                    Filled::Whole
+                });
+                self.awaits_gpu |= placed == Filled::NoRoom;
+                Ok(placed == Filled::Whole)
+            }
+            None => Ok(channel.payload()?.is_some()),
         }
-        let (dtype, (_, to)) =
-            (self.table.info.spec.dtype, self.plan.locate(&self.table.info, chunk));
-        if let ([only], None) = (&mut self.outputs[..], to.row_ids())
-            && to.len() * dtype.size() >= RECEIVE_IN_PLACE
-        {
-            return channel.payload_into(&mut only.bytes()[bytes(dtype, to.extent())]);
+    }
+
+    /// Has the lane of a table on this process's GPU fill the outputs with all of a pull.
+    fn hand_over(&mut self, chunk: &Chunk, route: &mut Route) -> io::Result<Result<()>> {
+        let frame = PullFrame { table: self.table.info.id, form: chunk.form, mode: PullMode::Send };
+        let (frame, ids) = (Frame::Pull(frame), self.selection.ids_of(chunk));
+        match &mut self.sink {
+            Some(Sink::Gpu(gpu)) => {
+                route.hand_over(frame, Payload::Into { ids, to: Destination::Gpu(&mut gpu.values) })
+            }
+            Some(Sink::Tensors { outputs, .. }) => {
+                for output in outputs {
+                    let to = Destination::Host(output.bytes());
+                    if let Err(error) = route.hand_over(frame, Payload::Into { ids, to })? {
+                        return Ok(Err(error));
+                    }
+                }
+                Ok(Ok(()))
+            }
+            Some(Sink::Spread(_)) | None => Err(io::ErrorKind::Unsupported.into()),
         }
-        let Some(values) = channel.payload()? else { return Ok(false) };
-        for output in &mut self.outputs {
-            cpu::copy(dtype, output.bytes(), to, values, Pick::span(0..to.len()), self.cache);
+    }
+
+    /// Where `nic` can put a chunk, if it can. That is pending while a GPU's earlier work may use the
+    /// place. A route that gives the result to the NIC must hold the op's claim meanwhile.
+    pub(super) fn nic_target(&mut self, chunk: &Chunk, nic: &Arc<dyn Nic>) -> Poll<Option<Local>> {
+        let (table, dtype) = (&*self.table.info, self.table.info.spec.dtype);
+        match &mut self.sink {
+            Some(Sink::Tensors { outputs, registered: Some(memory), .. }) => {
+                self.selection.locate(table, chunk);
+                let to = self.selection.in_tensor(table, chunk);
+                if to.row_ids().is_some() {
+                    return Poll::Ready(None);
+                }
+                let span = &mut outputs[0].bytes()[bytes(dtype, to.extent())];
+                // SAFETY: the output stays borrowed until its op is dropped, which the claim delays
+                // until the transfer has ended or the link is gone.
+                let lend = |registration| unsafe {
+                    Local::new(registration, span.as_mut_ptr() as u64, span.len())
+                };
+                Poll::Ready(memory.with(nic).and_then(lend))
+            }
+            Some(Sink::Gpu(gpu)) if gpu.suits_nic && gpu.failure.is_none() => {
+                let bytes = self.selection.among_legs(chunk, table.spec.width(), dtype.size());
+                // SAFETY: the claim keeps the op from finishing or dropping its sink, and the route
+                // asks for a chunk again only once the NIC has read it.
+                let target = unsafe { gpu.values.target(bytes, nic) }.unwrap_or_else(|error| {
+                    gpu.failure = Some(Error::gpu(error));
+                    Poll::Ready(None)
+                });
+                self.awaits_gpu |= target.is_pending();
+                target
+            }
+            _ => Poll::Ready(None),
+        }
+    }
+
+    /// Once all values have been fetched: whether they have reached every output.
+    pub(super) fn has_filled_outputs(&mut self) -> Result<bool> {
+        let Some(Sink::Gpu(gpu)) = &mut self.sink else { return Ok(true) };
+        if let Some(failure) = gpu.failure.take() {
+            return Err(failure);
+        }
+        if !gpu.values.finish().map_err(Error::gpu)? {
+            self.awaits_gpu = true;
+            return Ok(false);
+        }
+        for output in gpu.outputs.iter_mut().filter(|output| !output.is_on_gpu()) {
+            gpu.values.download(output.bytes()).map_err(Error::gpu)?;
         }
         Ok(true)
     }
 }
 
-/// Has `copy` copy the `from` part of a slice to `to`, and says whether every row came whole.
+impl Sink {
+    /// Hands the caller complete results.
+    pub fn deliver(&mut self) {
+        let outputs = match self {
+            Sink::Tensors { outputs, .. } | Sink::Spread(outputs) => outputs,
+            Sink::Gpu(gpu) => &mut gpu.outputs,
+        };
+        outputs.iter_mut().for_each(Output::deliver);
+    }
+}
+
+impl GpuOutputs {
+    /// Lets `fill` write these `bytes` of the values to pinned memory, and sends them to the GPUs if
+    /// they came whole.
+    fn put(&mut self, bytes: Range<usize>, fill: impl FnOnce(&mut [u8]) -> Filled) -> Filled {
+        if self.failure.is_some() {
+            return Filled::Whole;
+        }
+        let mut placed = Filled::NoRoom;
+        let put = self.values.put(bytes, |slot| {
+            placed = fill(slot);
+            placed == Filled::Whole
+        });
+        if let Err(error) = put {
+            self.failure = Some(Error::gpu(error));
+            return Filled::Whole;
+        }
+        placed
+    }
+}
+
+/// Has `copy` copy the `from` part of a slice to `to`, and again any rows that changed meanwhile.
 fn read_whole_rows(
     slice: &SeqlockReader,
     dtype: DType,
     to: Pick<'_>,
     from: Pick<'_>,
     mut copy: impl FnMut(Pick<'_>, *const [u8], Pick<'_>),
-) -> bool {
+) -> Filled {
     let changes = slice.read(|values| copy(to, values, from));
     if changes.is_empty() {
-        return true;
+        return Filled::Whole;
     }
-    if from.extent().len() * dtype.size() > WHOLE_ROW_BYTES {
-        return false;
+    let width = from.extent().len();
+    if width * dtype.size() > WHOLE_ROW_BYTES {
+        return Filled::Torn;
     }
-    // Only the runs that an update touched are read again, each by itself.
-    let mut torn = (0..from.count()).filter(|&run| changes.touch(&bytes(dtype, from.run(run))));
-    torn.all(|run| {
+    for run in 0..from.count() {
+        let read = bytes(dtype, from.run(run));
+        if !changes.touch(&read) {
+            continue;
+        }
         let to = match (from.row_ids(), to.row_ids()) {
             (None, _) => to,
             (Some(_), Some(_)) => Pick::span(to.run(run)),
             (Some(_), None) => {
-                let start = to.extent().start + run * from.extent().len();
-                Pick::span(start..start + from.extent().len())
+                let start = to.extent().start + run * width;
+                Pick::span(start..start + width)
             }
         };
-        let (from, read) = (Pick::span(from.run(run)), bytes(dtype, from.run(run)));
-        (1..ATTEMPTS).any(|_| !slice.read(|values| copy(to, values, from)).touch(&read))
-    })
+        let from = Pick::span(from.run(run));
+        let is_torn = |_| slice.read(|values| copy(to, values, from)).touch(&read);
+        if (1..ATTEMPTS).all(is_torn) {
+            return Filled::Torn;
+        }
+    }
+    Filled::Whole
 }

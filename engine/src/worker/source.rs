@@ -1,151 +1,261 @@
-//! From the caller's tensors into frames: summing a list, merging repeats, gathering by owner.
+//! From the caller's tensors into frames: summing a list, merging repeats, gathering by slice.
+
+#![allow(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
 
-use rowire_kernels::{DType, Pick, cpu};
+use rowire_gpu::GpuSource;
+use rowire_kernels::{DType, cpu};
+use rowire_transport::Registrable;
+use rowire_transport::one_sided::Local;
 use smallvec::SmallVec;
 
-use super::borrow::Input;
-use super::op::{Action, Op};
+use super::borrow::{Input, Inputs};
+use super::op::Op;
 use super::route::{PendingRequest, Route};
-use super::selection::{Chunk, Rows};
-use crate::protocol::channel::Channel;
-use crate::protocol::frame::{CONFIRM, HEADER, Header, Kind, LAST, SUMMED};
+use super::selection::{Chunk, Selection};
+use crate::error::{Error, Result};
+use crate::protocol::frame::{Frame, HEADER, PushFrame};
+use crate::protocol::payload::Payload;
+use crate::protocol::table::TableInfo;
 
-type Tensors<'a> = SmallVec<[&'a [u8]; 8]>;
+/// Where the payloads of an op's frames come from.
+pub(super) enum ValueSource {
+    /// One host tensor, as it is. NICs can read it in place if it is in `registered` memory.
+    Tensor { input: Input, registered: Option<Registrable> },
+    /// The sum of several host tensors, each the whole table.
+    Sum(Inputs),
+    /// For each group of equal ids, the sum of its rows in some host tensors.
+    Merge(Inputs),
+    /// Values on GPUs. They come to the host chunk by chunk, unless a NIC can read them there.
+    Gpu(Box<GpuInputs>),
+    /// Values on the GPU on which this process keeps the table. They go to its lane in one frame.
+    LocalGpu(Box<GpuInputs>),
+    /// An encoded rule.
+    Rule(Vec<u8>),
+}
+
+/// If any input is on a GPU, the GPUs sum them all, and the result stands in for them.
+pub(super) struct GpuInputs {
+    /// First, so that it is dropped first: that waits until no GPU reads the inputs.
+    pub values: GpuSource,
+    pub _inputs: Inputs,
+    pub suits_nic: bool,
+}
+
+/// What the queue has decided about the frames of a push: see [`PushFrame`].
+#[derive(Clone, Copy)]
+pub(super) struct PushFlags {
+    pub held: bool,
+    pub streamed: bool,
+}
+
+/// The next frame of a leg.
+struct Outgoing<'a> {
+    frame: Frame,
+    chunk: Chunk,
+    /// The bytes of one of its values, and of its whole payload.
+    size: usize,
+    len: usize,
+    table: &'a TableInfo,
+    selection: &'a Selection,
+}
 
 impl Op {
-    /// Sends the next frame of a leg, with `flags`, if there is credit. Returns its bytes, or 0.
-    pub(super) fn send(&mut self, slice: usize, flags: u8, route: &mut Route) -> io::Result<usize> {
-        if let Some(Action::SetRule(rule)) = &self.action {
-            let rule = postcard::to_stdvec(rule).map_err(io::Error::other)?;
-            return self.send_rule(&rule, slice, route);
-        }
-        let (info, plan, channel) = (&*self.table.info, &*self.plan, &mut route.channel);
-        let summed = self.merges();
-        let size = if summed { info.spec.dtype.summed() } else { info.spec.dtype }.size();
-        let chunk = plan.chunk(&info.spec, slice, plan.legs[slice].sent, channel.chunk(), size);
-        let header = self.header(&chunk).flagged(flags, true).flagged(SUMMED, summed);
-        let len = header.ids_len() + chunk.elements.len() * size;
-        if !channel.can_send(len)? {
+    /// Whether the values to send have been made. An error means that they never will be.
+    pub(super) fn has_values(&mut self) -> Result<bool> {
+        let Some(ValueSource::Gpu(gpu) | ValueSource::LocalGpu(gpu)) = &mut self.source else {
+            return Ok(true);
+        };
+        let is_ready = gpu.values.is_ready().map_err(Error::gpu)?;
+        self.awaits_gpu |= !is_ready;
+        Ok(is_ready)
+    }
+
+    /// Sends the next frame of a leg, if there is credit. Returns its bytes, or 0.
+    pub(super) fn send(
+        &mut self,
+        slice: usize,
+        flags: PushFlags,
+        route: &mut Route,
+    ) -> io::Result<usize> {
+        let pushes = self.pushes();
+        let (Some(source), table) = (&mut self.source, &*self.table.info) else { return Ok(0) };
+        let (spec, start) = (&table.spec, self.selection.legs[slice].sent);
+        let dtype = source.dtype(spec.dtype);
+        let chunk = match source {
+            ValueSource::LocalGpu(_) => self.selection.whole_leg(spec, slice, start),
+            _ => self.selection.chunk(spec, slice, start, route.channel.chunk(), dtype.size()),
+        };
+        let (form, last) = (chunk.form, chunk.last);
+        let mut len = form.ids_len() + chunk.elements.len() * dtype.size();
+        let frame = if let ValueSource::Rule(rule) = source {
+            len = rule.len();
+            Frame::SetRule { table: table.id, round: self.round + 1 }
+        } else if pushes {
+            let (PushFlags { held, streamed }, summed) = (flags, dtype != spec.dtype);
+            Frame::Push(PushFrame {
+                table: table.id,
+                form,
+                round: self.round,
+                last,
+                held,
+                summed,
+                streamed,
+            })
+        } else {
+            Frame::Write { table: table.id, form, confirm: last }
+        };
+        if !source.may_send(len, route)? {
             return Ok(0);
         }
-        if chunk.elements.is_empty() {
-            channel.send(header, &[])?;
-        } else if self.send_in_place(header, &chunk, len, route)? {
-            // The NIC fetches it.
-        } else if self.staging.as_ref().is_some_and(|staging| staging.outflow.is_some()) {
-            if !self.send_staged(header, &chunk, size, &mut route.channel)? {
+
+        let end = chunk.elements.end;
+        self.selection.locate(table, &chunk);
+        let next =
+            Outgoing { frame, chunk, size: dtype.size(), len, table, selection: &self.selection };
+        match source.send(&next, route)? {
+            Sent::Yes => {}
+            Sent::AndFailed(error) => self.fail(error),
+            Sent::AwaitsGpu => {
+                self.awaits_gpu = true;
                 return Ok(0);
             }
-        } else if self.plan.rows == Rows::Sorted {
-            let pack = |payload: &mut [u8]| self.pack_rows(&header, &chunk, payload);
-            route.channel.send_with(header, len, pack)?;
-        } else {
-            self.send_span(header, &chunk, len, &mut route.channel)?;
         }
-        let leg = &mut self.plan.legs[slice];
-        (leg.sent, leg.ended) = (chunk.elements.end, chunk.last);
-        Ok(self.sent(header, len, route))
-    }
-
-    fn send_rule(&mut self, rule: &[u8], slice: usize, route: &mut Route) -> io::Result<usize> {
-        let header = Header::new(Kind::Rule, self.table.info.id).in_round(self.round + 1);
-        let header = header.flagged(CONFIRM, true);
-        if !route.channel.can_send(rule.len())? {
-            return Ok(0);
-        }
-        route.channel.send(header, rule)?;
-        self.plan.legs[slice].ended = true;
-        Ok(self.sent(header, rule.len(), route))
-    }
-
-    /// Notes the answer that a frame is owed, and returns the frame's bytes.
-    fn sent(&mut self, header: Header, len: usize, route: &mut Route) -> usize {
-        if header.has(CONFIRM) {
+        let leg = &mut self.selection.legs[slice];
+        leg.sent = end;
+        leg.ended = last;
+        if frame.wants_confirmation() {
             self.unanswered += 1;
-            route.asked(PendingRequest { op: Some((header.table, self.number)), pull: None });
+            route
+                .expect(PendingRequest { op: Some((self.table.info.id, self.number)), pull: None });
         }
-        HEADER + len
+        Ok(HEADER + len)
     }
+}
 
-    fn header(&self, chunk: &Chunk) -> Header {
-        let new = |kind| Header::new(kind, self.table.info.id);
-        let header = match self.pushes() {
-            true => new(Kind::Push).in_round(self.round).flagged(LAST, chunk.last),
-            false => new(Kind::Write).flagged(CONFIRM, chunk.last),
-        };
-        self.plan.name(header, chunk)
-    }
+enum Sent {
+    Yes,
+    /// The lane is in this process, and its error came at once.
+    AndFailed(Error),
+    AwaitsGpu,
+}
 
-    fn pack_rows(&self, header: &Header, chunk: &Chunk, payload: &mut [u8]) {
-        let (info, groups) = (&*self.table.info, &self.plan.groups);
-        let (dtype, width) = (info.spec.dtype, info.spec.width());
-        let Chunk { entries, columns, .. } = chunk.clone();
-        let (ids, values) = payload.split_at_mut(header.ids_len());
-        self.plan.pack_ids(info, chunk, ids);
-        let tensors: Tensors<'_> = self.inputs.iter().map(Input::bytes).collect();
-        if header.has(SUMMED) {
-            cpu::merge(dtype, values, &tensors, width, columns, groups, entries);
-        } else {
-            let from = Pick::columns(groups.places(entries), width, columns);
-            cpu::gather(dtype, values, tensors[0], from);
+impl ValueSource {
+    /// The dtype of what it sends to a table of `stored`.
+    fn dtype(&self, stored: DType) -> DType {
+        match self {
+            ValueSource::Tensor { .. } | ValueSource::Rule(_) => stored,
+            ValueSource::Sum(_) | ValueSource::Merge(_) => stored.summed(),
+            ValueSource::Gpu(gpu) | ValueSource::LocalGpu(gpu) => gpu.values.dtype(),
         }
     }
 
-    /// Sends a chunk that the GPUs have prepared, and says whether it had reached the host.
-    fn send_staged(
-        &mut self,
-        header: Header,
-        chunk: &Chunk,
-        size: usize,
-        channel: &mut Channel,
-    ) -> io::Result<bool> {
-        let (info, plan, budget) = (&*self.table.info, &*self.plan, channel.chunk());
-        let Some(staging) = self.staging.as_deref_mut() else { return Ok(false) };
-        let next = |chunk: &Chunk| {
-            (!chunk.last)
-                .then(|| plan.chunk(&info.spec, chunk.slice, chunk.elements.end, budget, size))
-        };
-        let remaining = std::iter::successors(Some(chunk.clone()), next)
-            .map(|chunk| plan.among_legs(&chunk, info.spec.width(), size));
-        let Some(values) = staging.peek(chunk.slice, remaining)? else { return Ok(false) };
-        match header.rows {
-            0 => channel.send(header, values)?,
-            _ => channel.send_with(header, header.ids_len() + values.len(), |payload| {
-                let (ids, rest) = payload.split_at_mut(header.ids_len());
-                plan.pack_ids(info, chunk, ids);
-                rest.copy_from_slice(values);
-            })?,
+    fn may_send(&self, len: usize, route: &mut Route) -> io::Result<bool> {
+        match self {
+            ValueSource::LocalGpu(_) => route.can_hand_over(),
+            _ => route.channel.can_send(len),
         }
-        staging.outflow.iter_mut().for_each(|outflow| outflow.pop(chunk.slice));
-        Ok(true)
     }
 
-    fn send_span(
-        &mut self,
-        header: Header,
-        chunk: &Chunk,
-        len: usize,
-        channel: &mut Channel,
-    ) -> io::Result<()> {
-        let (dtype, (_, from)) =
-            (self.table.info.spec.dtype, self.plan.locate(&self.table.info, chunk));
-        let tensors: Tensors<'_> = self.inputs.iter().map(Input::bytes).collect();
-        match (&tensors[..], from.row_ids()) {
-            ([only], None) => channel.send(header, &only[bytes(dtype, from.extent())]),
-            ([only], Some(_)) => {
-                channel.send_with(header, len, |values| cpu::gather(dtype, values, only, from))
+    fn send(&mut self, next: &Outgoing<'_>, route: &mut Route) -> io::Result<Sent> {
+        let Outgoing { frame, ref chunk, table, selection, .. } = *next;
+        let (dtype, width) = (table.spec.dtype, table.spec.width());
+        match self {
+            ValueSource::Rule(rule) => route.channel.send(frame, rule)?,
+            ValueSource::LocalGpu(gpu) => {
+                let payload = Payload::OnGpu { ids: selection.ids_of(chunk), values: &gpu.values };
+                if let Err(error) = route.hand_over(frame, payload)? {
+                    return Ok(Sent::AndFailed(error));
+                }
             }
-            _ => channel.send_with(header, len, |values| {
-                for (sums, run) in values.chunks_exact_mut(len / from.count()).zip(from.runs()) {
-                    let terms: Tensors<'_> =
-                        tensors.iter().map(|tensor| &tensor[bytes(dtype, run.clone())]).collect();
+            // It only ends a share that has no rows in this slice.
+            _ if chunk.elements.is_empty() => route.channel.send(frame, &[])?,
+            ValueSource::Merge(inputs) => next.pack(route, |values| {
+                let Chunk { entries, columns, .. } = chunk.clone();
+                let tensors: SmallVec<[_; 8]> = inputs.iter().map(Input::bytes).collect();
+                cpu::merge(dtype, values, &tensors, width, columns, &selection.groups, entries);
+            })?,
+            ValueSource::Sum(inputs) => next.pack(route, |values| {
+                let from = selection.in_tensor(table, chunk);
+                for (sums, run) in values.chunks_exact_mut(next.len / from.count()).zip(from.runs())
+                {
+                    let run = bytes(dtype, run);
+                    let terms: SmallVec<[_; 8]> =
+                        inputs.iter().map(|input| &input.bytes()[run.clone()]).collect();
                     cpu::sum(dtype, sums, &terms, false);
                 }
-            }),
+            })?,
+            ValueSource::Tensor { input, registered } => {
+                let from = selection.in_tensor(table, chunk);
+                if from.row_ids().is_some() {
+                    next.pack(route, |values| cpu::gather(dtype, values, input.bytes(), from))?
+                } else {
+                    let span = &input.bytes()[bytes(dtype, from.extent())];
+                    next.send_span(span, registered.as_ref(), route)?
+                }
+            }
+            ValueSource::Gpu(gpu) => return next.send_from_gpu(gpu, route),
         }
+        Ok(Sent::Yes)
+    }
+}
+
+impl Outgoing<'_> {
+    /// Builds the frame in the link's ring: the ids, and then the values that `fill` writes.
+    fn pack(&self, route: &mut Route, fill: impl FnOnce(&mut [u8])) -> io::Result<()> {
+        route.channel.send_with(self.frame, self.len, |payload| {
+            fill(self.selection.pack_ids(self.table, &self.chunk, payload))
+        })
+    }
+
+    /// Sends a `span` of an input from where it lies.
+    fn send_span(
+        &self,
+        span: &[u8],
+        registered: Option<&Registrable>,
+        route: &mut Route,
+    ) -> io::Result<()> {
+        if let (Some(memory), Some(nic)) = (registered, route.nic_for(self.len))
+            && let Some(registration) = memory.with(nic)
+            // SAFETY: the input stays borrowed until its op is dropped, which the claim delays until
+            // the transfer has ended or the link is gone.
+            && let Some(span) = unsafe { Local::new(registration, span.as_ptr() as u64, span.len()) }
+        {
+            return route.send_in_place(self.frame, span, &self.selection.claim);
+        }
+        route.send(self.frame, span)
+    }
+
+    /// A push that has begun cannot be taken back, so a GPU's error here ends the store.
+    fn send_from_gpu(&self, gpu: &mut GpuInputs, route: &mut Route) -> io::Result<Sent> {
+        let Outgoing { ref chunk, size, table, selection, .. } = *self;
+        let bytes_of = |chunk: &Chunk| selection.among_legs(chunk, table.spec.width(), size);
+        if let Some(nic) = route.nic_for(self.len).filter(|_| gpu.suits_nic)
+            // SAFETY: the values last until their op is dropped, which the claim delays until the
+            // transfer has ended or the link is gone.
+            && let Some(span) = unsafe { gpu.values.source(chunk.slice, bytes_of(chunk), nic) }
+        {
+            route.send_in_place(self.frame, span, &selection.claim)?;
+            return Ok(Sent::Yes);
+        }
+
+        // The next few chunks are started on their way to the host too.
+        let budget = route.channel.chunk();
+        let after = |chunk: &Chunk| {
+            let start = chunk.elements.end;
+            (!chunk.last).then(|| selection.chunk(&table.spec, chunk.slice, start, budget, size))
+        };
+        let remaining = std::iter::successors(Some(chunk.clone()), after).map(|it| bytes_of(&it));
+        let peeked = gpu.values.peek(chunk.slice, remaining);
+        match peeked.map_err(|error| io::Error::other(Error::gpu(error)))? {
+            None => return Ok(Sent::AwaitsGpu),
+            Some(values) if chunk.form.ids() == 0 => route.send(self.frame, values)?,
+            Some(values) => self.pack(route, |space| space.copy_from_slice(values))?,
+        }
+        gpu.values.pop(chunk.slice);
+        Ok(Sent::Yes)
     }
 }
 

@@ -2,12 +2,10 @@
 
 use super::Ticket;
 use super::collective::CollectiveStage;
-use super::op::{Op, Sending};
 use super::scheduler::OpScheduler;
 use crate::error::{Error, ErrorKind, Peer, Role, name_all};
-use crate::protocol::OPEN_ROUNDS;
 use crate::protocol::control::{Request, Rounds};
-use crate::protocol::frame::{Header, Kind};
+use crate::protocol::frame::Frame;
 use crate::protocol::key::Key;
 use crate::protocol::table::TableId;
 
@@ -62,21 +60,6 @@ impl Stalls {
     }
 }
 
-impl Op {
-    /// The round that must be applied before it can have sent everything.
-    fn round_to_send(&self) -> u64 {
-        match self.sending {
-            Sending::Waiting if self.writes() => self.round,
-            Sending::Waiting => self.round.saturating_sub(OPEN_ROUNDS),
-            Sending::Started { .. } | Sending::Done => 0,
-        }
-    }
-
-    fn round_to_finish(&self) -> u64 {
-        if self.pulls() { self.round } else { self.round_to_send() }
-    }
-}
-
 impl OpScheduler {
     /// The unapplied rounds that these tickets wait for.
     fn waits(&self, tickets: &[Ticket]) -> Rounds {
@@ -98,7 +81,7 @@ impl OpScheduler {
                     false => meeting.held_round(queue).map(|round| round - 1),
                 });
             let round = of_ops.chain(of_meeting).max()?;
-            (queue.is_shared() && !queue.has_applied(round)).then_some((table, round))
+            (queue.shared && !queue.has_applied(round)).then_some((table, round))
         });
         waits.collect()
     }
@@ -179,7 +162,7 @@ impl OpScheduler {
             Some((table, slice.route))
         });
         if let Some((table, route)) = behind {
-            self.routes[route].post(Header::new(Kind::Who, table));
+            self.routes[route].post(Frame::AskMissing { table });
         } else if let Some(route) = self.routes.iter().find(|route| route.unsettled > 0) {
             self.stalls.report(format!("{} has not applied a push", route.server));
         }

@@ -2,5 +2,6 @@
 
 mod direct;
 mod nccl;
+mod storage;
 #[path = "../../../ci/stand-in/support.rs"]
 mod support;

@@ -29,9 +29,9 @@ use crate::protocol::control::{Control, Notice, Outcome, Purpose};
 use crate::protocol::table::TableId;
 use crate::worker::Ticket;
 use crate::worker::op::Op;
-use crate::worker::queue::TableState;
 use crate::worker::scheduler::{Command, Finished, OpScheduler};
 use crate::worker::selection::SelectionPool;
+use crate::worker::table::TableState;
 
 /// How long a push that has begun, or a barrier that timed out, may still take to end.
 const GRACE: Duration = Duration::from_secs(1);

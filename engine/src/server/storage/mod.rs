@@ -1,3 +1,76 @@
-//! Where the arrays of a slice live.
+//! Where a slice's values live, and the kernels that change them there.
 
-pub(super) mod host;
+mod gpu;
+mod host;
+mod optimizer_state;
+
+use rowire_kernels::{Buffer, Optimizer, Pick, Tensor, TensorMut};
+use rowire_transport::SeqlockMemory;
+
+pub(super) use self::host::HostStorage;
+pub(super) use self::optimizer_state::{OptimizerState, StateArray, StateLens};
+use crate::error::Result;
+use crate::protocol::payload::{Destination, Values};
+
+/// A slice's values, in host memory or on a GPU.
+pub(super) trait Storage: Send {
+    /// The values, if readers can take them without asking the lane.
+    fn seqlock(&self) -> Option<&SeqlockMemory>;
+
+    /// Packs the `at` part.
+    fn read(&self, at: Pick<'_>, to: Destination<'_>) -> Result<()>;
+
+    /// Replaces the `at` part, whose rows are distinct, and its master weights.
+    fn write(
+        &mut self,
+        at: Pick<'_>,
+        values: Values<'_>,
+        state: &mut OptimizerState,
+        scratch: &mut StorageScratch,
+    ) -> Result<()>;
+
+    /// Changes the part that `sums` are for.
+    fn apply(
+        &mut self,
+        change: Change<'_>,
+        sums: RoundSums<'_>,
+        state: &mut OptimizerState,
+        scratch: &mut StorageScratch,
+    ) -> Result<()>;
+
+    /// `len` zeros in the summing dtype, in the same kind of memory.
+    fn new_state(&self, len: usize) -> Result<StateArray>;
+
+    /// A copy of the values in the summing dtype, in the same kind of memory.
+    fn new_master(&self) -> Result<StateArray>;
+}
+
+/// A round's sums for some part of a slice.
+#[derive(Clone, Copy)]
+pub(super) struct RoundSums<'a> {
+    /// The part. Its rows are distinct.
+    pub at: Pick<'a>,
+    pub values: Values<'a>,
+    /// The values are divided by this first.
+    pub divisor: u32,
+}
+
+/// What is done with a round's sums.
+pub(super) enum Change<'a> {
+    /// They replace the values.
+    Assign,
+    /// They are added to the values.
+    Add,
+    /// They are the gradient of an optimizer's `step`th step, on rows of `width` elements.
+    Step { optimizer: &'a Optimizer, step: u64, width: usize },
+    /// A function gets them, and a copy of the values to change. The copy is kept if it returns true.
+    Call(&'a mut dyn FnMut(Tensor<'_>, TensorMut<'_>) -> bool),
+}
+
+/// Working space on the host that a lane's slices share.
+#[derive(Default)]
+pub(super) struct StorageScratch {
+    sums: Buffer,
+    pushed: Buffer,
+    pub stored: Buffer,
+}

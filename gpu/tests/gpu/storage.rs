@@ -1,0 +1,66 @@
+//! An array on a GPU trusts none of its arguments.
+
+use rowire_gpu::{GpuInput, GpuStorage, GpuSums, Gpus};
+use rowire_kernels::{DType, Method, Optimizer, Pick};
+
+use crate::support::Machine;
+
+const ROWS: usize = 4;
+const WIDTH: usize = 2;
+const SGD: Optimizer = Optimizer::new(Method::Sgd { momentum: 0.5 }, 1.0);
+
+fn array() -> GpuStorage {
+    GpuStorage::new(&Gpus::new(false), 0, DType::F32, ROWS * WIDTH).unwrap()
+}
+
+fn floats(values: &[f32]) -> GpuInput<'_> {
+    GpuInput::Host(DType::F32, bytemuck::cast_slice(values))
+}
+
+fn contents(array: &GpuStorage) -> [f32; ROWS * WIDTH] {
+    let mut values = [f32::NAN; ROWS * WIDTH];
+    array.read(Pick::span(0..ROWS * WIDTH), bytemuck::cast_slice_mut(&mut values)).unwrap();
+    values
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rows_outside_an_array_are_refused_by_every_method() {
+    let _machine = Machine::take();
+    let (mut array, values) = (array(), floats(&[1.0, 2.0]));
+    let mut moment = array.new_state(ROWS * WIDTH).unwrap();
+    // The second id wraps to row 0 when it is multiplied by the width.
+    for at in [Pick::rows(&[4], WIDTH), Pick::rows(&[1 << 63], WIDTH), Pick::span(7..9)] {
+        let sums = GpuSums { at, values, divisor: 1 };
+        let results = [
+            array.read(at, &mut [0; 8]),
+            array.write(at, values, None),
+            array.assign(sums),
+            array.add(sums),
+            array.step(sums, (&SGD, 1), WIDTH, [None, Some(&mut moment), None]),
+            array.call(sums, &mut |_, _| true),
+        ];
+        for result in results {
+            assert_eq!(result.unwrap_err().to_string(), "rows outside an array of 8");
+        }
+    }
+    array.write(Pick::rows(&[3], WIDTH), values, None).unwrap();
+    assert_eq!(contents(&array), [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 2.0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn values_and_state_that_do_not_fit_are_refused() {
+    let _machine = Machine::take();
+    let (mut array, at) = (array(), Pick::rows(&[3], WIDTH));
+    assert!(array.write(at, floats(&[1.0]), None).is_err());
+    assert!(array.write(at, GpuInput::Host(DType::I32, &[1; 8]), None).is_err());
+    assert!(array.read(at, &mut [0; 12]).is_err());
+
+    let sums = GpuSums { at, values: floats(&[1.0, 2.0]), divisor: 1 };
+    let (mut short, mut foreign) = (array.new_state(ROWS).unwrap(), self::array());
+    for moment in [&mut short, &mut foreign] {
+        assert!(array.step(sums, (&SGD, 1), WIDTH, [None, Some(moment), None]).is_err());
+    }
+    assert_eq!(contents(&array), [0.0; ROWS * WIDTH]);
+}
