@@ -10,18 +10,18 @@ use crate::protocol::checkpoint::Progress;
 
 #[derive(Default)]
 pub(crate) struct ProgressMeter {
-    notes: AtomicU64,
+    updates: AtomicU64,
     bar: Mutex<Option<ProgressBar>>,
 }
 
 impl ProgressMeter {
     /// Changes whenever there has been progress.
-    pub fn notes(&self) -> u64 {
-        self.notes.load(Relaxed)
+    pub fn updates(&self) -> u64 {
+        self.updates.load(Relaxed)
     }
 
     pub fn note(&self, Progress { done, total }: Progress) {
-        self.notes.fetch_add(1, Relaxed);
+        self.updates.fetch_add(1, Relaxed);
         if let Some(bar) = &*lock(&self.bar) {
             bar.set_length(total);
             bar.set_position(done);

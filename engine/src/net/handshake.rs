@@ -25,7 +25,7 @@ pub(crate) enum Hello {
         server: u64,
         lane: u32,
         rank: Option<u32>,
-        seat: Option<RoundMember>,
+        round_member: Option<RoundMember>,
         ring: u64,
         verbs: bool,
     },

@@ -302,11 +302,11 @@ impl AcceptorRoutes {
             &mut socket,
             &admitted.as_ref().map(|(.., grant)| grant.ring() as u64).map_err(Error::clone),
         )?;
-        let (lane, seat, grant) = admitted.map_err(io::Error::other)?;
+        let (lane, round_member, grant) = admitted.map_err(io::Error::other)?;
         let channel = Channel::new(make(socket, grant.ring())?);
         lane.send(LaneCommand::Connect {
             channel,
-            seat,
+            round_member,
             grant,
             caller: Caller { rank, transport },
         });
@@ -318,7 +318,7 @@ impl AcceptorRoutes {
         hello: Hello,
         transport: Transport,
     ) -> Result<(&LaneHandle, Option<RoundMember>, Grant)> {
-        let Hello::Link { server, lane, seat, ring, .. } = hello else {
+        let Hello::Link { server, lane, round_member, ring, .. } = hello else {
             bail!(
                 Config,
                 "this process does not coordinate a job; root must be the address of server 0, or of the scheduler"
@@ -330,15 +330,19 @@ impl AcceptorRoutes {
         if !self.transport.allows(transport) {
             bail!(Config, "the server's transport is {}, not {transport}", self.transport);
         }
-        if seat.is_some_and(|seat| seat.rank >= seat.workers || seat.workers > MOST_WORKERS) {
-            bail!(Io, "no job has the seat {seat:?}");
+        if round_member.is_some_and(|round_member| {
+            round_member.rank >= round_member.workers || round_member.workers > MOST_WORKERS
+        }) {
+            bail!(Io, "no job has the seat {round_member:?}");
         }
-        let seat =
-            seat.map(|seat| RoundMember { ordered: seat.ordered || self.deterministic, ..seat });
+        let round_member = round_member.map(|round_member| RoundMember {
+            ordered: round_member.ordered || self.deterministic,
+            ..round_member
+        });
         let grant = self
             .budget
             .grant(self.links.load(Relaxed) * self.lanes.len(), ring as usize)
             .map_err(|error| Error::io("open a link", error))?;
-        Ok((lane, seat, grant))
+        Ok((lane, round_member, grant))
     }
 }

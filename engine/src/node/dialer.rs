@@ -41,7 +41,7 @@ const SETBACKS: usize = 3;
 pub(crate) struct Dialer {
     servers: Vec<Endpoint>,
     rank: Option<u32>,
-    seat: Option<RoundMember>,
+    round_member: Option<RoundMember>,
     transport: Transport,
     timeout: Duration,
     token: Option<Token>,
@@ -87,7 +87,7 @@ impl Dialer {
     pub fn new(
         mut servers: Vec<Endpoint>,
         line: &ControlConnection,
-        (rank, seat): (Option<u32>, Option<RoundMember>),
+        (rank, round_member): (Option<u32>, Option<RoundMember>),
         fabric: Fabric,
         config: &Config,
     ) -> Dialer {
@@ -102,7 +102,7 @@ impl Dialer {
         Dialer {
             servers,
             rank,
-            seat,
+            round_member,
             transport: config.transport,
             timeout: config.peer_timeout,
             token: config.token.clone(),
@@ -247,7 +247,14 @@ impl Dialer {
         make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
     ) -> Dialed {
         let (server, lane, ring) = (call.server.nonce, call.home.lane, call.ring as u64);
-        let hello = Hello::Link { server, lane, rank: self.rank, seat: self.seat, ring, verbs };
+        let hello = Hello::Link {
+            server,
+            lane,
+            rank: self.rank,
+            round_member: self.round_member,
+            ring,
+            verbs,
+        };
         match handshake::call::<u64>(&mut socket, &hello, self.token.as_ref())? {
             Ok(ring) => make(socket, checked(ring)?).map(Ok),
             Err(refusal) => Ok(Err(refusal)),

@@ -1,6 +1,11 @@
-//! The thread that runs a lane: it polls the links that are busy, and sleeps on the rest.
+//! The thread that runs a lane.
+//!
+//! Each of its links is *polled* or *armed*. A polled link is served on every pass. An armed one
+//! costs nothing until its descriptor shows that it is ready. When no link has been busy for a
+//! while, the thread arms them all and sleeps.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
@@ -15,22 +20,30 @@ use crate::protocol::control::RoundMember;
 use crate::protocol::sample::{Caller, LinkSample, Sample};
 use crate::server::lane::Lane;
 
-/// While some links are busy, the others are looked at this often, and less often by so much for
-/// each link, since a look costs time for each.
-const GLANCE: Duration = Duration::from_micros(50);
-const GLANCE_PER_LINK: Duration = Duration::from_micros(2);
-/// Requests for a sample stop piling up here, before a lane that is stuck.
-const MOST_INQUIRIES: usize = 256;
+/// While some links are busy, the thread checks the armed ones and its commands this often.
+const CHECK_INTERVAL: Duration = Duration::from_micros(50);
+/// Added to that interval for each link, since each makes a check take longer.
+const CHECK_INTERVAL_PER_LINK: Duration = Duration::from_micros(2);
+/// A thread that spins without work reads the clock once in so many passes.
+const PASSES_PER_CLOCK_READ: u32 = 16;
+/// A link on which nothing has moved for more than so many checks is armed, and no longer polled.
+const IDLE_CHECKS_BEFORE_ARMING: u32 = 8;
+/// The limit of [`LaneHandle::pending_samples`], so that requests do not pile up at a stuck lane.
+const MOST_PENDING_SAMPLES: usize = 256;
 
 pub(crate) enum LaneCommand {
     Connect {
         channel: Channel,
-        seat: Option<RoundMember>,
+        round_member: Option<RoundMember>,
         grant: Grant,
         caller: Caller,
     },
-    /// It holds a copy of [`LaneHandle::inquiries`] until it is answered.
-    Sample(Sender<Sample>, Arc<()>),
+    /// Asks for the lane's counters.
+    Sample {
+        reply: Sender<Sample>,
+        /// A copy of [`LaneHandle::pending_samples`], held until the request is answered.
+        _pending: Arc<()>,
+    },
     /// Runs on the lane's thread, between frames.
     Run(Box<dyn FnOnce(&mut Lane) + Send>),
     Stop,
@@ -40,8 +53,8 @@ pub(crate) enum LaneCommand {
 #[derive(Clone)]
 pub(crate) struct LaneHandle {
     commands: Sender<LaneCommand>,
-    /// Its copies count the handles, and the requests for a sample that wait.
-    inquiries: Arc<()>,
+    /// Its reference count is the number of handles and of unanswered requests for a sample.
+    pending_samples: Arc<()>,
     doorbell: Arc<Doorbell>,
 }
 
@@ -51,7 +64,8 @@ impl LaneHandle {
         lane: Lane,
         failed: impl FnOnce(Error) + Send + 'static,
     ) -> io::Result<(LaneHandle, std::thread::JoinHandle<()>)> {
-        let ((commands, inbox), doorbell) = (mpsc::channel(), Arc::new(Doorbell::new()?));
+        let (commands, inbox) = mpsc::channel();
+        let doorbell = Arc::new(Doorbell::new()?);
         let mut thread = LaneThread {
             lane,
             links: Vec::new(),
@@ -65,17 +79,16 @@ impl LaneHandle {
             Ok(Err(error)) => failed(Error::io("wait for frames", error)),
             Err(panic) => failed(Error::panicked("a lane", &*panic)),
         };
-        Ok((
-            LaneHandle { commands, inquiries: Arc::default(), doorbell },
-            std::thread::Builder::new().name("rowire-lane".into()).spawn(run)?,
-        ))
+        let handle = LaneHandle { commands, pending_samples: Arc::default(), doorbell };
+        let thread = std::thread::Builder::new().name("rowire-lane".into()).spawn(run)?;
+        Ok((handle, thread))
     }
 
     /// Asks for the lane's counters, which it gives between two frames.
     pub fn sample(&self) -> Receiver<Sample> {
-        let (answer, sample) = mpsc::channel();
-        if Arc::strong_count(&self.inquiries) < MOST_INQUIRIES {
-            self.send(LaneCommand::Sample(answer, self.inquiries.clone()));
+        let (reply, sample) = mpsc::channel();
+        if Arc::strong_count(&self.pending_samples) < MOST_PENDING_SAMPLES {
+            self.send(LaneCommand::Sample { reply, _pending: self.pending_samples.clone() });
         }
         sample
     }
@@ -88,16 +101,18 @@ impl LaneHandle {
 }
 
 struct LaneLink {
+    /// The lane's number for the link.
     client: usize,
     /// Unlike `client`, never reused.
     number: u64,
     caller: Caller,
     channel: Channel,
+    /// Its share of the server's budget for rings.
     _grant: Grant,
-    /// It is polled. Otherwise it is armed, and its descriptor wakes it.
-    awake: bool,
-    /// The glances since anything moved on it.
-    quiet: u32,
+    /// Otherwise it is armed.
+    polled: bool,
+    /// The checks since anything moved on it.
+    idle_checks: u32,
 }
 
 struct LaneThread {
@@ -112,35 +127,47 @@ struct LaneThread {
 
 impl LaneThread {
     fn run(&mut self) -> io::Result<()> {
-        let (mut spinner, mut glanced) = (Spinner::roaming(), Instant::now());
-        for pass in (0..16).cycle() {
-            let busy = self.serve();
+        let mut spinner = Spinner::roaming();
+        let mut last_check = Instant::now();
+        for pass in (0..PASSES_PER_CLOCK_READ).cycle() {
+            let busy = self.serve_polled_links();
             if busy {
                 spinner.worked();
             }
-            let drowsy = !busy && !spinner.spin();
-            let pause = || GLANCE + GLANCE_PER_LINK * self.links.len() as u32;
-            if drowsy || (busy || pass == 0) && glanced.elapsed() > pause() {
-                if self.listen(drowsy)? && !self.obey() {
+            let should_sleep = !busy && !spinner.spin();
+            let reads_clock = busy || pass == 0;
+            if should_sleep || (reads_clock && last_check.elapsed() > self.check_interval()) {
+                let has_commands = self.check_armed_links(should_sleep)?;
+                if has_commands && self.run_commands().is_break() {
                     break;
                 }
-                glanced = Instant::now();
+                last_check = Instant::now();
             }
         }
         Ok(())
     }
 
-    /// Gives each waking link a turn, and says whether anything moved.
-    fn serve(&mut self) -> bool {
-        let (lane, mut busy) = (&mut self.lane, false);
+    fn check_interval(&self) -> Duration {
+        CHECK_INTERVAL + CHECK_INTERVAL_PER_LINK * self.links.len() as u32
+    }
+
+    /// Gives each polled link a turn, and drops those that fail. Says whether anything moved.
+    fn serve_polled_links(&mut self) -> bool {
+        let lane = &mut self.lane;
+        let mut busy = false;
         self.links.retain_mut(|link| {
-            match link.awake.then(|| lane.serve(link.client, &mut link.channel)) {
-                None | Some(Ok(false)) => true,
-                Some(Ok(true)) => {
-                    (busy, link.quiet) = (true, 0);
+            if !link.polled {
+                return true;
+            }
+            match lane.serve(link.client, &mut link.channel) {
+                Ok(moved) => {
+                    if moved {
+                        busy = true;
+                        link.idle_checks = 0;
+                    }
                     true
                 }
-                Some(Err(error)) => {
+                Err(error) => {
                     if error.kind() == io::ErrorKind::InvalidData {
                         tracing::warn!("dropping a link: {error}");
                     }
@@ -149,43 +176,50 @@ impl LaneThread {
                 }
             }
         });
+        // A frame on one link can give the lane something to send on the others.
         if lane.take_broadcast() {
-            self.links
-                .iter_mut()
-                .filter(|link| lane.has_notes(link.client))
-                .for_each(LaneLink::wake);
+            for link in &mut self.links {
+                if lane.has_notes(link.client) {
+                    link.start_polling();
+                }
+            }
         }
         busy
     }
 
-    /// Arms the quiet links, or all if `drowsy`, and wakes those that have something. It blocks only
-    /// if all are armed. Returns whether the doorbell rang.
-    fn listen(&mut self, drowsy: bool) -> io::Result<bool> {
+    /// Arms the idle links, or all if `should_sleep`, and goes back to polling those that are ready.
+    /// It blocks only if `should_sleep` and none is ready. Returns whether the doorbell rang.
+    fn check_armed_links(&mut self, should_sleep: bool) -> io::Result<bool> {
+        // Each is labelled with its link's index, and the doorbell with `None`.
         let mut sleeps = SmallVec::<[_; 64]>::new();
-        let [mut woken, mut stirred] = <[SmallVec<[usize; 64]>; 2]>::default();
-        let count = self.links.len();
+        let mut ready_already = SmallVec::<[usize; 64]>::new();
+        let mut signalled = SmallVec::<[usize; 64]>::new();
         for (index, link) in self.links.iter_mut().enumerate() {
-            link.quiet = link.quiet.saturating_add(1);
-            if drowsy || !link.awake || link.quiet > 8 {
-                link.awake = false;
+            link.idle_checks = link.idle_checks.saturating_add(1);
+            if should_sleep || !link.polled || link.idle_checks > IDLE_CHECKS_BEFORE_ARMING {
+                link.polled = false;
                 match link.channel.arm(self.lane.is_listening(link.client)) {
                     Some(sleep) => sleeps.push((Some(index), sleep)),
-                    None => woken.push(index),
+                    None => ready_already.push(index),
                 }
             }
         }
-        let timeout = (!drowsy || sleeps.len() < count).then_some(Duration::ZERO);
+        let blocks = should_sleep && ready_already.is_empty();
+        let timeout = if blocks { None } else { Some(Duration::ZERO) };
         let mut rang = false;
         sleeps.push((None, self.doorbell.sleep()));
         rowire_transport::sleep(sleeps, timeout, |label| match label {
-            Some(index) => stirred.push(index),
+            Some(index) => signalled.push(index),
             None => rang = true,
         })?;
-        woken.into_iter().for_each(|index| self.links[index].wake());
-        for index in stirred {
+        for index in ready_already {
+            self.links[index].start_polling();
+        }
+        for index in signalled {
             let link = &mut self.links[index];
             if link.channel.disarm() {
-                (link.awake, link.quiet) = (true, 0);
+                link.polled = true;
+                link.idle_checks = 0;
             }
         }
         Ok(rang)
@@ -204,13 +238,14 @@ impl LaneThread {
         }
     }
 
-    /// Carries out the commands that wait, and says whether to go on.
-    fn obey(&mut self) -> bool {
+    /// Carries out the commands that wait, and says whether the thread goes on.
+    fn run_commands(&mut self) -> ControlFlow<()> {
         self.doorbell.silence();
         loop {
             match self.inbox.try_recv() {
-                Ok(LaneCommand::Connect { channel, seat, grant, caller }) => {
-                    let (client, number) = (self.lane.connect(seat), self.opened);
+                Ok(LaneCommand::Connect { channel, round_member, grant, caller }) => {
+                    let client = self.lane.connect(round_member);
+                    let number = self.opened;
                     self.opened += 1;
                     self.links.push(LaneLink {
                         client,
@@ -218,24 +253,29 @@ impl LaneThread {
                         caller,
                         channel,
                         _grant: grant,
-                        awake: true,
-                        quiet: 0,
+                        polled: true,
+                        idle_checks: 0,
                     });
                 }
-                Ok(LaneCommand::Sample(answer, _counted)) => drop(answer.send(self.sample())),
+                Ok(LaneCommand::Sample { reply, _pending }) => {
+                    reply.send(self.sample()).ok();
+                }
                 Ok(LaneCommand::Run(task)) => task(&mut self.lane),
-                Ok(LaneCommand::Stop) | Err(TryRecvError::Disconnected) => return false,
-                Err(TryRecvError::Empty) => return true,
+                Ok(LaneCommand::Stop) | Err(TryRecvError::Disconnected) => {
+                    return ControlFlow::Break(());
+                }
+                Err(TryRecvError::Empty) => return ControlFlow::Continue(()),
             }
         }
     }
 }
 
 impl LaneLink {
-    fn wake(&mut self) {
-        if !std::mem::replace(&mut self.awake, true) {
+    fn start_polling(&mut self) {
+        if !self.polled {
+            self.polled = true;
             self.channel.disarm();
         }
-        self.quiet = 0;
+        self.idle_checks = 0;
     }
 }

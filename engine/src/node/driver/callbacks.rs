@@ -1,20 +1,24 @@
 //! Async calls that report to a callback, on a thread that runs nothing else.
 //!
-//! That thread never holds the baton while a callback runs, so a callback may call its store, and a
-//! slow one delays only other callbacks. Since no caller waits for these calls, it also times them.
+//! That thread never owns the scheduler while a callback runs, so a callback may call its store,
+//! and a slow one delays only other callbacks. Since no caller waits for these calls, the thread
+//! also enforces their timeout.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::thread::{self, ThreadId};
 
 use smallvec::SmallVec;
 
-use super::{Command, Op, Shared, Ticket, WorkerDriver};
+use super::{SharedGuard, WorkerDriver};
 use crate::error::{Result, bail};
 use crate::lock;
 use crate::os::spawn;
 use crate::os::timeouts::{Timeouts, Wait};
+use crate::worker::Ticket;
+use crate::worker::op::Op;
+use crate::worker::scheduler::Command;
 
 /// It owns the buffers of its call.
 type Callback = Box<dyn FnOnce(Result<()>) + Send>;
@@ -25,6 +29,7 @@ pub(super) struct Callbacks {
     waiting: BTreeMap<Ticket, Callback>,
     /// The others, in the order in which their calls ended.
     due: VecDeque<(Ticket, Callback)>,
+    /// A callback is running now.
     running: bool,
     thread: Option<ThreadId>,
 }
@@ -32,7 +37,9 @@ pub(super) struct Callbacks {
 impl Callbacks {
     /// Notes that a ticket is done, and says whether it has a callback.
     pub fn make_due(&mut self, ticket: Ticket) -> bool {
-        self.waiting.remove_entry(&ticket).map(|entry| self.due.push_back(entry)).is_some()
+        let Some(callback) = self.waiting.remove(&ticket) else { return false };
+        self.due.push_back((ticket, callback));
+        true
     }
 
     fn oldest(&self) -> Option<Ticket> {
@@ -45,32 +52,32 @@ impl WorkerDriver {
     /// succeeds, and only when no thread touches their buffers any more.
     pub fn start_then(self: &Arc<Self>, callback: Callback, ops: SmallVec<[Op; 1]>) -> Result<()> {
         // On an error the lock is dropped first, then the ops, and last the owner of their buffers.
-        let mut desk = self.admit(&ops)?;
-        if desk.callbacks.thread.is_none() {
+        let mut shared = self.admit(&ops)?;
+        if shared.callbacks.thread.is_none() {
             let driver = self.clone();
             let thread = spawn("callback", move || driver.run_callbacks())?;
-            desk.callbacks.thread = Some(thread.thread().id());
+            shared.callbacks.thread = Some(thread.thread().id());
         }
-        let ticket = self.launch(&mut desk, ops);
-        desk.callbacks.waiting.insert(ticket, callback);
-        if desk.is_done(ticket) {
-            desk.callbacks.make_due(ticket);
+        let ticket = self.launch(&mut shared, ops);
+        shared.callbacks.waiting.insert(ticket, callback);
+        if shared.is_done(ticket) {
+            shared.callbacks.make_due(ticket);
         }
-        self.calling.notify_all();
+        self.wake_callbacks.notify_all();
         Ok(())
     }
 
     /// Waits until every callback has returned.
     pub fn await_callbacks(&self) -> Result<()> {
-        let mut desk = self.enter()?;
-        if desk.callbacks.thread == Some(thread::current().id()) {
+        let mut shared = self.lock_for_call()?;
+        if shared.callbacks.thread == Some(thread::current().id()) {
             bail!(Invalid, "a callback cannot wait for callbacks, since it is one of them");
         }
         loop {
-            if let Some(ticket) = desk.callbacks.oldest() {
-                desk = self.see_through(desk, ticket);
-            } else if desk.callbacks.running || !desk.callbacks.due.is_empty() {
-                desk = self.calling.wait(desk).unwrap_or_else(PoisonError::into_inner);
+            if let Some(ticket) = shared.callbacks.oldest() {
+                shared = self.wait_or_cancel(shared, ticket);
+            } else if shared.callbacks.running || !shared.callbacks.due.is_empty() {
+                shared = self.wake_callbacks.wait(shared).unwrap_or_else(PoisonError::into_inner);
             } else {
                 return Ok(());
             }
@@ -80,57 +87,61 @@ impl WorkerDriver {
     fn run_callbacks(&self) {
         // Only the program's own threads may be interrupted.
         let timeouts = Timeouts { interrupt: None, ..self.timeouts.clone() };
-        let (mut desk, mut timed) = (lock(&self.desk), None::<(Ticket, Wait<'_>)>);
+        let mut shared = lock(&self.shared);
+        // Only the oldest call is timed, from when it became the oldest.
+        let mut timed: Option<(Ticket, Wait<'_>)> = None;
         loop {
-            if let Some((ticket, callback)) = desk.callbacks.due.pop_front() {
-                desk = self.call_back(desk, ticket, callback);
+            if let Some((ticket, callback)) = shared.callbacks.due.pop_front() {
+                shared = self.run_callback(shared, ticket, callback);
                 continue;
             }
-            desk = match desk.callbacks.oldest() {
-                None if desk.stopped => return,
-                None => self.calling.wait(desk).unwrap_or_else(PoisonError::into_inner),
-                // The background thread may have gone.
-                Some(ticket) if desk.stopped => self.see_through(desk, ticket),
+            shared = match shared.callbacks.oldest() {
+                None if shared.stopped => return,
+                None => self.wake_callbacks.wait(shared).unwrap_or_else(PoisonError::into_inner),
+                // The background thread may have ended, so this one runs the scheduler.
+                Some(ticket) if shared.stopped => self.wait_or_cancel(shared, ticket),
                 Some(ticket) => {
                     timed.take_if(|(other, _)| *other != ticket);
-                    let (_, wait) = timed.get_or_insert_with(|| (ticket, timeouts.begin()));
-                    self.time(desk, ticket, wait)
+                    let (_, timer) = timed.get_or_insert_with(|| (ticket, timeouts.begin()));
+                    self.check_timeout(shared, ticket, timer)
                 }
             };
         }
     }
 
-    fn call_back<'a>(
+    fn run_callback<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Shared>,
+        mut shared: SharedGuard<'a>,
         ticket: Ticket,
         callback: Callback,
-    ) -> MutexGuard<'a, Shared> {
-        desk.callbacks.running = true;
-        let result = self.finish(desk, ticket).map(drop);
+    ) -> SharedGuard<'a> {
+        shared.callbacks.running = true;
+        let result = self.wait_for_result(shared, ticket).map(drop);
         catch_unwind(AssertUnwindSafe(|| callback(result))).ok();
-        let mut desk = lock(&self.desk);
-        desk.callbacks.running = false;
-        self.calling.notify_all();
-        desk
+        let mut shared = lock(&self.shared);
+        shared.callbacks.running = false;
+        self.wake_callbacks.notify_all();
+        shared
     }
 
-    /// Does for the oldest call what a waiting caller would, and then sleeps until there is news.
-    fn time<'a>(
+    /// Checks the oldest call's timeout, as a waiting caller would. Then sleeps until the next check,
+    /// or until a callback is due.
+    fn check_timeout<'a>(
         &'a self,
-        mut desk: MutexGuard<'a, Shared>,
+        mut shared: SharedGuard<'a>,
         ticket: Ticket,
-        wait: &mut Wait<'_>,
-    ) -> MutexGuard<'a, Shared> {
-        match wait.check() {
-            Err(error) => return self.cancel(desk, ticket, &error),
+        timer: &mut Wait<'_>,
+    ) -> SharedGuard<'a> {
+        match timer.check() {
+            Err(error) => return self.cancel(shared, ticket, &error),
             Ok(true) => {
-                desk.mail.push(Command::Inquire(ticket));
-                self.alert(&desk, true);
+                shared.commands.push(Command::Inquire(ticket));
+                self.notify_owner_or_background(&shared);
             }
             Ok(false) => {}
         }
-        let slept = self.calling.wait_timeout(desk, wait.until_next_check());
-        slept.unwrap_or_else(PoisonError::into_inner).0
+        let slept = self.wake_callbacks.wait_timeout(shared, timer.until_next_check());
+        let (shared, _) = slept.unwrap_or_else(PoisonError::into_inner);
+        shared
     }
 }

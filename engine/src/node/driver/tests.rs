@@ -7,31 +7,34 @@ use super::WorkerDriver;
 use crate::ErrorKind;
 use crate::node::catalog::KnownTables;
 use crate::os::timeouts::Timeouts;
-use crate::protocol::control::Control;
-use crate::protocol::control::{Notice, Purpose, Request};
+use crate::protocol::control::{Control, Notice, Purpose, Request};
 use crate::worker::scheduler::Command;
 
-struct Deaf;
+struct SilentControl;
 
-impl Control for Deaf {
+impl Control for SilentControl {
     fn send(&mut self, _: Request) {}
     fn hang_up(&mut self) {}
 }
 
-/// The news comes from the interrupt hook, which the waiting thread itself calls.
+/// The progress comes from the interrupt hook, which the waiting thread itself calls.
 #[test]
 fn the_timeout_runs_from_the_last_progress() {
-    let (timeout, began) = (Duration::from_secs(2), Instant::now());
+    let timeout = Duration::from_secs(2);
+    let began = Instant::now();
     let slot = Arc::new(OnceLock::<Arc<WorkerDriver>>::new());
     let driver = slot.clone();
     let hook = move || {
-        let moving = driver.get().filter(|_| began.elapsed() < timeout * 3 / 2);
-        moving
-            .inspect(|it| KnownTables::default().deliver(Notice::Progress(Default::default()), it));
+        if let Some(driver) = driver.get()
+            && began.elapsed() < timeout * 3 / 2
+        {
+            KnownTables::default().deliver(Notice::Progress(Default::default()), driver);
+        }
         false
     };
     let timeouts = Timeouts { timeout, interrupt: Some(Arc::new(hook)) };
-    let driver = slot.get_or_init(|| WorkerDriver::new(timeouts, |_| Ok(Box::new(Deaf))).unwrap());
+    let driver =
+        slot.get_or_init(|| WorkerDriver::new(timeouts, |_| Ok(Box::new(SilentControl))).unwrap());
     let error = driver.meet(Some(Purpose::CatchUp)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Timeout);
     assert!(began.elapsed() > timeout * 3 / 2, "it gave up while there was progress");
