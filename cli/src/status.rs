@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::time::Duration;
 
-use rowire::status::{Link, Member, Part, Report, Table, Traffic};
+use rowire::status::{JobReport, LinkReport, MemberReport, MemberRole, TableReport, Traffic};
 use rowire::{Config, Error, ErrorKind, Result};
 
 use crate::{FAILURE, SUCCESS, USAGE, fail};
@@ -74,7 +74,7 @@ impl Args {
     }
 }
 
-fn text(report: &Report, most: usize) -> String {
+fn text(report: &JobReport, most: usize) -> String {
     let count = |role| report.members.iter().filter(|member| member.role == role).count();
     let title = format!(
         "job {} at {}: {}",
@@ -82,7 +82,8 @@ fn text(report: &Report, most: usize) -> String {
         report.root,
         report.mode.as_deref().unwrap_or("no worker has joined")
     );
-    let counts = [Part::Worker, Part::Server, Part::Guest].map(|role| counted(count(role), role));
+    let counts = [MemberRole::Worker, MemberRole::Server, MemberRole::Guest]
+        .map(|role| counted(count(role), role));
     let shared = report.links.iter().any(|link| link.transport == "shm");
     let note = "PULLED leaves out what workers read straight from shared memory.";
     let sections = [
@@ -99,7 +100,7 @@ fn text(report: &Report, most: usize) -> String {
 }
 
 /// What is held up comes first: it is what one looks for.
-fn waits(report: &Report, most: usize) -> Vec<String> {
+fn waits(report: &JobReport, most: usize) -> Vec<String> {
     let mut silent = BTreeMap::<_, Vec<_>>::new();
     for lane in report.lanes.iter().filter(|lane| !lane.answers) {
         silent.entry(lane.server).or_default().push(lane.lane);
@@ -117,7 +118,7 @@ fn waits(report: &Report, most: usize) -> Vec<String> {
 }
 
 /// Members of one role and state share a row if they are many, so the odd ones stand out.
-fn members(members: &[Member], most: usize) -> Vec<String> {
+fn members(members: &[MemberReport], most: usize) -> Vec<String> {
     let rows = fold(members, most, |member| (member.role, member.state)).into_iter().map(|group| {
         let addresses = group.iter().filter_map(|member| member.address.as_deref());
         let hosts: BTreeSet<_> = addresses.filter_map(|at| Some(at.rsplit_once(':')?.0)).collect();
@@ -137,7 +138,7 @@ fn members(members: &[Member], most: usize) -> Vec<String> {
 }
 
 /// Likewise links of one transport.
-fn links(links: &[Link], most: usize) -> Vec<String> {
+fn links(links: &[LinkReport], most: usize) -> Vec<String> {
     let groups = fold(links, most, |link| (link.worker.is_none(), link.transport.clone()));
     let rows = groups.into_iter().map(|group| {
         let nics: BTreeSet<_> = group.iter().filter_map(|link| link.nic.as_deref()).collect();
@@ -162,7 +163,7 @@ fn links(links: &[Link], most: usize) -> Vec<String> {
 }
 
 /// Of many tables, the largest are shown.
-fn tables(tables: &[Table], most: usize) -> Vec<String> {
+fn tables(tables: &[TableReport], most: usize) -> Vec<String> {
     let mut tables: Vec<_> = tables.iter().collect();
     if tables.len() > most {
         tables.sort_by_key(|table| std::cmp::Reverse(table.bytes));

@@ -4,5 +4,6 @@
 
 pub use crate::node::status::gather::look;
 pub use crate::protocol::report::{
-    Cause, Lane, Link, Member, Part, Report, Slice, State, Table, Traffic, Wait,
+    JobReport, LaneReport, LinkReport, MemberReport, MemberRole, MemberState, SliceReport,
+    TableReport, Traffic, WaitCause, WaitReport,
 };

@@ -11,7 +11,7 @@ use super::load::Load;
 use super::save::assemble;
 use crate::error::{Error, Result, bail, job_ended};
 use crate::lock;
-use crate::protocol::checkpoint::{Progress, Report, Task};
+use crate::protocol::checkpoint::{CheckpointTask, Progress, TaskReport};
 use crate::protocol::control::Request;
 use crate::protocol::table::{TableId, TableInfo};
 use crate::protocol::updater::Updaters;
@@ -38,14 +38,14 @@ pub(crate) trait LaneAccess: Sync {
 pub(crate) struct CheckpointAgent<S> {
     pub site: S,
     pub(super) server: u32,
-    open: Mutex<Option<Open>>,
+    open: Mutex<Option<OpenCheckpoint>>,
     /// With the time of the last report.
     progress: Mutex<(Progress, Option<Instant>)>,
     stopped: AtomicBool,
 }
 
 /// What one task leaves for the next.
-enum Open {
+enum OpenCheckpoint {
     Save(Draft),
     Load(Load),
 }
@@ -62,7 +62,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Does a task, which may take long, and tells the coordinator how it went.
-    pub fn carry_out(&self, task: &Task) {
+    pub fn carry_out(&self, task: &CheckpointTask) {
         let done = catch_unwind(AssertUnwindSafe(|| self.attempt(task)));
         let done = done.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)));
         let done = done.map(|report| report.into_iter().for_each(|it| self.report(it)));
@@ -74,44 +74,44 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         self.stopped.store(true, Relaxed);
     }
 
-    fn attempt(&self, task: &Task) -> Result<Option<Report>> {
+    fn attempt(&self, task: &CheckpointTask) -> Result<Option<TaskReport>> {
         let mut open = lock(&self.open);
-        if !matches!(task, Task::Overwrite { .. }) {
+        if !matches!(task, CheckpointTask::Overwrite { .. }) {
             *lock(&self.progress) = Default::default();
         }
-        match (task, open.take_if(|_| !matches!(task, Task::Write { .. }))) {
-            (Task::Begin(folder), _) => {
+        match (task, open.take_if(|_| !matches!(task, CheckpointTask::Write { .. }))) {
+            (CheckpointTask::Begin(folder), _) => {
                 let draft = Draft::begin(folder.path())?;
-                let report = Report::Begun(draft.save);
-                *open = Some(Open::Save(draft));
+                let report = TaskReport::Begun(draft.save);
+                *open = Some(OpenCheckpoint::Save(draft));
                 return Ok(Some(report));
             }
-            (Task::Write { folder, save, tables }, _) => {
-                return Ok(Some(Report::Written(self.write(folder.path(), *save, tables)?)));
+            (CheckpointTask::Write { folder, save, tables }, _) => {
+                return Ok(Some(TaskReport::Written(self.write(folder.path(), *save, tables)?)));
             }
-            (Task::Commit(written), Some(Open::Save(draft))) => {
+            (CheckpointTask::Commit(written), Some(OpenCheckpoint::Save(draft))) => {
                 draft.commit(&assemble(written)?)?
             }
-            (Task::Inspect { folder, servers }, _) => {
+            (CheckpointTask::Inspect { folder, servers }, _) => {
                 return self.inspect(folder.path(), *servers).map(Some);
             }
-            (Task::Prepare { folder, seal, targets }, _) => {
+            (CheckpointTask::Prepare { folder, seal, targets }, _) => {
                 let load = self.open(folder.path(), *seal, targets)?;
                 let prepared = self.prepare(&load);
-                *open = Some(Open::Load(load));
+                *open = Some(OpenCheckpoint::Load(load));
                 prepared?;
             }
-            (Task::Overwrite { replaced }, Some(Open::Load(load))) => {
+            (CheckpointTask::Overwrite { replaced }, Some(OpenCheckpoint::Load(load))) => {
                 self.overwrite(&load, replaced)?;
             }
-            (Task::Abandon, Some(Open::Load(load))) => self.undo(&load)?,
-            (Task::Abandon, _) => {}
+            (CheckpointTask::Abandon, Some(OpenCheckpoint::Load(load))) => self.undo(&load)?,
+            (CheckpointTask::Abandon, _) => {}
             _ => bail!(Io, "the coordinator gave a task out of turn"),
         }
         Ok(None)
     }
 
-    fn report(&self, report: Report) {
+    fn report(&self, report: TaskReport) {
         self.site.tell(Request::Report(report));
     }
 
@@ -126,7 +126,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         progress.done += bytes as u64;
         if reported.is_none_or(|reported| reported.elapsed() >= BETWEEN_REPORTS) {
             *reported = Some(Instant::now());
-            self.report(Report::Progress(*progress));
+            self.report(TaskReport::Progress(*progress));
         }
         if self.stopped.load(Relaxed) { Err(job_ended()) } else { Ok(()) }
     }

@@ -8,10 +8,10 @@ use std::path::Path;
 
 use rowire_kernels::{Buffer, DType, Pick, cpu};
 
-use super::file::{self, Entry, Pages};
+use super::file::{self, TensorEntry, TensorReader};
 use super::layout::{BLOCK, Block, SavedLayout};
 use super::progress::ProgressMeter;
-use super::reader::{CheckpointReader, Ids, not_a_partition};
+use super::reader::{CheckpointReader, IdReader, not_a_partition};
 use crate::error::{Error, Result, bail};
 use crate::protocol::checkpoint::Progress;
 use crate::protocol::key::Key;
@@ -35,9 +35,9 @@ use crate::protocol::table::{Shape, TableSpec};
 pub struct Checkpoint(CheckpointReader);
 
 /// A listed slice, of which the rows before `next` have been exported.
-struct Cursor<'a> {
-    ids: Ids<'a>,
-    values: Pages<'a>,
+struct SliceCursor<'a> {
+    ids: IdReader<'a>,
+    values: TensorReader<'a>,
     rows: usize,
     next: usize,
 }
@@ -113,7 +113,7 @@ impl Checkpoint {
         let cursors = saved.slices_from().map(|(before, slice)| {
             let (ids, values) =
                 (self.0.ids(number, before, slice)?, self.0.field(number, slice, field)?);
-            Ok(Cursor { ids, values, rows: slice.rows, next: 0 })
+            Ok(SliceCursor { ids, values, rows: slice.rows, next: 0 })
         });
         let mut cursors = cursors.collect::<Result<Vec<_>>>()?;
         let (mut merged, mut packed, mut ids) = (Buffer::default(), Buffer::default(), Vec::new());
@@ -135,7 +135,12 @@ impl Checkpoint {
                 cpu::scatter(field.dtype, merged, Pick::rows(&ids, block.columns.len()), &packed);
                 cursor.next += if block.columns.end == layout.width { ids.len() } else { 0 };
                 // There may be more slices than a process can have open files.
-                cursor.ids.pages.iter_mut().chain([&mut cursor.values]).for_each(Pages::close);
+                cursor
+                    .ids
+                    .pages
+                    .iter_mut()
+                    .chain([&mut cursor.values])
+                    .for_each(TensorReader::close);
             }
             if seen.contains(&false) {
                 return Err(not_a_partition(&saved.spec));
@@ -146,7 +151,7 @@ impl Checkpoint {
     }
 }
 
-impl Cursor<'_> {
+impl SliceCursor<'_> {
     /// Sets `ids` to those from `next` on that are below `end`.
     fn ids_below(&mut self, end: u64, ids: &mut Vec<u64>) -> Result<()> {
         const STEP: usize = 512;
@@ -176,7 +181,7 @@ fn safetensors_header(spec: &TableSpec) -> Result<Vec<u8>> {
         Key::Name(name) if &**name == "__metadata__" => "values".to_owned(),
         Key::Name(name) => name.to_string(),
     };
-    file::header([&Entry { name, dtype: spec.dtype, shape: spec.shape.clone() }])
+    file::header([&TensorEntry { name, dtype: spec.dtype, shape: spec.shape.clone() }])
 }
 
 /// Version 1.0 of NumPy's format.

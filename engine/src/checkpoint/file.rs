@@ -28,13 +28,13 @@ const LONGEST_HEADER: usize = 100_000_000;
 const WRITE_BEHIND: u64 = 8 << 20;
 
 /// A tensor's entry in a header.
-pub(super) struct Entry {
+pub(super) struct TensorEntry {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
 }
 
-impl Entry {
+impl TensorEntry {
     fn bytes(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
@@ -62,7 +62,7 @@ impl Entry {
 }
 
 /// What comes before the data of `entries`, in this order.
-pub(super) fn header<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Result<Vec<u8>> {
+pub(super) fn header<'a>(entries: impl IntoIterator<Item = &'a TensorEntry>) -> Result<Vec<u8>> {
     let (mut tensors, mut start) = (Vec::new(), 0);
     for entry in entries {
         tensors.push((entry.name.clone(), entry.info(start)?));
@@ -79,17 +79,17 @@ pub(super) fn header<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Result
 }
 
 /// Takes the bytes of each tensor in order, and the tensors in any.
-pub(super) struct Writer {
+pub(super) struct FileWriter {
     file: File,
     path: PathBuf,
     bytes: u64,
     header: Vec<u8>,
     checksums: Vec<u32>,
-    streams: Vec<Stream>,
+    streams: Vec<TensorCursor>,
 }
 
 #[derive(Clone, Default)]
-struct Stream {
+struct TensorCursor {
     start: u64,
     written: u64,
     /// How much of that the disk has been told of.
@@ -97,20 +97,20 @@ struct Stream {
     first_page: usize,
 }
 
-impl Writer {
-    pub fn create(path: PathBuf, entries: &[Entry]) -> Result<Writer> {
+impl FileWriter {
+    pub fn create(path: PathBuf, entries: &[TensorEntry]) -> Result<FileWriter> {
         // The widest elements come first, so that every tensor is aligned.
         let mut order: Vec<usize> = (0..entries.len()).collect();
         order.sort_by_key(|&index| std::cmp::Reverse(entries[index].dtype.size()));
         let pages: usize = entries.iter().map(|entry| entry.bytes().div_ceil(PAGE)).sum();
         let shape = vec![pages.next_multiple_of(2)];
-        let checksums = Entry { name: CHECKSUMS.to_owned(), dtype: DType::U32, shape };
+        let checksums = TensorEntry { name: CHECKSUMS.to_owned(), dtype: DType::U32, shape };
         let header = header([&checksums].into_iter().chain(order.iter().map(|&at| &entries[at])))?;
 
-        let mut streams = vec![Stream::default(); entries.len()];
+        let mut streams = vec![TensorCursor::default(); entries.len()];
         let (mut bytes, mut first_page) = ((header.len() + checksums.bytes()) as u64, 0);
         for index in order {
-            streams[index] = Stream { start: bytes, first_page, ..Stream::default() };
+            streams[index] = TensorCursor { start: bytes, first_page, ..TensorCursor::default() };
             bytes += entries[index].bytes() as u64;
             first_page += entries[index].bytes().div_ceil(PAGE);
         }
@@ -122,7 +122,14 @@ impl Writer {
         {
             return Err(failed(full.into()));
         }
-        Ok(Writer { file, path, bytes, header, checksums: vec![0; checksums.shape[0]], streams })
+        Ok(FileWriter {
+            file,
+            path,
+            bytes,
+            header,
+            checksums: vec![0; checksums.shape[0]],
+            streams,
+        })
     }
 
     pub fn append(&mut self, tensor: usize, mut bytes: &[u8]) -> Result<()> {
@@ -159,7 +166,7 @@ impl Writer {
 }
 
 /// The checked head of a file.
-pub(super) struct Index {
+pub(super) struct FileIndex {
     path: PathBuf,
     /// Held open, so that another job's save cannot take it away between two readings.
     pub kept: Option<File>,
@@ -170,8 +177,8 @@ pub(super) struct Index {
     checksums: Vec<u32>,
 }
 
-impl Index {
-    pub fn read(folder: &Path, saved: &SavedFile) -> Result<Index> {
+impl FileIndex {
+    pub fn read(folder: &Path, saved: &SavedFile) -> Result<FileIndex> {
         let path = folder.join(&saved.name);
         let (file, bytes) = open(&path)?;
         if bytes != saved.bytes {
@@ -186,11 +193,11 @@ impl Index {
         }
         let mut head = vec![0; saved.head as usize];
         read_checked(&file, &path, 0, &mut head, saved.head_crc)?;
-        let index = Index::parse(path.clone(), &head, bytes).ok_or_else(unlike)?;
-        Ok(Index { kept: Some(file), ..index })
+        let index = FileIndex::parse(path.clone(), &head, bytes).ok_or_else(unlike)?;
+        Ok(FileIndex { kept: Some(file), ..index })
     }
 
-    fn parse(path: PathBuf, head: &[u8], bytes: u64) -> Option<Index> {
+    fn parse(path: PathBuf, head: &[u8], bytes: u64) -> Option<FileIndex> {
         let (len, rest) = head.split_first_chunk()?;
         let (json, checksums) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
         let metadata: Metadata = serde_json::from_slice(json).ok()?;
@@ -203,18 +210,18 @@ impl Index {
         }
         let fits = metadata.data_len() as u64 == bytes - base && pages <= checksums.len() / 4;
         let checksums = checksums.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
-        fits.then(|| Index { path, kept: None, base, tensors, checksums: checksums.collect() })
+        fits.then(|| FileIndex { path, kept: None, base, tensors, checksums: checksums.collect() })
     }
 
     /// Opens the tensor that `entry` describes.
-    pub fn tensor(&self, entry: &Entry) -> Result<Pages<'_>> {
+    pub fn tensor(&self, entry: &TensorEntry) -> Result<TensorReader<'_>> {
         let (wanted, found) = (entry.info(0)?, self.tensors.get(&entry.name));
         let Some((info, first_page)) =
             found.filter(|(info, _)| (info.dtype, &info.shape) == (wanted.dtype, &wanted.shape))
         else {
             return Err(self.bad(format!("lacks the tensor {} of the manifest", entry.name)));
         };
-        Ok(Pages {
+        Ok(TensorReader {
             path: &self.path,
             start: self.base + info.data_offsets.0 as u64,
             len: entry.bytes(),
@@ -232,7 +239,7 @@ impl Index {
 }
 
 /// A tensor in a file. No byte comes out of it unchecked.
-pub(super) struct Pages<'a> {
+pub(super) struct TensorReader<'a> {
     path: &'a Path,
     start: u64,
     len: usize,
@@ -245,7 +252,7 @@ pub(super) struct Pages<'a> {
     held: Option<usize>,
 }
 
-impl Pages<'_> {
+impl TensorReader<'_> {
     /// Fills `out` from the tensor's byte `at` on.
     pub fn read(&mut self, mut at: usize, mut out: &mut [u8]) -> Result<()> {
         while !out.is_empty() {

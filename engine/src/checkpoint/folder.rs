@@ -125,7 +125,7 @@ impl Draft {
         // The last checkpoint must not give way to one that cannot be loaded.
         super::manifest::parse(json.as_bytes())?;
         for file in &manifest.files {
-            super::file::Index::read(&self.folder, file)?;
+            super::file::FileIndex::read(&self.folder, file)?;
         }
         let (draft, path) = (self.path(), self.folder.join(MANIFEST));
         let write = || {

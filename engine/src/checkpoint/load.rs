@@ -16,18 +16,18 @@ use super::manifest::SavedTable;
 use super::reader::{CheckpointReader, not_a_partition};
 use crate::error::{ErrorKind, Result, bail};
 use crate::protocol::WHOLE_ROW_BYTES;
-use crate::protocol::checkpoint::{Report, RuleState, Target};
+use crate::protocol::checkpoint::{LoadTarget, RuleState, TaskReport};
 use crate::protocol::table::{Rule, Spread, TableId, TableInfo, deleted};
 
 /// A load between its second step and its third.
 pub(super) struct Load {
     reader: CheckpointReader,
     /// One for each of the manifest's tables.
-    targets: Vec<Target>,
+    targets: Vec<LoadTarget>,
 }
 
 /// A slice to fill.
-struct Part {
+struct SliceToLoad {
     /// Its table's number in the checkpoint.
     number: usize,
     lane: u32,
@@ -39,21 +39,22 @@ struct Part {
 
 /// Rows on their way to a lane.
 #[derive(Default)]
-struct Cargo {
+struct RowBatch {
     /// Where they go in the slice, unless they are a range.
     rows: Vec<u64>,
     fields: [Buffer; 4],
 }
 
 impl Load {
-    fn parts(&self, server: u32, lane: u32) -> impl Iterator<Item = (Arc<Part>, bool)> {
+    fn parts(&self, server: u32, lane: u32) -> impl Iterator<Item = (Arc<SliceToLoad>, bool)> {
         let tables = self.targets.iter().zip(&self.reader.manifest.tables).enumerate();
-        tables.filter_map(move |(number, (Target { table, exists }, saved))| {
+        tables.filter_map(move |(number, (LoadTarget { table, exists }, saved))| {
             let mut homes = table.placement.homes().iter();
             let slice = homes.position(|home| (home.server, home.lane) == (server, lane))?;
             let state = RuleState { rule: table.spec.rule.clone(), ..saved.state.clone() };
             let (table, positions) = (table.clone(), table.placement.positions(slice));
-            let part = Part { number, lane, table, positions, state, layout: saved.layout() };
+            let part =
+                SliceToLoad { number, lane, table, positions, state, layout: saved.layout() };
             Some((Arc::new(part), *exists))
         })
     }
@@ -61,7 +62,7 @@ impl Load {
 
 impl<S: LaneAccess> CheckpointAgent<S> {
     /// Describes the saved tables as this job can have them.
-    pub(super) fn inspect(&self, folder: &Path, servers: u32) -> Result<Report> {
+    pub(super) fn inspect(&self, folder: &Path, servers: u32) -> Result<TaskReport> {
         let reader = CheckpointReader::open(folder)?;
         (0..reader.manifest.files.len()).try_for_each(|file| reader.index(file).map(drop))?;
         let mut tables = Vec::new();
@@ -89,7 +90,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
             tables
                 .push((spec, is_booked.then(|| self.book(&reader, number, servers)).transpose()?));
         }
-        Ok(Report::Found { seal: reader.seal, tables })
+        Ok(TaskReport::Found { seal: reader.seal, tables })
     }
 
     /// Rows go back to their server, counted round and round if the job now has fewer.
@@ -109,7 +110,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Opens the checkpoint that server 0 found.
-    pub(super) fn open(&self, folder: &Path, seal: u32, targets: &[Target]) -> Result<Load> {
+    pub(super) fn open(&self, folder: &Path, seal: u32, targets: &[LoadTarget]) -> Result<Load> {
         let reader = CheckpointReader::open(folder).map_err(|error| match error.kind() {
             ErrorKind::NoCheckpoint => folder::unshared(folder, error),
             _ => error,
@@ -117,7 +118,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         if reader.seal != seal {
             return Err(folder::unshared(folder, "it has another checkpoint there"));
         }
-        let is_alike = |(target, saved): (&Target, &SavedTable)| {
+        let is_alike = |(target, saved): (&LoadTarget, &SavedTable)| {
             let (ours, theirs) = (&target.table.spec, &saved.spec);
             (&ours.key, ours.dtype, &ours.shape) == (&theirs.key, theirs.dtype, &theirs.shape)
         };
@@ -130,7 +131,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
 
     /// Does all that can be refused, and changes no table that anyone knows of.
     pub(super) fn prepare(&self, load: &Load) -> Result<()> {
-        for Target { table, .. } in load.targets.iter().filter(|target| !target.exists) {
+        for LoadTarget { table, .. } in load.targets.iter().filter(|target| !target.exists) {
             let made = self.site.create(table);
             made.map_err(|error| error.within(format_args!("table {}", table.spec.key)))?;
             self.advance(0)?;
@@ -180,7 +181,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Makes sure that the slice can have its saved rule, and if `for_good`, gives it that rule.
-    fn set_rule(&self, part: &Arc<Part>, for_good: bool) -> Result<()> {
+    fn set_rule(&self, part: &Arc<SliceToLoad>, for_good: bool) -> Result<()> {
         let (sent, updaters) = (part.clone(), self.site.updaters().clone());
         let set = self.site.on_lane(part.lane, move |lane| {
             let slice = lane.slice(sent.table.id).ok_or_else(deleted)?;
@@ -193,13 +194,18 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Reads and checks the slice's rows, and if `for_good`, gives them to the lane.
-    fn read(&self, reader: &CheckpointReader, part: &Arc<Part>, for_good: bool) -> Result<()> {
-        let Part { number, table, positions, layout, .. } = &**part;
+    fn read(
+        &self,
+        reader: &CheckpointReader,
+        part: &Arc<SliceToLoad>,
+        for_good: bool,
+    ) -> Result<()> {
+        let SliceToLoad { number, table, positions, layout, .. } = &**part;
         let saved = &reader.manifest.tables[*number];
         let by_ranges = !saved.listed && table.placement.is_natural();
         // A GPU takes blocks of this size without asking for memory.
         let bytes = if table.spec.context == Context::Cpu { BLOCK } else { WHOLE_ROW_BYTES };
-        let (mut cargo, mut whole) = (Cargo::default(), Buffer::default());
+        let (mut batch, mut whole) = (RowBatch::default(), Buffer::default());
         let (mut places, mut picked, mut found) = (Vec::new(), Vec::new(), 0);
         let mut seen = vec![0u64; if saved.listed { positions.len().div_ceil(64) } else { 0 }];
         for (before, slice) in saved.slices_from() {
@@ -216,7 +222,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
             let fields = layout.fields.iter().map(|field| reader.field(*number, slice, field));
             let mut fields = fields.collect::<Result<Vec<_>>>()?;
             for block in layout.blocks(rows, bytes) {
-                cargo.rows.clear();
+                batch.rows.clear();
                 picked.clear();
                 if !by_ranges {
                     ids.read(block.rows.clone(), &mut places)?;
@@ -224,13 +230,13 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                     for (row, &at) in (0..).zip(&places) {
                         if positions.contains(&(at as usize)) {
                             picked.push(row);
-                            cargo.rows.push(at - positions.start as u64);
+                            batch.rows.push(at - positions.start as u64);
                         }
                     }
                 }
                 let count = if by_ranges { block.rows.len() } else { picked.len() };
                 let fresh = if block.columns.start == 0 { count } else { 0 };
-                for &row in cargo.rows.iter().take(if saved.listed { fresh } else { 0 }) {
+                for &row in batch.rows.iter().take(if saved.listed { fresh } else { 0 }) {
                     let (word, bit) = (&mut seen[row as usize / 64], 1 << (row % 64));
                     if std::mem::replace(word, *word | bit) & bit != 0 {
                         return Err(not_a_partition(&table.spec));
@@ -242,7 +248,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                     continue;
                 }
                 for ((field, pages), out) in
-                    layout.fields.iter().zip(&mut fields).zip(&mut cargo.fields)
+                    layout.fields.iter().zip(&mut fields).zip(&mut batch.fields)
                 {
                     let (span, size) = (layout.span(field, &block), field.dtype.size());
                     if count == block.rows.len() {
@@ -256,7 +262,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                 if for_good {
                     let first = (before + block.rows.start).saturating_sub(positions.start);
                     let block = Block { rows: first..first + count, ..block };
-                    cargo = self.deliver(part.clone(), block, cargo)?;
+                    batch = self.deliver(part.clone(), block, batch)?;
                 }
             }
         }
@@ -266,12 +272,12 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         }
     }
 
-    /// Writes all arrays between two of the lane's frames. `block` has the rows, unless `cargo` does.
-    fn deliver(&self, part: Arc<Part>, block: Block, cargo: Cargo) -> Result<Cargo> {
+    /// Writes all arrays between two of the lane's frames. `block` has the rows, unless `batch` does.
+    fn deliver(&self, part: Arc<SliceToLoad>, block: Block, batch: RowBatch) -> Result<RowBatch> {
         self.site.on_lane(part.lane, move |lane| {
             let (weights, layout) = (lane.slice_under(&part.table, &part.state)?, &part.layout);
-            for (field, packed) in layout.fields.iter().zip(&cargo.fields) {
-                let at = match &cargo.rows[..] {
+            for (field, packed) in layout.fields.iter().zip(&batch.fields) {
+                let at = match &batch.rows[..] {
                     [] => Pick::span(layout.span(field, &block)),
                     rows => {
                         Pick::columns(rows, layout.stride(field), layout.columns(field, &block))
@@ -281,7 +287,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                     weights.write_array(field.array, at, packed)?;
                 }
             }
-            Ok(cargo)
+            Ok(batch)
         })
     }
 }

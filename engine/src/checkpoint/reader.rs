@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use rowire_kernels::DType;
 
-use super::file::{Entry, Index, Pages, open_regular};
+use super::file::{FileIndex, TensorEntry, TensorReader, open_regular};
 use super::folder::{MANIFEST, has_lost_its_manifest};
 use super::layout::{Field, tensor_name};
 use super::manifest::{self, Manifest, SavedSlice};
@@ -19,18 +19,23 @@ pub(super) struct CheckpointReader {
     folder: PathBuf,
     pub manifest: Manifest,
     pub seal: u32,
-    indexes: Vec<OnceLock<Result<Index>>>,
+    indexes: Vec<OnceLock<Result<FileIndex>>>,
 }
 
 /// The entry of `rows` rows of a field of the `table`th table.
-pub(super) fn field_entry(table: usize, spec: &TableSpec, field: &Field, rows: usize) -> Entry {
+pub(super) fn field_entry(
+    table: usize,
+    spec: &TableSpec,
+    field: &Field,
+    rows: usize,
+) -> TensorEntry {
     let row_shape = if field.rowwise { &[] } else { spec.row_shape() };
     let (name, shape) = (tensor_name(table, Some(field.array)), [&[rows], row_shape].concat());
-    Entry { name, dtype: field.dtype, shape }
+    TensorEntry { name, dtype: field.dtype, shape }
 }
 
-pub(super) fn ids_entry(table: usize, rows: usize) -> Entry {
-    Entry { name: tensor_name(table, None), dtype: DType::I64, shape: vec![rows] }
+pub(super) fn ids_entry(table: usize, rows: usize) -> TensorEntry {
+    TensorEntry { name: tensor_name(table, None), dtype: DType::I64, shape: vec![rows] }
 }
 
 impl CheckpointReader {
@@ -60,38 +65,43 @@ impl CheckpointReader {
         })
     }
 
-    pub fn index(&self, file: usize) -> Result<&Index> {
+    pub fn index(&self, file: usize) -> Result<&FileIndex> {
         let read = || {
-            let mut index = Index::read(&self.folder, &self.manifest.files[file])?;
+            let mut index = FileIndex::read(&self.folder, &self.manifest.files[file])?;
             index.kept.take_if(|_| file as u64 >= files::share());
             Ok(index)
         };
         self.indexes[file].get_or_init(read).as_ref().map_err(Error::clone)
     }
 
-    pub fn field(&self, table: usize, slice: SavedSlice, field: &Field) -> Result<Pages<'_>> {
+    pub fn field(
+        &self,
+        table: usize,
+        slice: SavedSlice,
+        field: &Field,
+    ) -> Result<TensorReader<'_>> {
         let spec = &self.manifest.tables[table].spec;
         self.index(slice.file)?.tensor(&field_entry(table, spec, field, slice.rows))
     }
 
     /// The ids of a slice that has `before` rows before it.
-    pub fn ids(&self, table: usize, before: usize, slice: SavedSlice) -> Result<Ids<'_>> {
+    pub fn ids(&self, table: usize, before: usize, slice: SavedSlice) -> Result<IdReader<'_>> {
         let (saved, index) = (&self.manifest.tables[table], self.index(slice.file)?);
         let pages =
             saved.listed.then(|| index.tensor(&ids_entry(table, slice.rows))).transpose()?;
-        Ok(Ids { index, pages, before, limit: saved.spec.rows() as u64 })
+        Ok(IdReader { index, pages, before, limit: saved.spec.rows() as u64 })
     }
 }
 
 /// The ids of a saved slice's rows.
-pub(super) struct Ids<'a> {
-    index: &'a Index,
-    pub pages: Option<Pages<'a>>,
+pub(super) struct IdReader<'a> {
+    index: &'a FileIndex,
+    pub pages: Option<TensorReader<'a>>,
     before: usize,
     limit: u64,
 }
 
-impl Ids<'_> {
+impl IdReader<'_> {
     /// Sets `ids` to those of some `rows`. They ascend, and are the table's.
     pub fn read(&mut self, rows: Range<usize>, ids: &mut Vec<u64>) -> Result<()> {
         ids.clear();

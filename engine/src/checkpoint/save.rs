@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rowire_kernels::Buffer;
 
 use super::agent::{CheckpointAgent, LaneAccess};
-use super::file::Writer;
+use super::file::FileWriter;
 use super::folder;
 use super::layout::{BLOCK, SavedLayout};
 use super::manifest::{Manifest, SavedSlice, SavedTable};
@@ -16,7 +16,7 @@ use crate::protocol::checkpoint::{RuleState, Written, WrittenSlice};
 use crate::protocol::table::{TableId, TableInfo};
 
 /// A slice to save.
-struct Part {
+struct SliceToSave {
     /// Its table's number in the checkpoint.
     number: usize,
     table: Arc<TableInfo>,
@@ -40,7 +40,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         Ok(written.into_iter().flatten().collect())
     }
 
-    fn parts(&self, lane: u32, ids: Vec<TableId>) -> Result<Vec<Arc<Part>>> {
+    fn parts(&self, lane: u32, ids: Vec<TableId>) -> Result<Vec<Arc<SliceToSave>>> {
         self.site.on_lane(lane, move |lane| {
             let parts = ids.into_iter().enumerate().filter_map(|(number, id)| {
                 let slice = lane.slice(id)?;
@@ -48,7 +48,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                 let (table, slice, rows) = (weights.table.clone(), weights.slice, weights.rows);
                 let listed = !table.placement.is_natural();
                 let layout = SavedLayout::new(&table.spec, &state, listed);
-                Some(Arc::new(Part { number, table, slice, rows, state, layout, listed }))
+                Some(Arc::new(SliceToSave { number, table, slice, rows, state, layout, listed }))
             });
             Ok(parts.collect())
         })
@@ -59,17 +59,18 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         folder: &Path,
         save: u64,
         lane: u32,
-        parts: Vec<Arc<Part>>,
+        parts: Vec<Arc<SliceToSave>>,
     ) -> Result<Written> {
         let (mut entries, mut firsts) = (Vec::new(), Vec::new());
-        for Part { number, table, rows, layout, listed, .. } in parts.iter().map(Arc::as_ref) {
+        for SliceToSave { number, table, rows, layout, listed, .. } in parts.iter().map(Arc::as_ref)
+        {
             firsts.push(entries.len());
             let fields = layout.fields.iter();
             entries.extend(fields.map(|field| field_entry(*number, &table.spec, field, *rows)));
             entries.extend(listed.then(|| ids_entry(*number, *rows)));
         }
         let name = folder::file_name(save, self.server, lane);
-        let (mut writer, mut buffers) = (Writer::create(folder.join(&name), &entries)?, None);
+        let (mut writer, mut buffers) = (FileWriter::create(folder.join(&name), &entries)?, None);
         for (part, first) in parts.iter().zip(firsts) {
             self.write_part(lane, part, &mut buffers, |at, bytes| {
                 writer.append(first + at, bytes)
@@ -89,7 +90,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     fn write_part(
         &self,
         lane: u32,
-        part: &Arc<Part>,
+        part: &Arc<SliceToSave>,
         buffers: &mut Option<[Buffer; 4]>,
         mut append: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {

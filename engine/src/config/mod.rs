@@ -23,9 +23,9 @@ use rowire_transport::verbs::Wanted;
 pub use self::choices::Kind;
 use self::launcher::Launcher;
 pub(crate) use self::plan::{Advertise, StartupPlan};
-use self::plan::{Directions, Place};
+use self::plan::{JobLocator, JobPlace};
 pub use self::rendezvous::Rendezvous;
-pub(crate) use self::root::{Address, AddressExchange, Invitation, Launch, Root};
+pub(crate) use self::root::{AddressExchange, HostPort, Invitation, Launch, Root};
 pub(crate) use self::token::{Proof, Token};
 use crate::error::{Result, Role, bail};
 use crate::os::cores;
@@ -42,10 +42,10 @@ use crate::protocol::updater::{Rows, Updater, UpdaterResult};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Config {
-    directions: Option<Directions>,
+    locator: Option<JobLocator>,
     /// The only job that a guest may join, even if `root` is set after its invitation.
     pub(crate) job: Option<u64>,
-    place: Place,
+    place: JobPlace,
     launcher: Option<Launcher>,
     rendezvous: Option<Arc<dyn Rendezvous>>,
     threads: Option<u32>,
@@ -64,9 +64,9 @@ impl Default for Config {
     /// The defaults, whatever the environment says.
     fn default() -> Config {
         Config {
-            directions: None,
+            locator: None,
             job: None,
-            place: Place::default(),
+            place: JobPlace::default(),
             launcher: None,
             rendezvous: None,
             threads: None,
@@ -92,12 +92,12 @@ impl Config {
     /// Where the job is found: the `host:port` at which its coordinator listens, or the path, with
     /// a `/` in it, of a file in which the coordinator leaves its address. It replaces `ip_config`.
     pub fn root(self, root: impl Into<String>) -> Config {
-        Config { directions: Some(Directions::Root(root.into())), ..self }
+        Config { locator: Some(JobLocator::Root(root.into())), ..self }
     }
 
     /// A file that lists the servers, in any of DGL's three formats. It replaces `root`.
     pub fn ip_config(self, path: impl Into<PathBuf>) -> Config {
-        Config { directions: Some(Directions::IpConfig(path.into())), ..self }
+        Config { locator: Some(JobLocator::IpConfig(path.into())), ..self }
     }
 
     /// Points a guest at the job of a [`Store::invitation`](crate::Store::invitation). If that job
@@ -107,7 +107,7 @@ impl Config {
             bail!(Config, "{invitation:?} is not a store's invitation");
         };
         let job = Some(invitation.job);
-        Ok(Config { directions: Some(Directions::Invitation(invitation)), job, ..self })
+        Ok(Config { locator: Some(JobLocator::Invitation(invitation)), job, ..self })
     }
 
     /// Offers PyTorch's store. It is used only by a torchrun job on several nodes with no `root`.
@@ -233,7 +233,7 @@ impl Config {
     /// Whether a launcher or a setting points this process to others. If not, a `Dist*` store is
     /// a job of its own.
     pub fn has_job(&self) -> bool {
-        self.directions.is_some() || self.launcher.as_ref().is_some_and(Launcher::has_others)
+        self.locator.is_some() || self.launcher.as_ref().is_some_and(Launcher::has_others)
     }
 
     pub(crate) fn assigned_role(&self) -> Option<Role> {
@@ -264,10 +264,10 @@ impl Config {
         self.metrics_address().and(self.nics()).map(drop)
     }
 
-    pub(crate) fn metrics_address(&self) -> Result<Option<Address>> {
+    pub(crate) fn metrics_address(&self) -> Result<Option<HostPort>> {
         let setting = "metrics (ROWIRE_METRICS)";
         let parse = |text| match Root::parse(text) {
-            Ok(Root::Address(address)) => Ok(Address { setting, ..address }),
+            Ok(Root::Address(address)) => Ok(HostPort { setting, ..address }),
             _ => bail!(Config, "metrics {text:?} is not a host:port, such as 127.0.0.1:9500"),
         };
         self.metrics.as_deref().map(parse).transpose()

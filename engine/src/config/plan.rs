@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use super::root::ROOT;
-use super::{Address, Config, Invitation, Root, ip_config};
+use super::{Config, HostPort, Invitation, Root, ip_config};
 use crate::error::{Result, Role, bail};
 
 /// How the user pointed to the job.
 #[derive(Clone, Debug)]
-pub(super) enum Directions {
+pub(super) enum JobLocator {
     Root(String),
     IpConfig(PathBuf),
     Invitation(Invitation),
@@ -16,7 +16,7 @@ pub(super) enum Directions {
 
 /// As much of a process's place in its job as one source has said.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Place {
+pub(super) struct JobPlace {
     pub role: Option<Role>,
     pub rank: Option<u32>,
     pub server_id: Option<u32>,
@@ -35,7 +35,7 @@ pub(crate) enum Advertise {
     /// On each of these interfaces, given by name or address.
     Interfaces(Vec<String>),
     /// Where `ip_config` lists it.
-    Listed(Address),
+    Listed(HostPort),
     /// At `DMLC_NODE_HOST`, which may be an address that is only forwarded to this host.
     NodeHost(String),
 }
@@ -59,14 +59,14 @@ impl StartupPlan {
     /// The plan for taking up `role`, or for a guest. It reads the file of `ip_config`.
     pub fn new(config: &Config, role: Option<Role>) -> Result<StartupPlan> {
         let mut place = config.place.clone();
-        let (root, listed) = match &config.directions {
+        let (root, listed) = match &config.locator {
             None => (None, Vec::new()),
-            Some(Directions::Root(root)) => (Some(Root::parse(root)?), Vec::new()),
-            Some(Directions::Invitation(job)) => (Some(Root::Invitation(job.clone())), Vec::new()),
-            Some(Directions::IpConfig(_)) if role == Some(Role::Scheduler) => {
+            Some(JobLocator::Root(root)) => (Some(Root::parse(root)?), Vec::new()),
+            Some(JobLocator::Invitation(job)) => (Some(Root::Invitation(job.clone())), Vec::new()),
+            Some(JobLocator::IpConfig(_)) if role == Some(Role::Scheduler) => {
                 bail!(Config, "a job with ip_config has no scheduler: its server 0 coordinates")
             }
-            Some(Directions::IpConfig(path)) => {
+            Some(JobLocator::IpConfig(path)) => {
                 let listed = ip_config::read(path, place.servers)?;
                 (place.servers, place.scheduler) = (Some(listed.len() as u32), Some(false));
                 (listed.first().cloned().map(Root::Address), listed)
@@ -99,7 +99,7 @@ impl StartupPlan {
         Ok(plan)
     }
 
-    fn seat_worker(&mut self, place: &Place) -> Result<()> {
+    fn seat_worker(&mut self, place: &JobPlace) -> Result<()> {
         self.rank = within(Role::Worker, place.rank, place.workers)?;
         self.embeds = place.embeds();
         if !self.embeds {
@@ -121,7 +121,7 @@ impl StartupPlan {
         Ok(())
     }
 
-    fn seat_server(&mut self, place: &Place, listed: &[Address]) -> Result<()> {
+    fn seat_server(&mut self, place: &JobPlace, listed: &[HostPort]) -> Result<()> {
         let only = (place.servers == Some(1)).then_some(0);
         self.rank = within(Role::Server, place.server_id.or(only), place.servers)?;
         self.coordinates = self.rank == Some(0) && place.scheduler != Some(true);
@@ -144,7 +144,7 @@ impl StartupPlan {
     }
 }
 
-impl Place {
+impl JobPlace {
     pub fn embeds(&self) -> bool {
         self.servers.is_none_or(|servers| servers == 0)
     }
@@ -159,7 +159,7 @@ impl Advertise {
 }
 
 /// The root of a process that nothing has pointed to a job. Only a lone worker can do without.
-fn alone(role: Option<Role>, place: &mut Place) -> Result<Root> {
+fn alone(role: Option<Role>, place: &mut JobPlace) -> Result<Root> {
     let who = match role {
         Some(Role::Worker) if place.embeds() && place.workers.is_none_or(|count| count == 1) => {
             tracing::info!(

@@ -16,7 +16,7 @@ pub(super) const ROOT: &str = "root (ROWIRE_ROOT)";
 #[derive(Clone, Debug)]
 pub(crate) enum Root {
     /// Whichever job listens here, now or later.
-    Address(Address),
+    Address(HostPort),
     /// The coordinator picks a free port, and posts an invitation here.
     AddressExchange(AddressExchange),
     /// One job, which has started.
@@ -24,7 +24,7 @@ pub(crate) enum Root {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Address {
+pub(crate) struct HostPort {
     /// A name, or an IP address without brackets.
     pub host: String,
     pub port: u16,
@@ -67,7 +67,7 @@ impl Root {
         let address = text.rsplit_once(':').and_then(|(name, port)| {
             // Without brackets, the end of an IPv6 address would pass for a port.
             let host = host(name).ok().filter(|_| !name.contains(':') || name.starts_with('['))?;
-            Some(Address { host, port: port.parse().ok()?, setting: ROOT })
+            Some(HostPort { host, port: port.parse().ok()?, setting: ROOT })
         });
         match address {
             Some(address) => Ok(Root::Address(address)),
@@ -94,7 +94,7 @@ pub(super) fn host(text: &str) -> Result<String> {
     Ok(bare.to_owned())
 }
 
-impl Address {
+impl HostPort {
     /// Whether `host` means this host's loopback wherever it is read. A host's own name often
     /// resolves to loopback as well, but only on that host.
     pub fn is_loopback(host: &str) -> bool {
@@ -130,7 +130,7 @@ impl fmt::Display for Root {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.host.contains(':') {
             true => write!(f, "[{}]:{}", self.host, self.port),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Result, bail};
-use crate::protocol::checkpoint::Target;
+use crate::protocol::checkpoint::LoadTarget;
 use crate::protocol::key::Key;
 use crate::protocol::limits::check_room_for_table;
 use crate::protocol::placement::{Home, Placement};
@@ -16,7 +16,7 @@ use crate::protocol::table::{Shape, Spread, TableId, TableInfo, TableSpec};
 const SMALLEST_SLICE: usize = 512 << 10;
 
 #[derive(Default)]
-pub(super) struct Catalog {
+pub(super) struct JobCatalog {
     tables: BTreeMap<Key, Arc<TableInfo>>,
     /// The bytes and the slices on each lane.
     load: FxHashMap<Home, (usize, usize)>,
@@ -25,7 +25,7 @@ pub(super) struct Catalog {
     pub counted: BTreeSet<TableId>,
 }
 
-impl Catalog {
+impl JobCatalog {
     pub fn get(&self, key: &Key) -> Option<&Arc<TableInfo>> {
         self.tables.get(key)
     }
@@ -108,7 +108,7 @@ impl Catalog {
         saved: Vec<(TableSpec, Option<Vec<u16>>)>,
         lanes: &[u32],
         workers: usize,
-    ) -> Result<Vec<Target>> {
+    ) -> Result<Vec<LoadTarget>> {
         let added = saved.iter().filter(|(spec, _)| self.get(&spec.key).is_none()).count();
         check_room_for_table((self.tables.len() + added).saturating_sub(1))?;
         let load = self.load.clone();
@@ -118,11 +118,11 @@ impl Catalog {
             {
                 let spec = TableSpec { context: old.spec.context, spread: old.spec.spread, ..spec };
                 let table = describe(old.id, spec, old.placement.clone(), workers);
-                return Ok(Target { table, exists: true });
+                return Ok(LoadTarget { table, exists: true });
             }
             let table = self.plan(&spec, book.as_deref(), lanes, workers)?;
             self.weigh(&table, usize::saturating_add);
-            Ok(Target { table, exists: false })
+            Ok(LoadTarget { table, exists: false })
         });
         let targets = targets.collect();
         self.load = load;

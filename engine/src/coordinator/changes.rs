@@ -6,12 +6,12 @@ use super::Coordinator;
 use super::catalog::check_alike;
 use super::collective::{OpenRounds, describe};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::protocol::checkpoint::Task;
+use crate::protocol::checkpoint::CheckpointTask;
 use crate::protocol::control::{MemberId, Notice, Outcome, Purpose};
 use crate::protocol::table::{Source, TableInfo};
 
 /// An agreed `init`, `delete`, `save` or `load`, and those who wait for it.
-pub(super) struct Change {
+pub(super) struct CatalogChange {
     purpose: Purpose,
     pub callers: Vec<(MemberId, u64)>,
     /// A caller has gone, so no initial value will be written, and no save or load carried through.
@@ -20,9 +20,9 @@ pub(super) struct Change {
     pub open: OpenRounds,
 }
 
-impl Change {
-    pub fn new(purpose: Purpose, callers: Vec<(MemberId, u64)>, open: OpenRounds) -> Change {
-        Change { purpose, callers, abandoned: false, open }
+impl CatalogChange {
+    pub fn new(purpose: Purpose, callers: Vec<(MemberId, u64)>, open: OpenRounds) -> CatalogChange {
+        CatalogChange { purpose, callers, abandoned: false, open }
     }
 
     fn is_for(&self, member: MemberId) -> bool {
@@ -30,13 +30,13 @@ impl Change {
     }
 
     /// A table of shards. If it cannot be made, the job cannot start.
-    pub fn unasked(purpose: Purpose) -> Change {
-        Change::new(purpose, Vec::new(), OpenRounds::default())
+    pub fn unasked(purpose: Purpose) -> CatalogChange {
+        CatalogChange::new(purpose, Vec::new(), OpenRounds::default())
     }
 }
 
 /// How far the first change has come.
-pub(super) enum Stage {
+pub(super) enum ChangeStage {
     Idle,
     /// Servers are at work. `made` is the table that they were told to make, if they were.
     Ordered {
@@ -48,19 +48,19 @@ pub(super) enum Stage {
     Writing(Arc<TableInfo>),
 }
 
-impl Stage {
+impl ChangeStage {
     /// The servers that are at work.
     pub fn waiting(&self) -> &[MemberId] {
-        if let Stage::Ordered { waiting, .. } = self { waiting } else { &[] }
+        if let ChangeStage::Ordered { waiting, .. } = self { waiting } else { &[] }
     }
 }
 
 impl Coordinator {
     pub(super) fn advance_changes(&mut self) {
-        while matches!(self.stage, Stage::Idle) && self.ended.is_none() {
+        while matches!(self.stage, ChangeStage::Idle) && self.ended.is_none() {
             let Some(change) = self.changes.pop_front() else { return };
             match self.begin(&change.purpose) {
-                Ok(()) if matches!(self.stage, Stage::Ordered { .. }) => {
+                Ok(()) if matches!(self.stage, ChangeStage::Ordered { .. }) => {
                     self.changes.push_front(change)
                 }
                 result => self.complete(&change, result),
@@ -89,10 +89,10 @@ impl Coordinator {
                 self.announce(&Notice::Delete(table.id));
                 self.order(Notice::Delete(table.id), None, Ok(()));
             }
-            Purpose::Save(folder) => self.assign(Task::Begin(folder.clone()), Ok(())),
+            Purpose::Save(folder) => self.assign(CheckpointTask::Begin(folder.clone()), Ok(())),
             Purpose::Load(folder) => {
                 let (folder, servers) = (folder.clone(), self.servers.len() as u32);
-                self.assign(Task::Inspect { folder, servers }, Ok(()));
+                self.assign(CheckpointTask::Inspect { folder, servers }, Ok(()));
             }
             _ => {}
         }
@@ -119,7 +119,7 @@ impl Coordinator {
         let waiting: Vec<_> =
             self.servers[..servers].iter().flatten().map(|&(member, _)| member).collect();
         waiting.iter().for_each(|&server| self.tell(server, order.clone()));
-        self.stage = Stage::Ordered { waiting, made, result };
+        self.stage = ChangeStage::Ordered { waiting, made, result };
     }
 
     /// Tells the workers and guests.
@@ -131,7 +131,7 @@ impl Coordinator {
 
     pub(super) fn server_done(&mut self, server: MemberId, done: Result<()>) {
         let Some(peer) = self.peer(server) else { return };
-        let Stage::Ordered { waiting, made, result } = &mut self.stage else { return };
+        let ChangeStage::Ordered { waiting, made, result } = &mut self.stage else { return };
         waiting.retain(|&member| member != server);
         if result.is_ok() {
             *result = done.map_err(|error| error.within(peer));
@@ -140,7 +140,7 @@ impl Coordinator {
             return;
         }
         let (made, result) = (made.take(), result.clone());
-        self.stage = Stage::Idle;
+        self.stage = ChangeStage::Idle;
         match made {
             Some(table) if result.is_err() => {
                 return self.order(Notice::Delete(table.id), None, result);
@@ -159,7 +159,7 @@ impl Coordinator {
         }
     }
 
-    fn complete(&mut self, change: &Change, result: Result<()>) {
+    fn complete(&mut self, change: &CatalogChange, result: Result<()>) {
         match result {
             Err(error) if !self.open => self.end(Err(error.within(describe(&change.purpose)))),
             result => self.answer(&change.callers, &result.map(|()| Outcome::Done)),
@@ -173,17 +173,17 @@ impl Coordinator {
         let callers = self.changes[0].callers.clone();
         callers.iter().for_each(|&(member, _)| self.tell(member, Notice::Create(table.clone())));
         self.answer(&callers, &Ok(Outcome::Unwritten));
-        self.stage = Stage::Writing(table);
+        self.stage = ChangeStage::Writing(table);
     }
 
     /// Whether `member` called the `init` whose value is being written.
     pub(super) fn is_writing(&self, member: MemberId) -> bool {
-        matches!(self.stage, Stage::Writing(_)) && self.changes[0].is_for(member)
+        matches!(self.stage, ChangeStage::Writing(_)) && self.changes[0].is_for(member)
     }
 
     /// Tells the others of the table whose value has been written.
     pub(super) fn publish(&mut self) {
-        let Stage::Writing(table) = &self.stage else { return };
+        let ChangeStage::Writing(table) = &self.stage else { return };
         let (table, Some(change)) = (table.clone(), self.changes.pop_front()) else { return };
         let others = self
             .members
@@ -191,13 +191,13 @@ impl Coordinator {
             .filter(|&(&id, member)| member.welcomed && !member.is_server() && !change.is_for(id));
         self.outbox.extend(others.map(|(&member, _)| (member, Notice::Create(table.clone()))));
         self.catalog.insert(table);
-        self.stage = Stage::Idle;
+        self.stage = ChangeStage::Idle;
     }
 
     /// Drops any table that would wait for `member` to help write its initial value.
     pub(super) fn abandon_changes(&mut self, member: MemberId) {
         self.changes.iter_mut().for_each(|change| change.abandoned |= change.is_for(member));
-        if let Stage::Writing(table) = &self.stage
+        if let ChangeStage::Writing(table) = &self.stage
             && self.is_writing(member)
         {
             let table = table.id;

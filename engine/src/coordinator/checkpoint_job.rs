@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use super::Coordinator;
 use crate::error::{Result, bail};
-use crate::protocol::checkpoint::{Progress, Report, Target, Task};
+use crate::protocol::checkpoint::{CheckpointTask, LoadTarget, Progress, TaskReport};
 use crate::protocol::control::{MemberId, Notice};
 
 /// The task that servers are at, and what they have said of it.
 pub(super) struct CheckpointJob {
-    task: Arc<Task>,
-    reports: Vec<Report>,
+    task: Arc<CheckpointTask>,
+    reports: Vec<TaskReport>,
     progress: BTreeMap<MemberId, Progress>,
 }
 
 impl Coordinator {
     /// `result` is how the errand ends if the task goes well.
-    pub(super) fn assign(&mut self, task: Task, result: Result<()>) {
+    pub(super) fn assign(&mut self, task: CheckpointTask, result: Result<()>) {
         let servers = if task.is_for_one() { 1 } else { self.servers.len() };
         let progress = self.errand.take().map(|errand| errand.progress).unwrap_or_default();
         let task = Arc::new(task);
@@ -25,12 +25,12 @@ impl Coordinator {
         self.errand = Some(CheckpointJob { task, reports: Vec::new(), progress });
     }
 
-    pub(super) fn take_report(&mut self, server: MemberId, report: Report) {
+    pub(super) fn take_report(&mut self, server: MemberId, report: TaskReport) {
         let Some(place) = self.stage.waiting().iter().position(|&member| member == server) else {
             return;
         };
         let Some(errand) = &mut self.errand else { return };
-        let Report::Progress(progress) = report else { return errand.reports.push(report) };
+        let TaskReport::Progress(progress) = report else { return errand.reports.push(report) };
         errand.progress.insert(server, progress);
         // One server sets the pace, so that the news does not grow with their number.
         if place == 0 {
@@ -47,49 +47,56 @@ impl Coordinator {
     pub(super) fn advance_errand(&mut self, result: Result<()>) -> Option<Result<()>> {
         let Some(errand) = &mut self.errand else { return Some(result) };
         let (task, reports) = (errand.task.clone(), std::mem::take(&mut errand.reports));
-        if matches!(*task, Task::Commit(_) | Task::Overwrite { .. } | Task::Abandon) {
+        if matches!(
+            *task,
+            CheckpointTask::Commit(_) | CheckpointTask::Overwrite { .. } | CheckpointTask::Abandon
+        ) {
             self.errand = None;
             return Some(result);
         }
         match result.and_then(|()| self.next_task(&task, reports)) {
             Ok(next) => self.assign(next, Ok(())),
-            Err(error) => self.assign(Task::Abandon, Err(error)),
+            Err(error) => self.assign(CheckpointTask::Abandon, Err(error)),
         }
         None
     }
 
-    fn next_task(&mut self, ended: &Task, mut reports: Vec<Report>) -> Result<Task> {
+    fn next_task(
+        &mut self,
+        ended: &CheckpointTask,
+        mut reports: Vec<TaskReport>,
+    ) -> Result<CheckpointTask> {
         // A caller that has given up may have gone on training, under a save's or a load's feet.
         if self.changes[0].abandoned {
             bail!(Disagreement, "a worker gave up or died meanwhile, so nothing was changed");
         }
         match (ended, reports.pop()) {
-            (Task::Begin(folder), Some(Report::Begun(save))) => {
+            (CheckpointTask::Begin(folder), Some(TaskReport::Begun(save))) => {
                 let tables = self.catalog.tables().map(|table| table.id).collect();
-                Ok(Task::Write { folder: folder.clone(), save, tables })
+                Ok(CheckpointTask::Write { folder: folder.clone(), save, tables })
             }
-            (Task::Write { .. }, last) => {
+            (CheckpointTask::Write { .. }, last) => {
                 let files = reports.into_iter().chain(last).flat_map(|report| match report {
-                    Report::Written(files) => files,
+                    TaskReport::Written(files) => files,
                     _ => Vec::new(),
                 });
-                Ok(Task::Commit(files.collect()))
+                Ok(CheckpointTask::Commit(files.collect()))
             }
-            (Task::Inspect { folder, .. }, Some(Report::Found { seal, tables })) => {
+            (CheckpointTask::Inspect { folder, .. }, Some(TaskReport::Found { seal, tables })) => {
                 let affected = tables.iter().filter_map(|(spec, _)| self.catalog.get(&spec.key));
                 self.changes[0].open.check(affected)?;
                 let targets = self.catalog.plan_load(tables, &self.lanes(), self.workers.len())?;
-                Ok(Task::Prepare { folder: folder.clone(), seal, targets })
+                Ok(CheckpointTask::Prepare { folder: folder.clone(), seal, targets })
             }
-            (Task::Prepare { targets, .. }, _) => Ok(self.admit(targets)),
+            (CheckpointTask::Prepare { targets, .. }, _) => Ok(self.admit(targets)),
             _ => bail!(Io, "server 0 did not answer as it should"),
         }
     }
 
     /// Enters the loaded tables in the catalog. From here on there is no way back.
-    fn admit(&mut self, targets: &[Target]) -> Task {
+    fn admit(&mut self, targets: &[LoadTarget]) -> CheckpointTask {
         let mut replaced = Vec::new();
-        for Target { table, exists } in targets {
+        for LoadTarget { table, exists } in targets {
             if *exists {
                 let (rule, own_rule) = (table.spec.rule.clone(), table.spec.own_rule);
                 self.announce(&Notice::Reloaded { key: table.spec.key.clone(), rule, own_rule });
@@ -103,6 +110,6 @@ impl Coordinator {
             self.announce(&Notice::Create(table.clone()));
             self.catalog.insert(table.clone());
         }
-        Task::Overwrite { replaced }
+        CheckpointTask::Overwrite { replaced }
     }
 }

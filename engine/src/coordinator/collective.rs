@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Coordinator;
-use super::changes::{Change, given_up};
+use super::changes::{CatalogChange, given_up};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::control::{MemberId, Notice, Outcome, Purpose, Rounds};
 use crate::protocol::table::{TableId, TableInfo};
@@ -88,7 +88,7 @@ impl Coordinator {
                 self.answer(&callers, &Ok(Outcome::Done));
             }
             (Ok(()), Purpose::Barrier) => self.answer(&callers, &Ok(Outcome::Done)),
-            (Ok(()), purpose) => self.changes.push_back(Change::new(purpose, callers, open)),
+            (Ok(()), purpose) => self.changes.push_back(CatalogChange::new(purpose, callers, open)),
             (Err(error), _) => {
                 self.answer(&callers, &Err(error));
                 self.abandon_changes(callers[0].0);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use super::catalog::check_alike;
-use super::changes::{Change, Stage};
+use super::changes::{CatalogChange, ChangeStage};
 use super::collective::Arrival;
 use super::{Coordinator, shards};
 use crate::error::{Error, ErrorKind, Peer, Result, Role, bail, job_ended, name_all};
@@ -13,7 +13,7 @@ use crate::protocol::control::{
 };
 use crate::protocol::key::Key;
 
-pub(super) struct Member {
+pub(super) struct JobMember {
     /// `None` for a guest.
     pub role: Option<Role>,
     rank: Option<u32>,
@@ -23,7 +23,7 @@ pub(super) struct Member {
     pub welcomed: bool,
 }
 
-impl Member {
+impl JobMember {
     pub fn is_server(&self) -> bool {
         self.role == Some(Role::Server)
     }
@@ -34,7 +34,7 @@ impl Member {
 }
 
 #[derive(Default)]
-pub(super) struct Worker {
+pub(super) struct WorkerSlot {
     pub presence: Presence,
     pub arrival: Option<Arrival>,
     /// The rounds that its blocked calls wait for.
@@ -101,7 +101,7 @@ impl Coordinator {
         };
         self.members.insert(
             from,
-            Member { role, rank: None, address, unranked: Some(join.part), welcomed: false },
+            JobMember { role, rank: None, address, unranked: Some(join.part), welcomed: false },
         );
         if let Some(rank) = rank {
             self.seat(from, rank);
@@ -196,7 +196,7 @@ impl Coordinator {
         let Some(JoinAs::Server { endpoint, shards, .. }) = member.unranked.take() else {
             let worker = &mut self.workers[rank as usize];
             let retakes = matches!(worker.presence, Presence::Lost(_));
-            *worker = Worker { presence: Presence::Here(id), retakes, ..Worker::default() };
+            *worker = WorkerSlot { presence: Presence::Here(id), retakes, ..WorkerSlot::default() };
             return;
         };
         (self.servers[rank as usize], self.shards[rank as usize]) = (Some((id, endpoint)), shards);
@@ -204,7 +204,7 @@ impl Coordinator {
         self.send_welcome(id, Some(rank));
         if self.servers.iter().all(Option::is_some) {
             match shards::assemble(std::mem::take(&mut self.shards)) {
-                Ok(tables) => self.changes.extend(tables.into_iter().map(Change::unasked)),
+                Ok(tables) => self.changes.extend(tables.into_iter().map(CatalogChange::unasked)),
                 Err(error) => self.end(Err(error)),
             }
         }
@@ -212,7 +212,7 @@ impl Coordinator {
 
     /// Lets workers and guests in, once the servers are ready.
     pub(super) fn welcome(&mut self) {
-        let idle = self.changes.is_empty() && matches!(self.stage, Stage::Idle);
+        let idle = self.changes.is_empty() && matches!(self.stage, ChangeStage::Idle);
         self.open |= idle && self.servers.iter().all(Option::is_some);
         let ready = self.members.iter_mut().filter(|(_, member)| {
             // A worker that retakes a rank also waits for a table that its forerunner asked for.
@@ -248,7 +248,7 @@ impl Coordinator {
         let Some(peer) = self.peer(member) else { return };
         self.announce_departure(&peer, &pushed);
         let presence = Presence::Left { peer, pushed, member: (!gone).then_some(member) };
-        self.workers[rank] = Worker { presence, ..Worker::default() };
+        self.workers[rank] = WorkerSlot { presence, ..WorkerSlot::default() };
         if gone {
             self.members.remove(&member);
             self.end_if_deserted();
@@ -258,7 +258,7 @@ impl Coordinator {
     /// Tells the workers, unless one that left earlier pushed no more to any table. So the usual
     /// end of a job costs one notice a worker.
     fn announce_departure(&mut self, peer: &Peer, pushed: &Rounds) {
-        let pushed_no_more = |worker: &Worker| match &worker.presence {
+        let pushed_no_more = |worker: &WorkerSlot| match &worker.presence {
             Presence::Left { pushed: earlier, .. } => {
                 earlier.iter().all(|(table, rounds)| Some(rounds) <= pushed.get(table))
             }
@@ -320,7 +320,7 @@ impl Coordinator {
             return self.end(Err(error));
         }
         self.workers[peer.rank as usize] =
-            Worker { presence: Presence::Lost(error), ..Worker::default() };
+            WorkerSlot { presence: Presence::Lost(error), ..WorkerSlot::default() };
         self.end_if_deserted();
     }
 
@@ -343,7 +343,7 @@ impl Coordinator {
         if !servers.is_empty() {
             return format!("{} to join", name_all(Role::Server, servers));
         }
-        if let Stage::Ordered { waiting, .. } = &self.stage {
+        if let ChangeStage::Ordered { waiting, .. } = &self.stage {
             let ranks = waiting.iter().filter_map(|&server| Some(self.peer(server)?.rank));
             return format!(
                 "{} to make, delete, save or load tables",

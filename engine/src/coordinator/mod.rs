@@ -15,27 +15,27 @@ mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use self::catalog::Catalog;
+use self::catalog::JobCatalog;
 pub(crate) use self::catalog::check_book;
-use self::changes::{Change, Stage};
+use self::changes::{CatalogChange, ChangeStage};
 use self::checkpoint_job::CheckpointJob;
 use self::collective::Arrival;
-use self::members::{Member, Worker};
+use self::members::{JobMember, WorkerSlot};
 use crate::error::Result;
 use crate::protocol::control::{Endpoint, MemberId, Mode, Notice, Request, ShardSpec};
 
 pub(crate) struct Coordinator {
     job: u64,
-    members: BTreeMap<MemberId, Member>,
-    workers: Vec<Worker>,
+    members: BTreeMap<MemberId, JobMember>,
+    workers: Vec<WorkerSlot>,
     servers: Vec<Option<(MemberId, Endpoint)>>,
     /// What each server brought, until all have joined.
     shards: Vec<Vec<ShardSpec>>,
     mode: Option<Mode>,
-    catalog: Catalog,
+    catalog: JobCatalog,
     /// Changes to the catalog, made one at a time; `stage` belongs to the first.
-    changes: VecDeque<Change>,
-    stage: Stage,
+    changes: VecDeque<CatalogChange>,
+    stage: ChangeStage,
     /// Set while the first change is a save or a load.
     errand: Option<CheckpointJob>,
     /// Guests that asked to push before any worker had joined.
@@ -52,13 +52,13 @@ impl Coordinator {
         Coordinator {
             job,
             members: BTreeMap::new(),
-            workers: (0..workers).map(|_| Worker::default()).collect(),
+            workers: (0..workers).map(|_| WorkerSlot::default()).collect(),
             servers: vec![None; servers as usize],
             shards: (0..servers).map(|_| Vec::new()).collect(),
             mode: (workers == 0).then_some(Mode { sync: false, deterministic: false }),
-            catalog: Catalog::default(),
+            catalog: JobCatalog::default(),
             changes: VecDeque::new(),
-            stage: Stage::Idle,
+            stage: ChangeStage::Idle,
             errand: None,
             asking: Vec::new(),
             open: false,

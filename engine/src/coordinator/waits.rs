@@ -3,12 +3,12 @@
 use rustc_hash::FxHashMap;
 
 use super::Coordinator;
-use super::members::{Presence, Worker};
+use super::members::{Presence, WorkerSlot};
 use crate::error::{Error, ErrorKind};
 use crate::protocol::control::{Notice, Rounds};
 use crate::protocol::table::TableId;
 
-impl Worker {
+impl WorkerSlot {
     /// All that it will have pushed until a barrier ends, or for ever; `None` while it may go on.
     fn last_pushes(&self) -> Option<&Rounds> {
         match &self.presence {

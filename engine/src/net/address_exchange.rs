@@ -17,7 +17,7 @@ const SIGN_OF_LIFE: Duration = Duration::from_secs(2);
 const LONGEST_POSTING: u64 = 64 << 10;
 
 /// A file that is removed when this is dropped, unless another job has taken it over.
-pub(crate) struct Posting {
+pub(crate) struct InvitationFile {
     path: PathBuf,
     invitation: Invitation,
 }
@@ -27,7 +27,7 @@ pub(crate) fn post(
     root: &Root,
     invitation: &Invitation,
     config: &Config,
-) -> Result<Option<Posting>> {
+) -> Result<Option<InvitationFile>> {
     let Root::AddressExchange(board) = root else { return Ok(None) };
     let config = config.clone().peer_timeout(SIGN_OF_LIFE);
     if read(board)?.is_some_and(|earlier| search::answers(&earlier, &config)) {
@@ -43,7 +43,7 @@ pub(crate) fn post(
     };
     write(&path, invitation)
         .map_err(|error| Error::io(format!("write the root file {}", path.display()), error))?;
-    Ok(Some(Posting { path, invitation: invitation.clone() }))
+    Ok(Some(InvitationFile { path, invitation: invitation.clone() }))
 }
 
 pub(crate) fn read(board: &AddressExchange) -> Result<Option<Invitation>> {
@@ -85,7 +85,7 @@ fn write(path: &Path, invitation: &Invitation) -> io::Result<()> {
     written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
-impl Drop for Posting {
+impl Drop for InvitationFile {
     fn drop(&mut self) {
         if read_file(&self.path).is_ok_and(|posted| posted.as_ref() == Some(&self.invitation)) {
             fs::remove_file(&self.path).ok();

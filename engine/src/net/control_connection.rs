@@ -12,7 +12,7 @@ use super::heartbeat::Heartbeat;
 use super::{socket, wire};
 use crate::config::{Config, Invitation};
 use crate::error::{Error, ErrorKind, Peer, Result, bail, job_ended};
-use crate::os::timeouts::{Timeouts, Wait};
+use crate::os::timeouts::{Timeouts, WaitTimer};
 use crate::protocol::control::{Control, Join, JoinAs, Notice, Request, Welcome};
 
 #[derive(Clone)]
@@ -102,7 +102,7 @@ impl ControlConnection {
     }
 
     /// The next notice, or `None` when `wait` is overdue.
-    pub fn next(&self, wait: &mut Wait<'_>) -> Result<Option<Notice>> {
+    pub fn next(&self, wait: &mut WaitTimer<'_>) -> Result<Option<Notice>> {
         loop {
             let (sleep, mut readable) = (Sleep::until_readable(self.socket.as_fd()), false);
             let slept =

@@ -11,7 +11,7 @@ use rowire_transport::verbs::{self, Devices, End, Port, Rail, Wanted};
 
 use crate::config::Config;
 use crate::error::{Result, bail};
-use crate::protocol::control::{Obstacle, Rails};
+use crate::protocol::control::{Rails, RdmaUnavailable};
 use crate::protocol::transport::Transport;
 
 pub(crate) struct Fabric {
@@ -40,7 +40,7 @@ impl Fabric {
         let expected = allowed && !(ports.is_empty() && wanted.is_empty());
         Ok(Fabric {
             topology: if rails.is_ok() { Topology::load() } else { Topology::default() },
-            rails: rails.map_err(|why| Obstacle { why, expected }),
+            rails: rails.map_err(|why| RdmaUnavailable { why, expected }),
             ports,
             wanted,
             devices: Devices::default(),
@@ -75,14 +75,17 @@ impl Fabric {
         theirs: &Rails,
         lane: u32,
         turn: usize,
-    ) -> Result<(Vec<Rail>, Rail), Obstacle> {
-        self.rails.as_ref().map_err(Obstacle::clone)?;
-        let theirs = theirs.as_ref().map_err(|obstacle| Obstacle {
+    ) -> Result<(Vec<Rail>, Rail), RdmaUnavailable> {
+        self.rails.as_ref().map_err(RdmaUnavailable::clone)?;
+        let theirs = theirs.as_ref().map_err(|obstacle| RdmaUnavailable {
             why: format!("at the server, {}", obstacle.why),
             ..*obstacle
         })?;
         let Some(peer) = theirs.iter().cycle().nth(lane as usize) else {
-            return Err(Obstacle { why: "the server has no RDMA port".into(), expected: false });
+            return Err(RdmaUnavailable {
+                why: "the server has no RDMA port".into(),
+                expected: false,
+            });
         };
         let mut near: Vec<_> =
             cuda::active_ordinals().into_iter().flat_map(self.nearest()).collect();
@@ -92,7 +95,7 @@ impl Fabric {
         }
         verbs::rails_to(&self.ports, &self.wanted, peer, &near, turn)
             .map(|ours| (ours, peer.clone()))
-            .map_err(|why| Obstacle { why, expected: true })
+            .map_err(|why| RdmaUnavailable { why, expected: true })
     }
 
     /// Makes our end of a link, as one of about `links` that the thread of `lane` will drive.

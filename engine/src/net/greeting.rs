@@ -1,6 +1,6 @@
 //! The first bytes of every connection, in which each end shows that it belongs to the job.
 //!
-//! Both ends send a magic number, a version and a [`Card`] at once. With a token, the caller then
+//! Both ends send a magic number, a version and a [`GreetingHeader`] at once. With a token, the caller then
 //! proves it, and the listener after that: so a stranger who calls gets nothing from which to guess
 //! it. A proof covers both cards and its maker's side, and thus fits no other connection and cannot
 //! be sent back. Everything here has a fixed size.
@@ -18,7 +18,7 @@ const ADVICE: &str = "give every process of the job the same token (ROWIRE_TOKEN
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Card {
+struct GreetingHeader {
     /// The job that its sender coordinates, or 0.
     job: u64,
     has_token: u64,
@@ -26,7 +26,7 @@ struct Card {
 }
 
 #[derive(Clone, Copy)]
-enum Side {
+enum Prover {
     Caller,
     Listener,
 }
@@ -34,8 +34,8 @@ enum Side {
 /// A connection whose other end speaks our protocol, and has yet to prove anything.
 pub(crate) struct Greeting<'a> {
     token: Option<&'a Token>,
-    ours: Card,
-    theirs: Card,
+    ours: GreetingHeader,
+    theirs: GreetingHeader,
 }
 
 impl<'a> Greeting<'a> {
@@ -47,7 +47,7 @@ impl<'a> Greeting<'a> {
         job: Option<u64>,
     ) -> io::Result<Greeting<'a>> {
         let (job, has_token) = (job.unwrap_or(0), token.is_some().into());
-        let ours = Card { job, has_token, challenge: crate::os::random()? };
+        let ours = GreetingHeader { job, has_token, challenge: crate::os::random()? };
         socket
             .write_all(&[&MAGIC, &VERSION.to_le_bytes()[..], bytemuck::bytes_of(&ours)].concat())?;
         if wire::read_array(&mut socket)? != MAGIC {
@@ -62,7 +62,7 @@ impl<'a> Greeting<'a> {
             );
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
-        let theirs: [u8; size_of::<Card>()] = wire::read_array(socket)?;
+        let theirs: [u8; size_of::<GreetingHeader>()] = wire::read_array(socket)?;
         Ok(Greeting { token, ours, theirs: bytemuck::pod_read_unaligned(&theirs) })
     }
 
@@ -74,9 +74,9 @@ impl<'a> Greeting<'a> {
     /// The caller's side of the proofs. `PermissionDenied` means that the tokens differ.
     pub fn prove(self, mut socket: impl Read + Write) -> io::Result<()> {
         let Some(token) = self.token()? else { return Ok(()) };
-        socket.write_all(&token.prove(&claim(Side::Caller, self.ours, self.theirs)))?;
+        socket.write_all(&token.prove(&claim(Prover::Caller, self.ours, self.theirs)))?;
         let proof = wire::read_array(socket)?;
-        match token.accepts(&claim(Side::Listener, self.ours, self.theirs), &proof) {
+        match token.accepts(&claim(Prover::Listener, self.ours, self.theirs), &proof) {
             true => Ok(()),
             false => Err(denied("its token differs from this process's")),
         }
@@ -87,11 +87,11 @@ impl<'a> Greeting<'a> {
     pub fn examine(self, mut socket: impl Read + Write) -> io::Result<()> {
         let Some(token) = self.token()? else { return Ok(()) };
         let proof = wire::read_array(&mut socket)?;
-        if !token.accepts(&claim(Side::Caller, self.theirs, self.ours), &proof) {
+        if !token.accepts(&claim(Prover::Caller, self.theirs, self.ours), &proof) {
             socket.write_all(&Proof::default()).ok();
             return Err(denied("its token differs from this process's"));
         }
-        socket.write_all(&token.prove(&claim(Side::Listener, self.theirs, self.ours)))
+        socket.write_all(&token.prove(&claim(Prover::Listener, self.theirs, self.ours)))
     }
 
     /// The token, if both ends have one.
@@ -104,7 +104,7 @@ impl<'a> Greeting<'a> {
     }
 }
 
-fn claim(prover: Side, caller: Card, listener: Card) -> Vec<u8> {
+fn claim(prover: Prover, caller: GreetingHeader, listener: GreetingHeader) -> Vec<u8> {
     [&MAGIC, &[prover as u8][..], bytemuck::bytes_of(&[caller, listener])].concat()
 }
 

@@ -28,7 +28,7 @@ const BEATS: u32 = 8;
 
 /// Dropping it closes its connections.
 pub(crate) struct Heartbeat {
-    watches: Option<Sender<Watch>>,
+    watches: Option<Sender<WatchedPeer>>,
     doorbell: Arc<Doorbell>,
     timeout: Duration,
     token: Option<Token>,
@@ -37,7 +37,7 @@ pub(crate) struct Heartbeat {
 /// Completes a sentence about a peer that has no pulse.
 pub(crate) struct Silence(Duration);
 
-struct Watch {
+struct WatchedPeer {
     /// `None` once it has closed. The peer's other connections then tell more, and sooner.
     socket: Option<TcpStream>,
     /// Counted and not timed: a job that is suspended as a whole has missed nothing when it resumes.
@@ -58,15 +58,15 @@ impl Heartbeat {
 
     /// Exchanges heartbeats on `socket`, and calls `silent`, which must not block, when they stop.
     pub fn watch(&self, socket: TcpStream, silent: impl FnOnce(Silence) + Send + 'static) {
-        self.add(Watch { socket: Some(socket), missed: 0, silent: Some(Box::new(silent)) });
+        self.add(WatchedPeer { socket: Some(socket), missed: 0, silent: Some(Box::new(silent)) });
     }
 
     /// Answers the heartbeats on `socket`, and leaves the judging to others.
     pub fn answer(&self, socket: TcpStream) {
-        self.add(Watch { socket: Some(socket), missed: 0, silent: None });
+        self.add(WatchedPeer { socket: Some(socket), missed: 0, silent: None });
     }
 
-    fn add(&self, watch: Watch) {
+    fn add(&self, watch: WatchedPeer) {
         self.watches.as_ref().map(|watches| watches.send(watch));
         self.doorbell.ring();
     }
@@ -92,8 +92,8 @@ impl Drop for Heartbeat {
     }
 }
 
-fn beat(inbox: &Receiver<Watch>, doorbell: &Doorbell, timeout: Duration) {
-    let (mut watches, mut last_beat) = (Vec::<Watch>::new(), Instant::now());
+fn beat(inbox: &Receiver<WatchedPeer>, doorbell: &Doorbell, timeout: Duration) {
+    let (mut watches, mut last_beat) = (Vec::<WatchedPeer>::new(), Instant::now());
     loop {
         let open = watches.iter().enumerate().filter_map(|(index, watch)| {
             Some((Some(index), Sleep::until_readable(watch.socket.as_ref()?.as_fd())))
@@ -118,7 +118,7 @@ fn beat(inbox: &Receiver<Watch>, doorbell: &Doorbell, timeout: Duration) {
     }
 }
 
-impl Watch {
+impl WatchedPeer {
     fn listen(&mut self) {
         let (Some(socket), mut bytes) = (&self.socket, [PONG; 64]) else { return };
         match net::recv(socket, &mut bytes, RecvFlags::DONTWAIT) {

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 
 use super::{interfaces, socket};
-use crate::config::{Address, AddressExchange, Advertise, Root, StartupPlan};
+use crate::config::{AddressExchange, Advertise, HostPort, Root, StartupPlan};
 use crate::error::{Error, Result, Role, bail};
 
 const EVERYWHERE: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
@@ -63,7 +63,7 @@ impl<'a> Listeners<'a> {
                 }
             }
             (Advertise::NodeHost(host), Some(routed)) => {
-                let named = Address { host: host.clone(), port: 0, setting: "DMLC_NODE_HOST" };
+                let named = HostPort { host: host.clone(), port: 0, setting: "DMLC_NODE_HOST" };
                 let ip = resolve(&named)?.first().map(SocketAddr::ip);
                 let ip = ip.filter(|&ip| !means_more_elsewhere(host, ip)).unwrap_or(routed);
                 SocketAddr::new(ip, self.open_named(&named, routed, true)?.port())
@@ -99,11 +99,11 @@ impl<'a> Listeners<'a> {
     /// an address that is not this host's is taken to lead here all the same, on any interface.
     fn open_named(
         &mut self,
-        named: &Address,
+        named: &HostPort,
         outside: IpAddr,
         forwarded: bool,
     ) -> Result<SocketAddr> {
-        let Address { host, port, setting } = named;
+        let HostPort { host, port, setting } = named;
         let [outside, everywhere] = [outside, EVERYWHERE].map(|ip| SocketAddr::new(ip, *port));
         let widen = |at: SocketAddr| if means_more_elsewhere(host, at.ip()) { outside } else { at };
         let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
@@ -128,10 +128,10 @@ impl<'a> Listeners<'a> {
 
 /// Debian and others map a host's own name to loopback, while other hosts get its real address.
 fn means_more_elsewhere(host: &str, resolved: IpAddr) -> bool {
-    resolved.is_loopback() && !Address::is_loopback(host)
+    resolved.is_loopback() && !HostPort::is_loopback(host)
 }
 
-fn resolve(Address { host, port, setting }: &Address) -> Result<Vec<SocketAddr>> {
+fn resolve(HostPort { host, port, setting }: &HostPort) -> Result<Vec<SocketAddr>> {
     socket::resolve(host, *port)
         .or_else(|error| bail!(Config, "cannot find the host {host:?} of {setting}: {error}"))
 }

@@ -8,7 +8,7 @@ use super::control_connection::ControlConnection;
 use super::{address_exchange, socket};
 use crate::config::{Config, Invitation, Root};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::os::timeouts::Wait;
+use crate::os::timeouts::WaitTimer;
 
 /// How long one of a host's addresses has to answer before the next is called as well.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -45,7 +45,7 @@ pub(crate) fn answers(invitation: &Invitation, config: &Config) -> bool {
 struct Search<'a> {
     root: &'a Root,
     config: &'a Config,
-    wait: Wait<'a>,
+    wait: WaitTimer<'a>,
     began: Instant,
     /// Why the last attempt came to nothing.
     failure: Error,

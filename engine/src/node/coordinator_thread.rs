@@ -21,9 +21,9 @@ use crate::protocol::sample::JobSnapshot;
 /// The hub sits in the job as its first guest, and so is the first to hear of its end.
 const HUB: MemberId = 0;
 
-enum Event {
+enum CoordinatorEvent {
     JobSnapshot(Sender<JobSnapshot>),
-    Opened(MemberId, Connection),
+    Opened(MemberId, MemberConnection),
     Request(MemberId, Request),
     Closed(MemberId),
     Silent(MemberId, Silence),
@@ -40,7 +40,7 @@ pub(super) struct CoordinatorThread {
 #[derive(Clone)]
 pub(super) struct CoordinatorHandle {
     introduction: Introduction,
-    events: Sender<Event>,
+    events: Sender<CoordinatorEvent>,
     members: Arc<AtomicU64>,
     ended: Arc<OnceLock<Result<()>>>,
     writing: Arc<Mutex<Writing>>,
@@ -101,7 +101,7 @@ impl CoordinatorThread {
 
 impl Drop for CoordinatorThread {
     fn drop(&mut self) {
-        self.entrance.events.send(Event::Stop).ok();
+        self.entrance.events.send(CoordinatorEvent::Stop).ok();
         self.thread.take().map(JoinHandle::join);
     }
 }
@@ -109,7 +109,7 @@ impl Drop for CoordinatorThread {
 impl CoordinatorHandle {
     pub fn call_roll(&self) -> Receiver<JobSnapshot> {
         let (answer, roll) = mpsc::channel();
-        self.events.send(Event::JobSnapshot(answer)).ok();
+        self.events.send(CoordinatorEvent::JobSnapshot(answer)).ok();
         roll
     }
 
@@ -139,7 +139,7 @@ impl CoordinatorHandle {
         move |silence| {
             let mut writing = lock(&writing);
             writing.silent.insert(member);
-            events.send(Event::Silent(member, silence)).ok();
+            events.send(CoordinatorEvent::Silent(member, silence)).ok();
             if let Some((_, socket)) = writing.to.as_ref().filter(|(to, _)| *to == member) {
                 socket.shutdown(Shutdown::Both).ok();
             }
@@ -152,24 +152,24 @@ impl CoordinatorHandle {
         let (peer, socket) = (socket.peer_addr()?, Arc::new(socket));
         let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let (mut event, mut reader) = (
-            Event::Opened(id, Connection(socket.clone(), address.to_string())),
+            CoordinatorEvent::Opened(id, MemberConnection(socket.clone(), address.to_string())),
             BufReader::new(&*socket),
         );
         while self.events.send(event).is_ok() {
             match wire::receive(&mut reader, wire::LONG) {
-                Ok(request) => event = Event::Request(id, request),
+                Ok(request) => event = CoordinatorEvent::Request(id, request),
                 Err(_) => break,
             }
         }
-        self.events.send(Event::Closed(id)).ok();
+        self.events.send(CoordinatorEvent::Closed(id)).ok();
         Ok(())
     }
 }
 
 /// Closes when dropped, even though its listener shares it.
-struct Connection(Arc<TcpStream>, String);
+struct MemberConnection(Arc<TcpStream>, String);
 
-impl Drop for Connection {
+impl Drop for MemberConnection {
     fn drop(&mut self) {
         self.0.shutdown(Shutdown::Both).ok();
     }
@@ -177,7 +177,7 @@ impl Drop for Connection {
 
 fn coordinate(
     mut coordinator: Coordinator,
-    inbox: &Receiver<Event>,
+    inbox: &Receiver<CoordinatorEvent>,
     ended: &OnceLock<Result<()>>,
     writing: &Mutex<Writing>,
 ) {
@@ -187,29 +187,29 @@ fn coordinate(
     for event in inbox {
         let mut given_up = None;
         match event {
-            Event::JobSnapshot(answer) => drop(answer.send(coordinator.roll(HUB))),
-            Event::Opened(id, connection) => drop(connections.insert(id, connection)),
-            Event::Request(id, request) => {
-                if let Some(Connection(_, address)) = connections.get(&id) {
+            CoordinatorEvent::JobSnapshot(answer) => drop(answer.send(coordinator.roll(HUB))),
+            CoordinatorEvent::Opened(id, connection) => drop(connections.insert(id, connection)),
+            CoordinatorEvent::Request(id, request) => {
+                if let Some(MemberConnection(_, address)) = connections.get(&id) {
                     coordinator.handle(id, address, request);
                 }
             }
-            Event::Closed(id) => {
+            CoordinatorEvent::Closed(id) => {
                 connections.remove(&id);
                 coordinator.disconnect(id);
             }
-            Event::Silent(id, silence) => {
+            CoordinatorEvent::Silent(id, silence) => {
                 coordinator.expel(id, format_args!("{silence}"));
                 given_up = Some(id);
             }
-            Event::Stop => break,
+            CoordinatorEvent::Stop => break,
         }
         while let Some((id, notice)) = coordinator.poll() {
             if let (HUB, Notice::Ended(result)) = (id, &notice) {
                 ended.get_or_init(|| result.clone());
             }
             // Its listener still passes on what the member said before it went, and then `Closed`.
-            if let Some(Connection(socket, _)) = connections.get(&id) {
+            if let Some(MemberConnection(socket, _)) = connections.get(&id) {
                 lock(writing).to = Some((id, socket.clone()));
                 if lock(writing).silent.contains(&id) {
                     // It is told why in case it wakes up, but is not waited for.

@@ -25,7 +25,7 @@ use crate::net::heartbeat::Heartbeat;
 use crate::net::socket;
 use crate::os::files;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::{Endpoint, Obstacle, RoundMember};
+use crate::protocol::control::{Endpoint, RdmaUnavailable, RoundMember};
 use crate::protocol::placement::Home;
 use crate::protocol::table::TableInfo;
 use crate::protocol::transport::Transport;
@@ -49,7 +49,7 @@ pub(crate) struct Dialer {
     pub fabric: Fabric,
     opened: BTreeMap<Home, OpenLink>,
     /// By our device, and the name of the lane's: hosts of one cluster are cabled alike.
-    paths: BTreeMap<(String, String), Path>,
+    paths: BTreeMap<(String, String), PathHistory>,
     warned: bool,
     pulse: Arc<Heartbeat>,
     /// The addresses with which heartbeats are exchanged.
@@ -66,7 +66,7 @@ struct OpenLink {
 
 /// How RDMA has fared between two ports.
 #[derive(Default)]
-struct Path {
+struct PathHistory {
     has_worked: bool,
     /// Why each attempt has failed, since the last that worked.
     setbacks: Vec<String>,
@@ -206,8 +206,8 @@ impl Dialer {
         Ok((link, Transport::Tcp, why))
     }
 
-    /// An [`Obstacle`] is RDMA's own; a server that cannot be called at all is not one.
-    fn call_nic(&mut self, call: &LaneCall<'_>) -> Result<Dialed, Obstacle> {
+    /// An [`RdmaUnavailable`] is RDMA's own; a server that cannot be called at all is not one.
+    fn call_nic(&mut self, call: &LaneCall<'_>) -> Result<Dialed, RdmaUnavailable> {
         let Home { server, lane } = call.home;
         let turn = server as usize + lane as usize + self.rank.unwrap_or(0) as usize;
         let (mut rails, theirs) = self.fabric.rails_to(&call.server.rails, lane, turn)?;
@@ -227,7 +227,8 @@ impl Dialer {
                     })
                 });
                 let Some(trouble) = trouble else {
-                    self.paths.insert(name(rail), Path { has_worked: true, setbacks: Vec::new() });
+                    self.paths
+                        .insert(name(rail), PathHistory { has_worked: true, setbacks: Vec::new() });
                     return Ok(link);
                 };
                 path.setbacks.push(trouble);
@@ -235,7 +236,7 @@ impl Dialer {
             why = path.setbacks.last().cloned().unwrap_or(why);
             self.paths.insert(name(rail), path);
         }
-        Err(Obstacle { why, expected: true })
+        Err(RdmaUnavailable { why, expected: true })
     }
 
     /// Asks for a link on `socket`, and has `make` make our end with the ring size that is granted.

@@ -7,13 +7,13 @@ use super::coordinator_thread::CoordinatorThread;
 use super::status::exporter::Exporter;
 use crate::config::{Config, StartupPlan};
 use crate::error::{Result, Role};
-use crate::net::address_exchange::{self, Posting};
+use crate::net::address_exchange::{self, InvitationFile};
 use crate::net::listeners::Listeners;
 use crate::os::timeouts::Timeouts;
 
 /// Fields drop in order: no new connections, and then the last words.
 pub(crate) struct SchedulerNode {
-    _posting: Option<Posting>,
+    _posting: Option<InvitationFile>,
     _exporter: Option<Exporter>,
     _door: Acceptor,
     hub: CoordinatorThread,

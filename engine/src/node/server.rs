@@ -15,7 +15,7 @@ use crate::checkpoint::agent::{CheckpointAgent, LaneAccess};
 use crate::config::{Config, StartupPlan};
 use crate::error::{Error, Result, Role, bail};
 use crate::lock;
-use crate::net::address_exchange::{self, Posting};
+use crate::net::address_exchange::{self, InvitationFile};
 use crate::net::control_connection::ControlConnection;
 use crate::net::fabric::Fabric;
 use crate::net::listeners::Listeners;
@@ -31,10 +31,10 @@ use crate::server::lane::Lane;
 
 /// Fields drop in order: no new connections, then the last words, and only then the links.
 pub(crate) struct ServerNode {
-    _posting: Option<Posting>,
+    _posting: Option<InvitationFile>,
     _door: Acceptor,
     _hub: Option<CoordinatorThread>,
-    lanes: Lanes,
+    lanes: LaneThreads,
     rooms: Arc<AcceptorRoutes>,
     pub line: ControlConnection,
     /// Where it listens; at the root, if it coordinates.
@@ -44,7 +44,7 @@ pub(crate) struct ServerNode {
     config: Config,
 }
 
-struct Lanes {
+struct LaneThreads {
     threads: Vec<(LaneHandle, JoinHandle<()>)>,
     updaters: Updaters,
     /// Each lane has streams of its own.
@@ -53,9 +53,9 @@ struct Lanes {
     alarm: Arc<(OnceLock<Error>, OnceLock<ControlConnection>)>,
 }
 
-impl Lanes {
-    fn spawn(count: u32, config: &Config) -> Result<Lanes> {
-        let mut lanes = Lanes {
+impl LaneThreads {
+    fn spawn(count: u32, config: &Config) -> Result<LaneThreads> {
+        let mut lanes = LaneThreads {
             threads: Vec::new(),
             updaters: Updaters::new(config.updaters.clone()),
             gpus: (0..count).map(|_| Gpus::new(false)).collect(),
@@ -87,7 +87,7 @@ impl Lanes {
     }
 }
 
-impl Drop for Lanes {
+impl Drop for LaneThreads {
     fn drop(&mut self) {
         self.threads.iter().for_each(|(lane, _)| lane.send(LaneCommand::Stop));
         self.threads.drain(..).for_each(|(_, thread)| drop(thread.join()));
@@ -112,7 +112,7 @@ impl ServerNode {
         let count = config.lanes(advertised.len().max(if plan.embeds { 0 } else { nics }));
         let first = (plan.rank.unwrap_or(0) as usize * count as usize).checked_rem(nics);
         fabric.rails.iter_mut().for_each(|rails| rails.rotate_left(first.unwrap_or(0)));
-        let lanes = Lanes::spawn(count, config)?;
+        let lanes = LaneThreads::spawn(count, config)?;
         for (lane, affinity) in (0..count).filter_map(|lane| Some((lane, fabric.affinity(lane)?))) {
             lanes.run(lane, move |_| affinity.bind_thread())?;
         }

@@ -19,9 +19,14 @@ pub(crate) struct Timeouts {
 }
 
 impl Timeouts {
-    pub fn begin(&self) -> Wait<'_> {
+    pub fn begin(&self) -> WaitTimer<'_> {
         let began = Instant::now();
-        Wait { timeouts: self, began, checked: began, next_word: FIRST_WORD.min(self.timeout / 2) }
+        WaitTimer {
+            timeouts: self,
+            began,
+            checked: began,
+            next_word: FIRST_WORD.min(self.timeout / 2),
+        }
     }
 
     /// For a wait that is as long as the job.
@@ -36,14 +41,14 @@ impl fmt::Debug for Timeouts {
     }
 }
 
-pub(crate) struct Wait<'a> {
+pub(crate) struct WaitTimer<'a> {
     timeouts: &'a Timeouts,
     began: Instant,
     checked: Instant,
     next_word: Duration,
 }
 
-impl Wait<'_> {
+impl WaitTimer<'_> {
     pub fn next_check(&self) -> Instant {
         self.checked + CHECK
     }

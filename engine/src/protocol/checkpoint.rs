@@ -28,7 +28,7 @@ impl fmt::Debug for Folder {
 /// A save is `Begin`, `Write` and `Commit`, and a load is `Inspect`, `Prepare` and `Overwrite`.
 /// Nothing that a user can see changes before the third step.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Task {
+pub(crate) enum CheckpointTask {
     /// Claims the folder.
     Begin(Folder),
     /// Writes and syncs a file for each lane. A table's place in `tables` is its number there.
@@ -38,23 +38,26 @@ pub(crate) enum Task {
     /// Reads the manifest, for a job of so many servers.
     Inspect { folder: Folder, servers: u32 },
     /// Makes and fills the new tables. For the others, checks the files and sets memory aside.
-    Prepare { folder: Folder, seal: u32, targets: Vec<Target> },
+    Prepare { folder: Folder, seal: u32, targets: Vec<LoadTarget> },
     /// Fills the tables that existed, and deletes those that new ones replace.
     Overwrite { replaced: Vec<TableId> },
     /// Takes back the first two steps.
     Abandon,
 }
 
-impl Task {
+impl CheckpointTask {
     /// Whether server 0 does it alone.
     pub fn is_for_one(&self) -> bool {
-        matches!(self, Task::Begin(_) | Task::Commit(_) | Task::Inspect { .. })
+        matches!(
+            self,
+            CheckpointTask::Begin(_) | CheckpointTask::Commit(_) | CheckpointTask::Inspect { .. }
+        )
     }
 }
 
 /// What a server has to say of a task, before its `Done`.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum TaskReport {
     Progress(Progress),
     /// The number that is in the names of this save's files.
     Begun(u64),
@@ -103,7 +106,7 @@ pub(crate) struct WrittenSlice {
 
 /// Where a saved table goes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Target {
+pub(crate) struct LoadTarget {
     pub table: Arc<TableInfo>,
     /// A table with this id and placement exists, and is overwritten where it lies.
     pub exists: bool,

@@ -7,7 +7,7 @@ use rowire_kernels::DType;
 use rowire_transport::verbs::Rail;
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::{Folder, Progress, Report, Task};
+use super::checkpoint::{CheckpointTask, Folder, Progress, TaskReport};
 use super::key::Key;
 use super::table::{Rule, TableId, TableInfo, TableSpec};
 use crate::error::{Error, Peer, Result};
@@ -48,7 +48,7 @@ pub(crate) enum Request {
     Quit(Error),
     /// A server has carried out a `Create`, a `Delete` or a `Task`.
     Done(Result<()>),
-    Report(Report),
+    Report(TaskReport),
 }
 
 /// From the coordinator.
@@ -81,7 +81,7 @@ pub(crate) enum Notice {
     /// The job is over, or will not have this member.
     Ended(Result<()>),
     /// To a server, a step of a save or a load.
-    Task(Arc<Task>),
+    Task(Arc<CheckpointTask>),
     /// To those who wait for a save or a load.
     Progress(Progress),
     /// A load overwrites the table, and gives it this rule.
@@ -143,11 +143,11 @@ impl Endpoint {
     }
 }
 
-pub(crate) type Rails = Result<Vec<Rail>, Obstacle>;
+pub(crate) type Rails = Result<Vec<Rail>, RdmaUnavailable>;
 
 /// Why RDMA cannot be had, and what to do about it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Obstacle {
+pub(crate) struct RdmaUnavailable {
     pub why: String,
     /// The user had reason to expect RDMA, and so is warned.
     pub expected: bool,

@@ -7,7 +7,7 @@ use super::key::Key;
 /// A running job.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Report {
+pub struct JobReport {
     /// Tells the job from others that had its address.
     pub job: String,
     /// Where its coordinator answered.
@@ -15,29 +15,29 @@ pub struct Report {
     /// `sync`, `async` or `pool`; unknown until a worker has joined.
     pub mode: Option<String>,
     /// By role and rank.
-    pub members: Vec<Member>,
+    pub members: Vec<MemberReport>,
     /// Those of the servers that answered.
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<LaneReport>,
     /// Those of the lanes that answered.
-    pub links: Vec<Link>,
+    pub links: Vec<LinkReport>,
     /// By key.
-    pub tables: Vec<Table>,
+    pub tables: Vec<TableReport>,
     /// What is held up, and by whom.
-    pub waits: Vec<Wait>,
+    pub waits: Vec<WaitReport>,
 }
 
 /// A place in the job, whether or not a process has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Member {
+pub struct MemberReport {
     /// What it is.
-    pub role: Part,
+    pub role: MemberRole,
     /// A worker's rank or a server's id, once it has one.
     pub rank: Option<u32>,
     /// Where a server listens, or where another member called from.
     pub address: Option<String>,
     /// How it is.
-    pub state: State,
+    pub state: MemberState,
     /// Why it is lost or silent.
     pub why: Option<String>,
 }
@@ -59,7 +59,7 @@ macro_rules! words {
 
 words! {
     /// A member's role.
-    Part {
+    MemberRole {
         /// Coordinates, and holds nothing.
         Scheduler = "scheduler",
         /// Holds tables.
@@ -73,7 +73,7 @@ words! {
 
 words! {
     /// A member's state.
-    State {
+    MemberState {
         /// No process has taken the rank yet.
         Awaited = "awaited",
         /// It waits for a rank, or for the servers.
@@ -93,7 +93,7 @@ words! {
 
 words! {
     /// What is held up.
-    Cause {
+    WaitCause {
         /// The start of the job.
         Start = "start",
         /// A barrier, or a call that is one.
@@ -108,13 +108,13 @@ words! {
 /// Something that is held up.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Wait {
+pub struct WaitReport {
     /// Its kind.
-    pub what: Cause,
+    pub what: WaitCause,
     /// In words, such as `round 3 of "w"`.
     pub name: String,
     /// The role of those whom it waits for.
-    pub role: Part,
+    pub role: MemberRole,
     /// Their ranks, ascending.
     pub ranks: Vec<u32>,
 }
@@ -122,7 +122,7 @@ pub struct Wait {
 /// A thread of a server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Lane {
+pub struct LaneReport {
     /// Its server's id.
     pub server: u32,
     /// Its number there.
@@ -134,7 +134,7 @@ pub struct Lane {
 /// A link, as its lane sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Link {
+pub struct LinkReport {
     /// The rank at its other end; none for a guest.
     pub worker: Option<u32>,
     /// The server's id.
@@ -154,7 +154,7 @@ pub struct Link {
 /// A table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Table {
+pub struct TableReport {
     /// Its name.
     #[serde(serialize_with = "plain")]
     pub key: Key,
@@ -175,7 +175,7 @@ pub struct Table {
     /// The rounds that all of its slices have applied, where several workers share rounds.
     pub rounds: u64,
     /// Where it lives.
-    pub slices: Vec<Slice>,
+    pub slices: Vec<SliceReport>,
     /// Since it was made. Its `pushes` are those of its busiest slice.
     pub total: Traffic<u64>,
     /// In a second.
@@ -185,7 +185,7 @@ pub struct Table {
 /// The rows of a table that one lane holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Slice {
+pub struct SliceReport {
     /// The server's id.
     pub server: u32,
     /// The lane's number there.

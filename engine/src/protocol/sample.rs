@@ -8,14 +8,14 @@ use rowire_kernels::Method;
 use serde::{Deserialize, Serialize};
 
 use super::key::Key;
-use super::report::{Report, Traffic};
+use super::report::{JobReport, Traffic};
 use super::table::{Rule, TableId};
 use super::transport::Transport;
 
 /// All that the coordinator knows, and the way to the rest.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JobSnapshot {
-    pub report: Report,
+    pub report: JobReport,
     /// The nonce and the addresses of each server that has joined.
     pub servers: BTreeMap<u32, (u64, Vec<SocketAddr>)>,
 }

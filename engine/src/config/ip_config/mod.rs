@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use super::{Address, MOST_SERVERS, root, text};
+use super::{HostPort, MOST_SERVERS, root, text};
 use crate::error::{Result, bail};
 
 const DEFAULT_PORT: u16 = 30050;
@@ -17,7 +17,7 @@ const LARGEST: u64 = 16 << 20;
 
 /// DGL's formats, from the oldest to the newest.
 #[derive(Clone, Copy, PartialEq)]
-enum Format {
+enum LineFormat {
     /// `id host port`
     Server { id: u32 },
     /// `host first_port count`
@@ -26,15 +26,15 @@ enum Format {
     Machine,
 }
 
-struct Entry {
+struct IpConfigLine {
     line: usize,
-    format: Format,
+    format: LineFormat,
     host: String,
     port: u16,
 }
 
 /// The servers' addresses, by id. `servers` is the setting, which counts all machines' servers.
-pub(super) fn read(path: &Path, servers: Option<u32>) -> Result<Vec<Address>> {
+pub(super) fn read(path: &Path, servers: Option<u32>) -> Result<Vec<HostPort>> {
     let listed = load(path).and_then(|bytes| parse(&bytes, servers));
     listed.map_err(|error| error.within(format_args!("ip_config {}", path.display())))
 }
@@ -50,12 +50,12 @@ fn load(path: &Path) -> Result<Vec<u8>> {
     }
 }
 
-pub(crate) fn parse(bytes: &[u8], servers: Option<u32>) -> Result<Vec<Address>> {
-    let mut entries: Vec<Entry> = Vec::new();
+pub(crate) fn parse(bytes: &[u8], servers: Option<u32>) -> Result<Vec<HostPort>> {
+    let mut entries: Vec<IpConfigLine> = Vec::new();
     for (line, text) in (1..).zip(decode(bytes).replace("\r\n", "\n").split(['\n', '\r'])) {
         let fields: Vec<_> = text.split('#').take(1).flat_map(str::split_whitespace).collect();
         if !fields.is_empty() {
-            let entry = Entry::parse(line, &fields, entries.first());
+            let entry = IpConfigLine::parse(line, &fields, entries.first());
             entries.push(entry.map_err(|error| error.within(format_args!("line {line}")))?);
         }
     }
@@ -66,7 +66,7 @@ pub(crate) fn parse(bytes: &[u8], servers: Option<u32>) -> Result<Vec<Address>> 
     let listed = expand(&entries, servers.map_or(1, |servers| servers / machines).max(1))?;
     match servers.filter(|&servers| servers as usize != listed.len()) {
         None => Ok(listed),
-        Some(servers) if entries[0].format == Format::Machine => bail!(
+        Some(servers) if entries[0].format == LineFormat::Machine => bail!(
             Config,
             "its {machines} machines cannot share servers={servers} equally; servers counts those \
              of all machines"
@@ -89,17 +89,17 @@ fn decode(bytes: &[u8]) -> String {
 }
 
 /// One address for each server, with `each` on a line that does not say how many it has.
-fn expand(entries: &[Entry], each: u32) -> Result<Vec<Address>> {
+fn expand(entries: &[IpConfigLine], each: u32) -> Result<Vec<HostPort>> {
     let (mut servers, mut lines) = (BTreeMap::new(), HashMap::new());
-    for &Entry { line, format, ref host, port } in entries {
+    for &IpConfigLine { line, format, ref host, port } in entries {
         let (first, count) = match format {
-            Format::Server { id } if id as usize >= entries.len() => {
+            LineFormat::Server { id } if id as usize >= entries.len() => {
                 let last = entries.len() - 1;
                 bail!(Config, "line {line}: the id is {id}, but the ids must run from 0 to {last}")
             }
-            Format::Server { id } => (id, 1),
-            Format::Group { count } => (servers.len() as u32, count),
-            Format::Machine => (servers.len() as u32, each),
+            LineFormat::Server { id } => (id, 1),
+            LineFormat::Group { count } => (servers.len() as u32, count),
+            LineFormat::Machine => (servers.len() as u32, each),
         };
         if first + count > MOST_SERVERS {
             bail!(Config, "line {line}: a job may have at most {MOST_SERVERS} servers");
@@ -108,7 +108,7 @@ fn expand(entries: &[Entry], each: u32) -> Result<Vec<Address>> {
             let Ok(next) = u16::try_from(next) else {
                 bail!(Config, "line {line}: {count} ports from {port} run past 65535");
             };
-            let address = Address { host: host.clone(), port: next, setting: "ip_config" };
+            let address = HostPort { host: host.clone(), port: next, setting: "ip_config" };
             if let Some(earlier) = lines.insert((host, next), line) {
                 bail!(Config, "line {line}: line {earlier} has a server at {address} already");
             }
@@ -120,17 +120,21 @@ fn expand(entries: &[Entry], each: u32) -> Result<Vec<Address>> {
     Ok(servers.into_values().map(|(_, address)| address).collect())
 }
 
-impl Entry {
-    fn parse(line: usize, fields: &[&str], first: Option<&Entry>) -> Result<Entry> {
+impl IpConfigLine {
+    fn parse(line: usize, fields: &[&str], first: Option<&IpConfigLine>) -> Result<IpConfigLine> {
         let (format, host, port) = match *fields {
-            [id, host, port] if id.parse::<i64>().is_ok() => {
-                (Format::Server { id: text::count(id, 0..=MOST_SERVERS - 1)? }, host, Some(port))
-            }
-            [host, port, count] => {
-                (Format::Group { count: text::count(count, 1..=MOST_SERVERS)? }, host, Some(port))
-            }
-            [host, port] => (Format::Machine, host, Some(port)),
-            [host] if root::host(host).is_ok() => (Format::Machine, host, None),
+            [id, host, port] if id.parse::<i64>().is_ok() => (
+                LineFormat::Server { id: text::count(id, 0..=MOST_SERVERS - 1)? },
+                host,
+                Some(port),
+            ),
+            [host, port, count] => (
+                LineFormat::Group { count: text::count(count, 1..=MOST_SERVERS)? },
+                host,
+                Some(port),
+            ),
+            [host, port] => (LineFormat::Machine, host, Some(port)),
+            [host] if root::host(host).is_ok() => (LineFormat::Machine, host, None),
             _ => bail!(
                 Config,
                 "{:?} is none of `id host port`, `host port count` and `host [port]`, with spaces \
@@ -143,16 +147,16 @@ impl Entry {
             let (ours, theirs) = (format.name(), first.format.name());
             bail!(Config, "it is `{ours}`, but line {} is `{theirs}`; keep to one", first.line);
         }
-        Ok(Entry { line, format, host, port })
+        Ok(IpConfigLine { line, format, host, port })
     }
 }
 
-impl Format {
+impl LineFormat {
     fn name(self) -> &'static str {
         match self {
-            Format::Server { .. } => "id host port",
-            Format::Group { .. } => "host port count",
-            Format::Machine => "host [port]",
+            LineFormat::Server { .. } => "id host port",
+            LineFormat::Group { .. } => "host port count",
+            LineFormat::Machine => "host [port]",
         }
     }
 }

@@ -8,7 +8,7 @@ const FOUR: &str = "10.0.0.1:30050 10.0.0.1:30051 node-b:30050 node-b:30051";
 /// The addresses, or else the error.
 fn listed(bytes: impl AsRef<[u8]>, servers: Option<u32>) -> String {
     match parse(bytes.as_ref(), servers) {
-        Ok(listed) => listed.iter().map(Address::to_string).collect::<Vec<_>>().join(" "),
+        Ok(listed) => listed.iter().map(HostPort::to_string).collect::<Vec<_>>().join(" "),
         Err(error) => error.to_string(),
     }
 }

@@ -1,8 +1,8 @@
 //! The variables of dmlc's tracker, as MXNet and ps-lite read them.
 
 use crate::config::env::Vars;
-use crate::config::plan::Place;
-use crate::config::{Address, Advertise, MOST_SERVERS, MOST_WORKERS, Root, root, text};
+use crate::config::plan::JobPlace;
+use crate::config::{Advertise, HostPort, MOST_SERVERS, MOST_WORKERS, Root, root, text};
 use crate::error::{Result, Role, bail};
 
 const HOST: &str = "DMLC_PS_ROOT_URI";
@@ -10,7 +10,7 @@ const PORT: &str = "DMLC_PS_ROOT_PORT";
 
 #[derive(Clone, Debug)]
 pub(in crate::config) struct Dmlc {
-    pub place: Place,
+    pub place: JobPlace,
     host: Option<String>,
     port: Option<u16>,
 }
@@ -33,7 +33,7 @@ impl Dmlc {
         };
         let node_host = vars.parse("DMLC_NODE_HOST", root::host)?.map(Advertise::NodeHost);
         let interface = vars.text("DMLC_INTERFACE").map(|list| Advertise::interfaces(&list));
-        let place = Place {
+        let place = JobPlace {
             role: Some(role),
             rank,
             server_id,
@@ -47,7 +47,7 @@ impl Dmlc {
     }
 
     /// `place` has the settings merged in, which may stand in for the counts.
-    pub fn root(&self, place: &Place) -> Result<Root> {
+    pub fn root(&self, place: &JobPlace) -> Result<Root> {
         let missing = match (self.host.clone(), self.port) {
             (None, _) => HOST,
             (_, None) => PORT,
@@ -55,7 +55,7 @@ impl Dmlc {
             _ if place.servers.is_none() => "DMLC_NUM_SERVER",
             (Some(host), Some(port)) => {
                 let setting = "DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT";
-                return Ok(Root::Address(Address { host, port, setting }));
+                return Ok(Root::Address(HostPort { host, port, setting }));
             }
         };
         bail!(Config, "DMLC_ROLE is set, so {missing} must be too")

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use self::dmlc::Dmlc;
 use self::tasks::Tasks;
 use super::env::Vars;
-use super::plan::Place;
+use super::plan::JobPlace;
 use super::{Rendezvous, Root};
 use crate::error::{Result, Role};
 
@@ -53,7 +53,7 @@ impl Launcher {
 
     /// Tasks are a job's workers, or its servers, only if there are as many of them. Otherwise
     /// they are something else, such as the one shell of `srun --pty`.
-    pub fn fits(&self, role: Option<Role>, place: &Place) -> bool {
+    pub fn fits(&self, role: Option<Role>, place: &JobPlace) -> bool {
         let Launcher::Tasks(Tasks { size, .. }) = *self else { return true };
         match role {
             Some(Role::Worker) | None => place.workers.is_none_or(|workers| workers == size),
@@ -63,17 +63,17 @@ impl Launcher {
     }
 
     /// Fills in what the settings leave open.
-    pub fn fill(&self, role: Option<Role>, place: Place) -> Place {
+    pub fn fill(&self, role: Option<Role>, place: JobPlace) -> JobPlace {
         let said = match *self {
             Launcher::Dmlc(ref dmlc) => dmlc.place.clone(),
             Launcher::Tasks(Tasks { rank, .. }) if role == Some(Role::Server) => {
-                Place { server_id: Some(rank), ..Place::default() }
+                JobPlace { server_id: Some(rank), ..JobPlace::default() }
             }
             Launcher::Tasks(Tasks { rank, size, .. }) => {
-                Place { rank: Some(rank), workers: Some(size), ..Place::default() }
+                JobPlace { rank: Some(rank), workers: Some(size), ..JobPlace::default() }
             }
         };
-        Place {
+        JobPlace {
             role: place.role.or(said.role),
             rank: place.rank.or(said.rank),
             server_id: place.server_id.or(said.server_id),
@@ -85,7 +85,7 @@ impl Launcher {
     }
 
     /// The root of a job whose settings give none.
-    pub fn root(&self, place: &Place, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
+    pub fn root(&self, place: &JobPlace, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
         match self {
             Launcher::Dmlc(dmlc) => dmlc.root(place),
             Launcher::Tasks(tasks) => tasks.root(place, store),

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::config::env::Vars;
-use crate::config::plan::Place;
+use crate::config::plan::JobPlace;
 use crate::config::root::ROOT;
-use crate::config::{Address, AddressExchange, Launch, MOST_WORKERS, Rendezvous, Root, text};
+use crate::config::{AddressExchange, HostPort, Launch, MOST_WORKERS, Rendezvous, Root, text};
 use crate::error::{Result, bail};
 
 #[derive(Clone, Debug)]
@@ -36,7 +36,7 @@ impl Tasks {
         Ok(rank.map(|rank| Tasks { launcher, rank, size, root: None, key: None }))
     }
 
-    pub fn root(&self, place: &Place, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
+    pub fn root(&self, place: &JobPlace, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
         let why = match (&self.root, &self.key, store.cloned()) {
             _ if !place.embeds() => "with separate servers",
             (Some(root), ..) => return Ok(root.clone()),
@@ -66,7 +66,7 @@ pub(super) fn torchrun(vars: &Vars) -> Result<Option<Tasks>> {
         let run = join(vars, &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]);
         let key = format!("rowire/{run}");
         let host = vars.text("MASTER_ADDR");
-        let loopback = || host.as_deref().is_some_and(Address::is_loopback);
+        let loopback = || host.as_deref().is_some_and(HostPort::is_loopback);
         let here = tasks.all_here(vars, "LOCAL_WORLD_SIZE").unwrap_or_else(loopback);
         let root = here.then(|| on_one_host(vars, Launch::Named(key.clone())));
         Tasks { root, key: Some((key, host)), ..tasks }

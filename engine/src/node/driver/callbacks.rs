@@ -15,7 +15,7 @@ use super::{SharedGuard, WorkerDriver};
 use crate::error::{Result, bail};
 use crate::lock;
 use crate::os::spawn;
-use crate::os::timeouts::{Timeouts, Wait};
+use crate::os::timeouts::{Timeouts, WaitTimer};
 use crate::worker::Ticket;
 use crate::worker::op::Op;
 use crate::worker::scheduler::Command;
@@ -89,7 +89,7 @@ impl WorkerDriver {
         let timeouts = Timeouts { interrupt: None, ..self.timeouts.clone() };
         let mut shared = lock(&self.shared);
         // Only the oldest call is timed, from when it became the oldest.
-        let mut timed: Option<(Ticket, Wait<'_>)> = None;
+        let mut timed: Option<(Ticket, WaitTimer<'_>)> = None;
         loop {
             if let Some((ticket, callback)) = shared.callbacks.due.pop_front() {
                 shared = self.run_callback(shared, ticket, callback);
@@ -130,7 +130,7 @@ impl WorkerDriver {
         &'a self,
         mut shared: SharedGuard<'a>,
         ticket: Ticket,
-        timer: &mut Wait<'_>,
+        timer: &mut WaitTimer<'_>,
     ) -> SharedGuard<'a> {
         match timer.check() {
             Err(error) => return self.cancel(shared, ticket, &error),

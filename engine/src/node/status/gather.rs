@@ -9,19 +9,22 @@ use super::inquiry;
 use crate::config::{Config, StartupPlan};
 use crate::error::{Error, Result};
 use crate::os::spawn;
-use crate::protocol::report::{Cause, Lane, Link, Part, Report, State, Table, Traffic, Wait};
+use crate::protocol::report::{
+    JobReport, LaneReport, LinkReport, MemberRole, MemberState, TableReport, Traffic, WaitCause,
+    WaitReport,
+};
 use crate::protocol::sample::{JobSnapshot, Sample, Samples};
 
 /// The servers that are asked side by side.
 const AT_ONCE: usize = 256;
 
 /// Two samples of one lane, a moment apart. The first is missing if the lane was slow to give it.
-type Pair = (Option<Sample>, Sample);
+type SamplePair = (Option<Sample>, Sample);
 
 /// Looks at the job that `config` points to, with rates over `interval`.
 ///
 /// Each process has `timeout` to answer. Only the coordinator's silence is an error.
-pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<Report> {
+pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<JobReport> {
     config.check()?;
     let JobSnapshot { mut report, servers } =
         inquiry::roll(&StartupPlan::new(config, None)?.root, config, timeout)?;
@@ -36,7 +39,7 @@ pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<Re
             match asking.join().unwrap_or_else(|panic| Err(Error::panicked("status", &*panic))) {
                 Ok(pairs) => {
                     for (lane, pair) in (0..).zip(pairs) {
-                        report.lanes.push(Lane { server, lane, answers: pair.is_some() });
+                        report.lanes.push(LaneReport { server, lane, answers: pair.is_some() });
                         lanes.extend(pair.map(|pair| ((server, lane), pair)));
                     }
                 }
@@ -53,22 +56,25 @@ pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<Re
 fn sample_twice(
     sample: impl Fn() -> Result<Samples>,
     interval: Duration,
-) -> Result<Vec<Option<Pair>>> {
+) -> Result<Vec<Option<SamplePair>>> {
     let first = sample()?;
     std::thread::sleep(interval);
     Ok(first.into_iter().zip(sample()?).map(|(first, second)| Some((first, second?))).collect())
 }
 
-fn note_silence(report: &mut Report, server: u32, why: &Error) {
+fn note_silence(report: &mut JobReport, server: u32, why: &Error) {
     for member in &mut report.members {
-        if (member.role, member.rank) == (Part::Server, Some(server)) {
-            (member.state, member.why) = (State::Silent, Some(why.to_string()));
+        if (member.role, member.rank) == (MemberRole::Server, Some(server)) {
+            (member.state, member.why) = (MemberState::Silent, Some(why.to_string()));
         }
     }
 }
 
 /// How fast a counter grew. One that the first sample lacks began at zero since.
-fn rate((first, second): &Pair, of: impl Fn(&Sample) -> Option<Traffic<u64>>) -> Traffic<f64> {
+fn rate(
+    (first, second): &SamplePair,
+    of: impl Fn(&Sample) -> Option<Traffic<u64>>,
+) -> Traffic<f64> {
     let Some(first) = first.as_ref().filter(|first| first.age < second.age) else {
         return Traffic::default();
     };
@@ -77,8 +83,8 @@ fn rate((first, second): &Pair, of: impl Fn(&Sample) -> Option<Traffic<u64>>) ->
     now.zip(then, |now, then| now.saturating_sub(then) as f64 / seconds)
 }
 
-fn links((server, lane): (u32, u32), pair: &Pair) -> impl Iterator<Item = Link> {
-    pair.1.links.iter().map(move |(number, link)| Link {
+fn links((server, lane): (u32, u32), pair: &SamplePair) -> impl Iterator<Item = LinkReport> {
+    pair.1.links.iter().map(move |(number, link)| LinkReport {
         worker: link.caller.rank,
         server,
         lane,
@@ -90,7 +96,7 @@ fn links((server, lane): (u32, u32), pair: &Pair) -> impl Iterator<Item = Link> 
 }
 
 /// Adds to a table what its lanes say, and returns whom its oldest open round waits for.
-fn fill(table: &mut Table, lanes: &BTreeMap<(u32, u32), Pair>) -> Option<Wait> {
+fn fill(table: &mut TableReport, lanes: &BTreeMap<(u32, u32), SamplePair>) -> Option<WaitReport> {
     let pairs = table.slices.iter().filter_map(|slice| lanes.get(&(slice.server, slice.lane)));
     let slices: Vec<_> =
         pairs.filter_map(|pair| Some((pair, pair.1.slices.get(&table.id)?))).collect();
@@ -107,10 +113,10 @@ fn fill(table: &mut Table, lanes: &BTreeMap<(u32, u32), Pair>) -> Option<Wait> {
         table.rule.clone_from(&slice.rule);
         missing.extend(slice.missing.iter().filter(|_| slice.rounds == table.rounds));
     }
-    (!missing.is_empty()).then(|| Wait {
-        what: Cause::Round,
+    (!missing.is_empty()).then(|| WaitReport {
+        what: WaitCause::Round,
         name: format!("round {} of {}", table.rounds.saturating_add(1), table.key),
-        role: Part::Worker,
+        role: MemberRole::Worker,
         ranks: missing.into_iter().collect(),
     })
 }

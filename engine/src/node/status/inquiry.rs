@@ -9,13 +9,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::exporter::Exporter;
-use crate::config::{Address, Config, Root};
+use crate::config::{Config, HostPort, Root};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::net::handshake::{self, Hello};
 use crate::net::{address_exchange, socket, wire};
 use crate::node::coordinator_thread::CoordinatorHandle;
 use crate::node::lane_thread::LaneHandle;
-use crate::protocol::report::{Member, Part, State};
+use crate::protocol::report::{MemberReport, MemberRole, MemberState};
 use crate::protocol::sample::{JobSnapshot, Samples};
 
 /// What an observer sees of one process. Its methods block only the thread that calls them.
@@ -38,10 +38,10 @@ impl StatusSource {
             bail!(Timeout, "its process answers, but its coordinator does not");
         };
         if self.lanes.is_empty() {
-            let (role, state) = (Part::Scheduler, State::Running);
+            let (role, state) = (MemberRole::Scheduler, MemberState::Running);
             roll.report
                 .members
-                .insert(0, Member { role, rank: None, address: None, state, why: None });
+                .insert(0, MemberReport { role, rank: None, address: None, state, why: None });
         }
         Ok(roll)
     }
@@ -73,7 +73,7 @@ impl StatusSource {
 
     /// Serves metrics if `config` asks for them, so many ports above the one that it gives.
     pub(crate) fn export(self, config: &Config, offset: u32) -> Result<Option<Exporter>> {
-        let Some(Address { host, port, setting }) = config.metrics_address()? else {
+        let Some(HostPort { host, port, setting }) = config.metrics_address()? else {
             return Ok(None);
         };
         let Ok(port) = u16::try_from(if port == 0 { 0 } else { u32::from(port) + offset }) else {
@@ -92,7 +92,7 @@ impl StatusSource {
                 Config,
                 "cannot serve metrics at {}: {error}; choose another address with {setting}, to \
                  whose port each server adds its id",
-                Address { host, port, setting }
+                HostPort { host, port, setting }
             ),
         }
     }
@@ -108,7 +108,7 @@ fn reply<T: Serialize>(socket: &TcpStream, answer: Result<T>) -> io::Result<()> 
 pub(crate) fn roll(root: &Root, config: &Config, timeout: Duration) -> Result<JobSnapshot> {
     let call = || {
         let (addresses, job) = match root {
-            Root::Address(Address { host, port, .. }) => {
+            Root::Address(HostPort { host, port, .. }) => {
                 let found = socket::resolve(host, *port);
                 (found.map_err(|error| Error::io("find the host", error))?, None)
             }
@@ -134,8 +134,8 @@ pub(crate) fn roll(root: &Root, config: &Config, timeout: Duration) -> Result<Jo
     }
     for member in &mut roll.report.members {
         match (member.role, member.rank.and_then(|id| roll.servers.get(&id)?.1.first())) {
-            (Part::Scheduler, _) => member.address = Some(remote.to_string()),
-            (Part::Server, Some(address)) => member.address = Some(address.to_string()),
+            (MemberRole::Scheduler, _) => member.address = Some(remote.to_string()),
+            (MemberRole::Server, Some(address)) => member.address = Some(address.to_string()),
             _ => {}
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::protocol::key::Key;
-use crate::protocol::report::{Cause, Report, Traffic};
+use crate::protocol::report::{JobReport, Traffic, WaitCause};
 use crate::protocol::sample::{Sample, Samples};
 
 /// Each metric's name after `rowire_`, and its help. Those that end in `_total` are counters.
@@ -27,16 +27,16 @@ const METRICS: &[(&str, &str)] = &[
 
 /// The value of each series, by name and labels.
 #[derive(Default)]
-struct Page(BTreeMap<String, BTreeMap<String, u64>>);
+struct MetricsPage(BTreeMap<String, BTreeMap<String, u64>>);
 
 /// `job` is given by the process that coordinates.
-pub(super) fn encode(job: Option<&Report>, lanes: &Samples) -> String {
-    let mut page = Page::default();
+pub(super) fn encode(job: Option<&JobReport>, lanes: &Samples) -> String {
+    let mut page = MetricsPage::default();
     if let Some(job) = job {
         for member in &job.members {
             page.add("members", &format!(r#"role="{}",state="{}""#, member.role, member.state), 1);
         }
-        let barriers = job.waits.iter().filter(|wait| wait.what == Cause::Barrier);
+        let barriers = job.waits.iter().filter(|wait| wait.what == WaitCause::Barrier);
         page.add("barrier_missing_workers", "", barriers.map(|wait| wait.ranks.len() as u64).sum());
     }
     for (lane, sample) in lanes.iter().enumerate() {
@@ -47,7 +47,7 @@ pub(super) fn encode(job: Option<&Report>, lanes: &Samples) -> String {
     page.text()
 }
 
-impl Page {
+impl MetricsPage {
     fn add(&mut self, name: &str, labels: &str, value: u64) {
         *self.0.entry(name.into()).or_default().entry(labels.into()).or_default() += value;
     }
