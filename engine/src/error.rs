@@ -1,4 +1,4 @@
-//! The one error type. It can travel, so every process of a job reports the same cause.
+//! The one error type. It can be sent between processes, so every process of a job reports the same cause.
 
 use std::fmt;
 use std::sync::Arc;
@@ -105,8 +105,8 @@ impl Error {
 
     /// The message is `peer` followed by `what`.
     pub(crate) fn lost(peer: &Peer, what: impl fmt::Display) -> Error {
-        let (kind, message) = (ErrorKind::PeerLost, format!("{peer} {what}"));
-        Error(Arc::new(Details { kind, message, peer: Some(peer.clone()) }))
+        let message = format!("{peer} {what}");
+        Error(Arc::new(Details { kind: ErrorKind::PeerLost, message, peer: Some(peer.clone()) }))
     }
 
     pub(crate) fn io(doing: impl fmt::Display, error: std::io::Error) -> Error {

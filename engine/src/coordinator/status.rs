@@ -10,12 +10,12 @@ use crate::protocol::report::{
     JobReport, MemberReport, MemberRole, MemberState, SliceReport, TableReport, Traffic, WaitCause,
     WaitReport,
 };
-use crate::protocol::sample::{JobSnapshot, rule_name};
+use crate::protocol::sample::{JobSnapshot, ServerContact, rule_name};
 use crate::protocol::table::{Spread, TableInfo};
 
 impl Coordinator {
     /// Leaves out the member that asks.
-    pub fn roll(&self, asker: MemberId) -> JobSnapshot {
+    pub fn snapshot(&self, asker: MemberId) -> JobSnapshot {
         let mode = self.mode.map(|mode| match mode.sync {
             _ if self.workers.is_empty() => "pool",
             true => "sync",
@@ -30,7 +30,11 @@ impl Coordinator {
             ..JobReport::default()
         };
         let servers = (0..).zip(&self.servers).filter_map(|(id, server)| {
-            server.as_ref().map(|(_, endpoint)| (id, (endpoint.nonce, endpoint.addresses.clone())))
+            let (_, endpoint) = server.as_ref()?;
+            Some((
+                id,
+                ServerContact { nonce: endpoint.nonce, addresses: endpoint.addresses.clone() },
+            ))
         });
         JobSnapshot { report, servers: servers.collect() }
     }

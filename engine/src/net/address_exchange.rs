@@ -12,9 +12,9 @@ use super::{root_file, search};
 use crate::config::{AddressExchange, Config, Invitation, Root};
 use crate::error::{Error, Result, bail};
 
-/// How long the job of an earlier posting has to show that it is alive.
-const SIGN_OF_LIFE: Duration = Duration::from_secs(2);
-const LONGEST_POSTING: u64 = 64 << 10;
+/// How long the job of an earlier invitation has to show that it is alive.
+const LIVENESS_TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_INVITATION: u64 = 64 << 10;
 
 /// A file that is removed when this is dropped, unless another job has taken it over.
 pub(crate) struct InvitationFile {
@@ -22,18 +22,18 @@ pub(crate) struct InvitationFile {
     invitation: Invitation,
 }
 
-/// Posts `invitation` if `root` is a board.
+/// Posts `invitation` if `root` is an address exchange. Returns the file, if one was written.
 pub(crate) fn post(
     root: &Root,
     invitation: &Invitation,
     config: &Config,
 ) -> Result<Option<InvitationFile>> {
-    let Root::AddressExchange(board) = root else { return Ok(None) };
-    let config = config.clone().peer_timeout(SIGN_OF_LIFE);
-    if read(board)?.is_some_and(|earlier| search::answers(&earlier, &config)) {
+    let Root::AddressExchange(exchange) = root else { return Ok(None) };
+    let config = config.clone().peer_timeout(LIVENESS_TIMEOUT);
+    if read(exchange)?.is_some_and(|earlier| search::answers(&earlier, &config)) {
         bail!(Config, "another job is running at {root}; close its store, or set another root");
     }
-    let path = match board {
+    let path = match exchange {
         AddressExchange::Shared(path) => path.clone(),
         AddressExchange::Private { temp, launch } => root_file::path(temp, launch)?,
         AddressExchange::Store { store, key, .. } => {
@@ -46,8 +46,8 @@ pub(crate) fn post(
     Ok(Some(InvitationFile { path, invitation: invitation.clone() }))
 }
 
-pub(crate) fn read(board: &AddressExchange) -> Result<Option<Invitation>> {
-    match board {
+pub(crate) fn read(exchange: &AddressExchange) -> Result<Option<Invitation>> {
+    match exchange {
         AddressExchange::Shared(path) => read_file(path),
         AddressExchange::Private { temp, launch } => read_file(&root_file::path(temp, launch)?),
         AddressExchange::Store { store, key, .. } => match store.get(key) {
@@ -60,9 +60,11 @@ pub(crate) fn read(board: &AddressExchange) -> Result<Option<Invitation>> {
 /// An empty file, as `mktemp` makes, is as good as none. Any other content is somebody's data.
 fn read_file(path: &Path) -> Result<Option<Invitation>> {
     let mut bytes = Vec::new();
-    let read = fs::metadata(path).and_then(|found| match found.is_file() {
-        true => File::open(path)?.take(LONGEST_POSTING).read_to_end(&mut bytes),
-        false => Err(io::Error::other("it is not a plain file")),
+    let read = fs::metadata(path).and_then(|found| {
+        if !found.is_file() {
+            return Err(io::Error::other("it is not a plain file"));
+        }
+        File::open(path)?.take(LONGEST_INVITATION).read_to_end(&mut bytes)
     });
     let gone = [io::ErrorKind::NotFound, io::ErrorKind::StaleNetworkFileHandle];
     match (read, Invitation::parse(&String::from_utf8_lossy(&bytes))) {
@@ -82,7 +84,11 @@ fn write(path: &Path, invitation: &Invitation) -> io::Result<()> {
     let draft = path.with_added_extension(format!("{:016x}", invitation.job));
     let mut file = File::create_new(&draft)?;
     let written = writeln!(file, "{invitation}").and_then(|()| file.sync_data());
-    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+    let renamed = written.and_then(|()| fs::rename(&draft, path));
+    if renamed.is_err() {
+        fs::remove_file(&draft).ok();
+    }
+    renamed
 }
 
 impl Drop for InvitationFile {

@@ -21,12 +21,12 @@ pub(crate) struct ControlConnection {
     coordinator: Peer,
     /// Why the socket was shut, if the coordinator fell silent.
     silence: Arc<OnceLock<Error>>,
-    pub(crate) pulse: Arc<Heartbeat>,
+    pub(crate) heartbeat: Arc<Heartbeat>,
     pub remote: SocketAddr,
     /// Where the job's other members can reach this host. Unspecified means "where they reach the
     /// coordinator", which is all that is known on its host if it listens everywhere.
     pub routed: IpAddr,
-    /// The coordinator's, with the address that worked for us first.
+    /// The coordinator's invitation, with the address that worked for us first.
     pub invitation: Invitation,
 }
 
@@ -38,9 +38,9 @@ impl ControlConnection {
         job: Option<u64>,
         config: &Config,
     ) -> Result<ControlConnection> {
-        let (remote, timeout) = (socket::callable(remote), config.peer_timeout);
+        let remote = socket::callable(remote);
         let call = || {
-            let socket = socket::dial(remote, timeout)?;
+            let socket = socket::dial(remote, config.peer_timeout)?;
             let answer = handshake::call(&socket, &Hello::Control { job }, config.token.as_ref())?;
             socket.set_read_timeout(None)?;
             Ok((answer, socket.local_addr()?.ip(), socket))
@@ -58,61 +58,61 @@ impl ControlConnection {
         let Introduction { role, mut invitation, everywhere, member } = answer?;
         invitation.addresses.retain(|&address| address != remote);
         invitation.addresses.insert(0, remote);
-        let beside = everywhere && (local.is_loopback() || local == remote.ip());
-        let line = ControlConnection {
+        let shares_host = everywhere && (local.is_loopback() || local == remote.ip());
+        let connection = ControlConnection {
             socket: Arc::new(socket),
             coordinator: Peer { role, rank: 0, address: remote.to_string() },
             silence: Arc::default(),
-            pulse: Heartbeat::spawn(config)?.into(),
+            heartbeat: Heartbeat::spawn(config)?.into(),
             remote,
-            routed: if beside { Ipv4Addr::UNSPECIFIED.into() } else { local },
+            routed: if shares_host { Ipv4Addr::UNSPECIFIED.into() } else { local },
             invitation,
         };
-        let ControlConnection { socket, coordinator, silence, .. } = line.clone();
-        let hello = Hello::Heartbeat { to: line.invitation.job, member: Some(member) };
-        let watched = line.pulse.call(remote, &hello, move |silent| {
+        let ControlConnection { socket, coordinator, silence, .. } = connection.clone();
+        let hello = Hello::Heartbeat { to: connection.invitation.job, member: Some(member) };
+        let watched = connection.heartbeat.call(remote, &hello, move |silent| {
             silence.get_or_init(|| Error::lost(&coordinator, silent));
             socket.shutdown(Shutdown::Both).ok();
         });
-        watched.map(|()| line).map_err(|error| Error::new(ErrorKind::Closed, error.to_string()))
+        watched.map_err(|error| Error::new(ErrorKind::Closed, error.to_string()))?;
+        Ok(connection)
     }
 
     /// Joins the job, and waits to be let in.
     pub fn join(&mut self, join: Join, timeouts: &Timeouts) -> Result<Welcome> {
         let is_server = matches!(join.part, JoinAs::Server { .. });
         self.send(Request::Join(join));
-        let (mut wait, mut finding) =
-            (timeouts.begin(), format!("joining the job at {}", self.remote));
+        let mut timer = timeouts.begin();
+        let mut context = format!("joining the job at {}", self.remote);
         loop {
-            match self.next(&mut wait).map_err(|error| error.within(&finding))? {
+            match self.next(&mut timer).map_err(|error| error.within(&context))? {
                 None => self.send(Request::Who),
                 Some(Notice::Welcome(welcome)) => {
                     return welcome.check(is_server).map(|()| welcome);
                 }
                 Some(Notice::Missing(who)) => {
-                    finding = format!("the job at {} waits for {who}", self.remote);
-                    tracing::warn!("still waiting: {finding}");
+                    context = format!("the job at {} waits for {who}", self.remote);
+                    tracing::warn!("still waiting: {context}");
                 }
                 Some(Notice::Ended(result)) => {
-                    return Err(result.err().unwrap_or_else(job_ended).within(finding));
+                    return Err(result.err().unwrap_or_else(job_ended).within(context));
                 }
                 Some(other) => bail!(Io, "{} sent {other:?} before its welcome", self.coordinator),
             }
         }
     }
 
-    /// The next notice, or `None` when `wait` is overdue.
-    pub fn next(&self, wait: &mut WaitTimer<'_>) -> Result<Option<Notice>> {
+    /// The next notice, or `None` when it is time to log what is waited for.
+    pub fn next(&self, timer: &mut WaitTimer<'_>) -> Result<Option<Notice>> {
         loop {
-            let (sleep, mut readable) = (Sleep::until_readable(self.socket.as_fd()), false);
-            let slept =
-                rowire_transport::sleep([((), sleep)], Some(wait.until_next_check()), |()| {
-                    readable = true
-                });
+            let sleep = Sleep::until_readable(self.socket.as_fd());
+            let timeout = Some(timer.until_next_check());
+            let mut readable = false;
+            let slept = rowire_transport::sleep([((), sleep)], timeout, |()| readable = true);
             slept.map_err(|error| Error::io("wait for the coordinator", error))?;
             if readable {
                 return Ok(Some(self.receive()));
-            } else if wait.check()? {
+            } else if timer.check()? {
                 return Ok(None);
             }
         }

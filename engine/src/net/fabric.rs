@@ -28,7 +28,8 @@ impl Fabric {
     /// Looks at this host, and opens nothing. It fails only if verbs are forced and cannot be had.
     pub fn survey(config: &Config) -> Result<Fabric> {
         let allowed = config.transport.allows(Transport::Verbs);
-        let (wanted, ports) = (config.nics()?, if allowed { verbs::ports() } else { Vec::new() });
+        let wanted = config.nics()?;
+        let ports = if allowed { verbs::ports() } else { Vec::new() };
         let rails = match verbs::rails(&ports, &wanted) {
             _ if !allowed => Err(format!("transport is {}", config.transport)),
             Err(why) if ports.is_empty() => Err(why),
@@ -63,8 +64,11 @@ impl Fabric {
         let (rails, topology) = (self.rails.clone(), self.topology.clone());
         move |ordinal| {
             let names: Vec<&str> = rails.iter().flatten().map(|rail| &*rail.device).collect();
-            let place = (topology.nodes() > 0).then(|| cuda::pci_id(ordinal).ok()).flatten();
-            place.map_or(Vec::new(), |place| topology.nearest_nics(&place, &names))
+            if topology.nodes() == 0 {
+                return Vec::new();
+            }
+            let Ok(pci_id) = cuda::pci_id(ordinal) else { return Vec::new() };
+            topology.nearest_nics(&pci_id, &names)
         }
     }
 
@@ -76,10 +80,12 @@ impl Fabric {
         lane: u32,
         turn: usize,
     ) -> Result<(Vec<Rail>, Rail), RdmaUnavailable> {
-        self.rails.as_ref().map_err(RdmaUnavailable::clone)?;
-        let theirs = theirs.as_ref().map_err(|obstacle| RdmaUnavailable {
-            why: format!("at the server, {}", obstacle.why),
-            ..*obstacle
+        if let Err(unavailable) = &self.rails {
+            return Err(unavailable.clone());
+        }
+        let theirs = theirs.as_ref().map_err(|unavailable| RdmaUnavailable {
+            why: format!("at the server, {}", unavailable.why),
+            ..*unavailable
         })?;
         let Some(peer) = theirs.iter().cycle().nth(lane as usize) else {
             return Err(RdmaUnavailable {
@@ -89,7 +95,7 @@ impl Fabric {
         };
         let mut near: Vec<_> =
             cuda::active_ordinals().into_iter().flat_map(self.nearest()).collect();
-        // Hosts with several NICs are often cabled so that each is closest to its namesakes.
+        // Hosts with several NICs are often cabled so that devices of the same name are closest.
         if near.is_empty() && theirs.len() > 1 {
             near.push(peer.device.clone());
         }
@@ -103,7 +109,8 @@ impl Fabric {
         &self,
         socket: TcpStream,
         rail: &Rail,
-        (lane, links): (u32, usize),
+        lane: u32,
+        links: usize,
         capacity: usize,
     ) -> io::Result<Box<dyn Link>> {
         self.devices.connect(socket, End { rail, lane, links, capacity, timeout: self.timeout })

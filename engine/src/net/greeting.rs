@@ -1,9 +1,11 @@
 //! The first bytes of every connection, in which each end shows that it belongs to the job.
 //!
-//! Both ends send a magic number, a version and a [`GreetingHeader`] at once. With a token, the caller then
-//! proves it, and the listener after that: so a stranger who calls gets nothing from which to guess
-//! it. A proof covers both cards and its maker's side, and thus fits no other connection and cannot
-//! be sent back. Everything here has a fixed size.
+//! 1. Both ends send a magic number, a version and a [`GreetingHeader`] at once.
+//! 2. With a token, the caller proves that it has it.
+//! 3. Only then does the listener, so that a stranger who calls gets nothing from which to guess it.
+//!
+//! A proof covers both headers and says which end made it. So it fits no other connection, and
+//! cannot be sent back. Everything here has a fixed size.
 
 use std::io::{self, ErrorKind, Read, Write};
 
@@ -39,15 +41,18 @@ pub(crate) struct Greeting<'a> {
 }
 
 impl<'a> Greeting<'a> {
-    /// Both ends speak first, so that each can name the other's version. An error of the kind
+    /// Both ends send before they read, so that each can name the other's version. An error of the kind
     /// `InvalidData` is another protocol, and `Unsupported` another version.
     pub fn exchange(
         mut socket: impl Read + Write,
         token: Option<&'a Token>,
         job: Option<u64>,
     ) -> io::Result<Greeting<'a>> {
-        let (job, has_token) = (job.unwrap_or(0), token.is_some().into());
-        let ours = GreetingHeader { job, has_token, challenge: crate::os::random()? };
+        let ours = GreetingHeader {
+            job: job.unwrap_or(0),
+            has_token: token.is_some().into(),
+            challenge: crate::os::random()?,
+        };
         socket
             .write_all(&[&MAGIC, &VERSION.to_le_bytes()[..], bytemuck::bytes_of(&ours)].concat())?;
         if wire::read_array(&mut socket)? != MAGIC {
@@ -67,24 +72,24 @@ impl<'a> Greeting<'a> {
     }
 
     /// The job that the other end says it coordinates.
-    pub fn job(&self) -> u64 {
+    pub(super) fn job(&self) -> u64 {
         self.theirs.job
     }
 
     /// The caller's side of the proofs. `PermissionDenied` means that the tokens differ.
-    pub fn prove(self, mut socket: impl Read + Write) -> io::Result<()> {
+    pub(super) fn prove(self, mut socket: impl Read + Write) -> io::Result<()> {
         let Some(token) = self.token()? else { return Ok(()) };
         socket.write_all(&token.prove(&claim(Prover::Caller, self.ours, self.theirs)))?;
         let proof = wire::read_array(socket)?;
-        match token.accepts(&claim(Prover::Listener, self.ours, self.theirs), &proof) {
-            true => Ok(()),
-            false => Err(denied("its token differs from this process's")),
+        if !token.accepts(&claim(Prover::Listener, self.ours, self.theirs), &proof) {
+            return Err(denied("its token differs from this process's"));
         }
+        Ok(())
     }
 
     /// The listener's side. A wrong proof is answered with zeros, which tells the caller why the
     /// connection closes.
-    pub fn examine(self, mut socket: impl Read + Write) -> io::Result<()> {
+    pub(super) fn verify(self, mut socket: impl Read + Write) -> io::Result<()> {
         let Some(token) = self.token()? else { return Ok(()) };
         let proof = wire::read_array(&mut socket)?;
         if !token.accepts(&claim(Prover::Caller, self.theirs, self.ours), &proof) {

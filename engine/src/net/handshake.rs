@@ -17,8 +17,8 @@ use crate::protocol::table::TableId;
 pub(crate) enum Hello {
     /// Answered with an [`Introduction`]. `job` is set by a caller that has an invitation.
     Control { job: Option<u64> },
-    /// Answered with nothing, and then with that server's samples or else the coordinator's roll.
-    Status { server: Option<u64>, timeouts: std::time::Duration },
+    /// Answered with nothing, and then with that server's samples or else the job's snapshot.
+    Status { server: Option<u64>, timeout: std::time::Duration },
     /// Answered with the size of the rings, at most `ring`. With `verbs`, both ends go on to connect
     /// their NICs.
     Link {
@@ -43,7 +43,7 @@ pub(crate) struct Introduction {
     pub invitation: Invitation,
     /// It listens at every address of its host.
     pub everywhere: bool,
-    /// What it calls the caller.
+    /// The id that it has given the caller.
     pub member: MemberId,
 }
 
@@ -60,9 +60,9 @@ pub(crate) fn call<T: DeserializeOwned>(
 ) -> io::Result<Result<T>> {
     let greeting = Greeting::exchange(&mut socket, token, None)?;
     // A job that has taken over the address may have any token.
-    let is_other = matches!(hello, Hello::Control { job: Some(job) } if *job != greeting.job());
+    let is_other_job = matches!(hello, Hello::Control { job: Some(job) } if *job != greeting.job());
     match greeting.prove(&mut socket) {
-        Err(_) if is_other => return Ok(Err(job_ended())),
+        Err(_) if is_other_job => return Ok(Err(job_ended())),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             return Ok(Err(Error::new(ErrorKind::Config, error.to_string())));
         }
@@ -73,11 +73,11 @@ pub(crate) fn call<T: DeserializeOwned>(
 }
 
 /// The listener's side, from the proofs to the hello.
-pub(crate) fn take_call(
+pub(crate) fn accept_hello(
     mut socket: impl Read + Write,
     greeting: Greeting<'_>,
 ) -> io::Result<Hello> {
-    greeting.examine(&mut socket)?;
+    greeting.verify(&mut socket)?;
     wire::receive(socket, wire::SHORT)
 }
 

@@ -1,7 +1,7 @@
 //! Heartbeats, on connections and a thread of their own.
 //!
 //! The thread takes no interpreter's lock, writes no log, and never waits for a socket. So a process
-//! has a pulse whatever its other threads do, unless it is stopped, dead or cut off.
+//! sends heartbeats whatever its other threads do, unless it is stopped, dead or cut off.
 
 use std::fmt;
 use std::io;
@@ -23,18 +23,18 @@ use crate::error::{Error, Result};
 /// Each end asks at its own pace, and answers the other, so their timeouts need not agree.
 const PING: u8 = 0;
 const PONG: u8 = 1;
-/// Pings in one `peer_timeout`. A peer is given up one short of that, to leave time for the news.
-const BEATS: u32 = 8;
+/// Pings in one `peer_timeout`. A peer is given up one short of that, to leave time to tell the job.
+const PINGS_PER_TIMEOUT: u32 = 8;
 
 /// Dropping it closes its connections.
 pub(crate) struct Heartbeat {
-    watches: Option<Sender<WatchedPeer>>,
+    peers: Option<Sender<WatchedPeer>>,
     doorbell: Arc<Doorbell>,
     timeout: Duration,
     token: Option<Token>,
 }
 
-/// Completes a sentence about a peer that has no pulse.
+/// Completes a sentence about a peer whose heartbeats have stopped.
 pub(crate) struct Silence(Duration);
 
 struct WatchedPeer {
@@ -43,31 +43,38 @@ struct WatchedPeer {
     /// Counted and not timed: a job that is suspended as a whole has missed nothing when it resumes.
     missed: u32,
     /// `None` if it only answers, for as long as the socket is open.
-    silent: Option<Box<dyn FnOnce(Silence) + Send>>,
+    on_silence: Option<Box<dyn FnOnce(Silence) + Send>>,
 }
 
 impl Heartbeat {
     pub fn spawn(config: &Config) -> Result<Heartbeat> {
-        let (timeout, token) = (config.peer_timeout, config.token.clone());
+        let timeout = config.peer_timeout;
         let doorbell =
             Arc::new(Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?);
-        let ((watches, inbox), bell) = (mpsc::channel(), doorbell.clone());
-        crate::os::spawn("pulse", move || beat(&inbox, &bell, timeout))?;
-        Ok(Heartbeat { watches: Some(watches), doorbell, timeout, token })
+        let (peers, inbox) = mpsc::channel();
+        let thread_doorbell = doorbell.clone();
+        crate::os::spawn("heartbeat", move || run(&inbox, &thread_doorbell, timeout))?;
+        Ok(Heartbeat { peers: Some(peers), doorbell, timeout, token: config.token.clone() })
     }
 
-    /// Exchanges heartbeats on `socket`, and calls `silent`, which must not block, when they stop.
-    pub fn watch(&self, socket: TcpStream, silent: impl FnOnce(Silence) + Send + 'static) {
-        self.add(WatchedPeer { socket: Some(socket), missed: 0, silent: Some(Box::new(silent)) });
+    /// Exchanges heartbeats on `socket`, and calls `on_silence`, which must not block, when they stop.
+    pub fn watch(&self, socket: TcpStream, on_silence: impl FnOnce(Silence) + Send + 'static) {
+        self.add(WatchedPeer {
+            socket: Some(socket),
+            missed: 0,
+            on_silence: Some(Box::new(on_silence)),
+        });
     }
 
-    /// Answers the heartbeats on `socket`, and leaves the judging to others.
+    /// Answers the heartbeats on `socket`, and does nothing if they stop.
     pub fn answer(&self, socket: TcpStream) {
-        self.add(WatchedPeer { socket: Some(socket), missed: 0, silent: None });
+        self.add(WatchedPeer { socket: Some(socket), missed: 0, on_silence: None });
     }
 
-    fn add(&self, watch: WatchedPeer) {
-        self.watches.as_ref().map(|watches| watches.send(watch));
+    fn add(&self, peer: WatchedPeer) {
+        if let Some(peers) = &self.peers {
+            peers.send(peer).ok();
+        }
         self.doorbell.ring();
     }
 
@@ -76,41 +83,48 @@ impl Heartbeat {
         &self,
         address: SocketAddr,
         hello: &Hello,
-        silent: impl FnOnce(Silence) + Send + 'static,
+        on_silence: impl FnOnce(Silence) + Send + 'static,
     ) -> io::Result<()> {
         let socket = socket::dial(address, self.timeout)?;
         handshake::call::<()>(&socket, hello, self.token.as_ref())?.map_err(io::Error::other)?;
-        self.watch(socket, silent);
+        self.watch(socket, on_silence);
         Ok(())
     }
 }
 
 impl Drop for Heartbeat {
     fn drop(&mut self) {
-        self.watches = None;
+        self.peers = None;
         self.doorbell.ring();
     }
 }
 
-fn beat(inbox: &Receiver<WatchedPeer>, doorbell: &Doorbell, timeout: Duration) {
-    let (mut watches, mut last_beat) = (Vec::<WatchedPeer>::new(), Instant::now());
+fn run(inbox: &Receiver<WatchedPeer>, doorbell: &Doorbell, timeout: Duration) {
+    let interval = timeout / PINGS_PER_TIMEOUT;
+    let mut peers = Vec::<WatchedPeer>::new();
+    let mut last_ping = Instant::now();
     loop {
-        let open = watches.iter().enumerate().filter_map(|(index, watch)| {
-            Some((Some(index), Sleep::until_readable(watch.socket.as_ref()?.as_fd())))
+        let sockets = peers.iter().enumerate().filter_map(|(index, peer)| {
+            Some((Some(index), Sleep::until_readable(peer.socket.as_ref()?.as_fd())))
         });
-        let (left, mut heard) = ((timeout / BEATS).saturating_sub(last_beat.elapsed()), Vec::new());
-        let sleeps = open.chain([(None, doorbell.sleep())]);
-        rowire_transport::sleep(sleeps, Some(left), |index| heard.extend(index)).ok();
-        heard.into_iter().for_each(|index| watches[index].listen());
-        if last_beat.elapsed() >= timeout / BEATS {
-            last_beat = Instant::now();
-            let lost = watches.extract_if(.., |watch| !watch.ping());
-            lost.filter_map(|watch| watch.silent).for_each(|silent| silent(Silence(timeout)));
+        let sleeps = sockets.chain([(None, doorbell.sleep())]);
+        let left = interval.saturating_sub(last_ping.elapsed());
+        let mut readable = Vec::new();
+        rowire_transport::sleep(sleeps, Some(left), |index| readable.extend(index)).ok();
+        for index in readable {
+            peers[index].receive();
+        }
+        if last_ping.elapsed() >= interval {
+            last_ping = Instant::now();
+            let lost = peers.extract_if(.., |peer| !peer.ping());
+            for on_silence in lost.filter_map(|peer| peer.on_silence) {
+                on_silence(Silence(timeout));
+            }
         }
         doorbell.silence();
         loop {
             match inbox.try_recv() {
-                Ok(watch) => watches.push(watch),
+                Ok(peer) => peers.push(peer),
                 Err(TryRecvError::Empty) => break,
                 Err(TryRecvError::Disconnected) => return,
             }
@@ -119,8 +133,9 @@ fn beat(inbox: &Receiver<WatchedPeer>, doorbell: &Doorbell, timeout: Duration) {
 }
 
 impl WatchedPeer {
-    fn listen(&mut self) {
-        let (Some(socket), mut bytes) = (&self.socket, [PONG; 64]) else { return };
+    fn receive(&mut self) {
+        let Some(socket) = &self.socket else { return };
+        let mut bytes = [PONG; 64];
         match net::recv(socket, &mut bytes, RecvFlags::DONTWAIT) {
             Ok((1.., _)) => self.missed = 0,
             Err(Errno::AGAIN | Errno::INTR) => {}
@@ -131,20 +146,22 @@ impl WatchedPeer {
         }
     }
 
-    /// Says whether the peer is still waited for.
+    /// Sends a ping, and says whether to keep the peer.
     fn ping(&mut self) -> bool {
-        if self.silent.is_none() {
+        if self.on_silence.is_none() {
             return self.socket.is_some();
         }
         self.send(PING);
         self.missed += 1;
-        self.missed < BEATS - 1
+        self.missed < PINGS_PER_TIMEOUT - 1
     }
 
     /// A socket that is full or broken shows as silence.
     fn send(&self, byte: u8) {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        self.socket.as_ref().map(|socket| net::send(socket, &[byte], flags));
+        if let Some(socket) = &self.socket {
+            net::send(socket, &[byte], flags).ok();
+        }
     }
 }
 

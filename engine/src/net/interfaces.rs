@@ -35,7 +35,7 @@ fn list() -> Result<Vec<(String, IpAddr)>> {
     let found = if_addrs::get_if_addrs().map_err(|error| Error::io("list interfaces", error))?;
     let up = found.iter().filter(|interface| interface.is_oper_up());
     let mut list: Vec<_> = up.map(|interface| (interface.name.clone(), interface.ip())).collect();
-    // Such an address means nothing without the number that the caller's host gives the link.
+    // A link-local address is useless without a scope id, which differs from host to host.
     list.retain(|(_, ip)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
     list.sort_by_key(|(_, ip)| (ip.is_loopback(), ip.is_ipv6()));
     Ok(list)

@@ -50,7 +50,7 @@ impl<'a> Listeners<'a> {
     }
 
     /// Listens for workers, and returns the addresses to give them. `routed` is this host's end of
-    /// its line to the coordinator, unless it is the coordinator.
+    /// its connection to the coordinator, unless it is the coordinator.
     pub fn open_for_lanes(&mut self, routed: Option<IpAddr>) -> Result<Vec<SocketAddr>> {
         let address = match (&self.plan.advertise, routed) {
             (Advertise::Interfaces(_), _) => {
@@ -65,7 +65,7 @@ impl<'a> Listeners<'a> {
             (Advertise::NodeHost(host), Some(routed)) => {
                 let named = HostPort { host: host.clone(), port: 0, setting: "DMLC_NODE_HOST" };
                 let ip = resolve(&named)?.first().map(SocketAddr::ip);
-                let ip = ip.filter(|&ip| !means_more_elsewhere(host, ip)).unwrap_or(routed);
+                let ip = ip.filter(|&ip| !is_loopback_only_here(host, ip)).unwrap_or(routed);
                 SocketAddr::new(ip, self.open_named(&named, routed, true)?.port())
             }
             (_, Some(routed)) => self.open_free(routed)?,
@@ -105,7 +105,8 @@ impl<'a> Listeners<'a> {
     ) -> Result<SocketAddr> {
         let HostPort { host, port, setting } = named;
         let [outside, everywhere] = [outside, EVERYWHERE].map(|ip| SocketAddr::new(ip, *port));
-        let widen = |at: SocketAddr| if means_more_elsewhere(host, at.ip()) { outside } else { at };
+        let widen =
+            |at: SocketAddr| if is_loopback_only_here(host, at.ip()) { outside } else { at };
         let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
         for address in resolve(named)?.into_iter().map(widen).chain(forwarded.then_some(everywhere))
         {
@@ -127,7 +128,7 @@ impl<'a> Listeners<'a> {
 }
 
 /// Debian and others map a host's own name to loopback, while other hosts get its real address.
-fn means_more_elsewhere(host: &str, resolved: IpAddr) -> bool {
+fn is_loopback_only_here(host: &str, resolved: IpAddr) -> bool {
     resolved.is_loopback() && !HostPort::is_loopback(host)
 }
 

@@ -1,7 +1,7 @@
-//! The connections that have yet to say what they want: few enough, and none for long.
+//! The connections whose handshake is unfinished. Their number and their time are both limited.
 //!
-//! A full lobby does not refuse newcomers, since a flood could then lock members out. It shows the
-//! door to whoever has had its chance, and until then newcomers wait in the kernel's backlog.
+//! A full set does not refuse new connections, since a flood could then lock members out. It closes
+//! the oldest one whose grace is over. Until there is one, new ones wait in the kernel's backlog.
 
 use std::collections::BTreeMap;
 use std::net::Shutdown;
@@ -14,91 +14,105 @@ use socket2::Socket;
 use crate::lock;
 use crate::os::files;
 
-/// Each has a thread. They may also take no more than their share of the limit on files, which can rise.
-const MOST_VISITORS: u64 = 1024;
-/// The chance that a full lobby gives: a member greets as soon as it has connected, and then needs
-/// two round trips.
-const TO_GREET: Duration = Duration::from_millis(250);
-const TO_FINISH: Duration = Duration::from_secs(2);
+/// Each has a thread. They are also held to a [`files::share`], which can rise.
+const MOST_PENDING: u64 = 1024;
+/// How long a connection is safe from being closed to make room. A member greets as soon as it has
+/// connected, and then needs two round trips.
+const GRACE_TO_GREET: Duration = Duration::from_millis(250);
+const GRACE_TO_FINISH: Duration = Duration::from_secs(2);
 
 pub(crate) struct PendingHandshakes {
-    /// In the order of their coming.
-    visitors: Mutex<BTreeMap<u64, Visitor>>,
-    tickets: AtomicU64,
+    /// The oldest first.
+    connections: Mutex<BTreeMap<u64, PendingConnection>>,
+    next_number: AtomicU64,
     /// The limit of a whole handshake, however its bytes are spread.
     timeout: Duration,
 }
 
-struct Visitor {
+struct PendingConnection {
     socket: Arc<Socket>,
-    came: Instant,
-    /// Until then it keeps its place even in a full lobby.
-    safe: Instant,
+    accepted_at: Instant,
+    /// Until then it is not closed to make room.
+    grace_until: Instant,
 }
 
-/// A place in the lobby, which is given up when this is dropped.
+/// An entry of [`PendingHandshakes`], which is removed when this is dropped.
 pub(crate) struct PendingHandshake {
-    lobby: Arc<PendingHandshakes>,
+    pending: Arc<PendingHandshakes>,
     number: u64,
 }
 
 impl PendingHandshakes {
     pub fn new(timeout: Duration) -> Arc<PendingHandshakes> {
-        Arc::new(PendingHandshakes { visitors: Mutex::default(), tickets: 0.into(), timeout })
+        Arc::new(PendingHandshakes {
+            connections: Mutex::default(),
+            next_number: 0.into(),
+            timeout,
+        })
     }
 
-    pub fn enter(self: &Arc<PendingHandshakes>, socket: Arc<Socket>) -> PendingHandshake {
-        let (number, came) = (self.tickets.fetch_add(1, Relaxed), Instant::now());
-        lock(&self.visitors).insert(number, Visitor { socket, came, safe: came + TO_GREET });
-        PendingHandshake { lobby: self.clone(), number }
+    pub fn insert(self: &Arc<PendingHandshakes>, socket: Arc<Socket>) -> PendingHandshake {
+        let number = self.next_number.fetch_add(1, Relaxed);
+        let accepted_at = Instant::now();
+        lock(&self.connections).insert(
+            number,
+            PendingConnection { socket, accepted_at, grace_until: accepted_at + GRACE_TO_GREET },
+        );
+        PendingHandshake { pending: self.clone(), number }
     }
 
-    /// Cuts off those whose time is up, and returns how long the next has left.
+    /// Closes those whose time is up, and returns how long the next has left.
     pub fn expire(&self) -> Option<Duration> {
-        let mut visitors = lock(&self.visitors);
+        let mut connections = lock(&self.connections);
         loop {
-            let oldest = visitors.first_entry()?;
-            match self.timeout.checked_sub(oldest.get().came.elapsed()) {
-                None => oldest.remove().cut_off(),
+            let oldest = connections.first_entry()?;
+            match self.timeout.checked_sub(oldest.get().accepted_at.elapsed()) {
+                None => oldest.remove().close(),
                 left => return left,
             }
         }
     }
 
-    /// Says whether there is room for one more, after making it if that is fair.
+    /// Says whether there is room for one more, after closing one whose grace is over if need be.
     pub fn make_room(&self) -> bool {
-        let capacity = files::share().clamp(1, MOST_VISITORS) as usize;
-        let (mut visitors, now) = (lock(&self.visitors), Instant::now());
-        if visitors.len() >= capacity {
-            let overdue = visitors.extract_if(.., |_, visitor| visitor.safe <= now);
-            overdue.take(1).for_each(|(_, visitor)| visitor.cut_off());
+        let capacity = files::share().clamp(1, MOST_PENDING) as usize;
+        let mut connections = lock(&self.connections);
+        let now = Instant::now();
+        if connections.len() >= capacity {
+            let mut overdue =
+                connections.extract_if(.., |_, connection| connection.grace_until <= now);
+            if let Some((_, connection)) = overdue.next() {
+                connection.close();
+            }
         }
-        visitors.len() < capacity
+        connections.len() < capacity
     }
 
     pub fn clear(&self) {
-        std::mem::take(&mut *lock(&self.visitors)).into_values().for_each(Visitor::cut_off);
+        std::mem::take(&mut *lock(&self.connections))
+            .into_values()
+            .for_each(PendingConnection::close);
     }
 }
 
-impl Visitor {
+impl PendingConnection {
     /// Its thread then finds the connection closed.
-    fn cut_off(self) {
+    fn close(self) {
         self.socket.shutdown(Shutdown::Both).ok();
     }
 }
 
 impl PendingHandshake {
-    /// Notes that the visitor speaks our protocol.
+    /// Notes that the other end speaks our protocol.
     pub fn greeted(&self) {
-        if let Some(visitor) = lock(&self.lobby.visitors).get_mut(&self.number) {
-            visitor.safe = Instant::now() + TO_FINISH;
+        if let Some(connection) = lock(&self.pending.connections).get_mut(&self.number) {
+            connection.grace_until = Instant::now() + GRACE_TO_FINISH;
         }
     }
 }
 
 impl Drop for PendingHandshake {
     fn drop(&mut self) {
-        lock(&self.lobby.visitors).remove(&self.number);
+        lock(&self.pending.connections).remove(&self.number);
     }
 }

@@ -11,7 +11,7 @@ use rustc_hash::FxBuildHasher;
 use crate::config::Launch;
 use crate::error::{Result, bail};
 
-pub(crate) fn path(temp: &Path, launch: &Launch) -> Result<PathBuf> {
+pub(super) fn path(temp: &Path, launch: &Launch) -> Result<PathBuf> {
     let launch = match launch {
         Launch::Named(name) => name.clone(),
         Launch::Proxy => format!("mpich/{}", proxy()?),

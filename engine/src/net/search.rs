@@ -16,17 +16,18 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Calls `root` until a job answers, for up to `start_timeout`.
 pub(crate) fn find(root: &Root, config: &Config) -> Result<ControlConnection> {
-    let (wait, began) = (config.timeouts.begin(), Instant::now());
-    let mut search = Search { root, config, wait, began, failure: absent("no answer yet") };
+    let timer = config.timeouts.begin();
+    let began = Instant::now();
+    let mut search = Search { root, config, timer, began, failure: absent("no answer yet") };
     loop {
         search.failure = match (search.attempt()?, root) {
-            (Ok(line), _) => return Ok(line),
-            // It is the job that we look for, and it will not have us.
+            (Ok(connection), _) => return Ok(connection),
+            // It is the job that we look for, and it has refused us.
             (Err(failure), _) if failure.kind() == ErrorKind::Config => return Err(failure),
             (Err(failure), Root::Invitation(_)) => {
                 bail!(Closed, "the job has ended: nothing answers at {root} ({failure})")
             }
-            // An old posting can lead anywhere, but an address that the user gave should not.
+            // An old invitation can lead anywhere, but an address that the user gave should not.
             (Err(failure), Root::Address(_)) if failure.kind() != ErrorKind::Closed => {
                 return Err(failure);
             }
@@ -37,15 +38,17 @@ pub(crate) fn find(root: &Root, config: &Config) -> Result<ControlConnection> {
 }
 
 /// Whether the job of `invitation` answers at any of its addresses, if only to refuse us.
-pub(crate) fn answers(invitation: &Invitation, config: &Config) -> bool {
+pub(super) fn answers(invitation: &Invitation, config: &Config) -> bool {
     let answer = call_any(&invitation.addresses, Some(invitation.job), config, || Ok(()));
-    answer.is_ok_and(|line| line.err().is_none_or(|error| error.kind() == ErrorKind::Config))
+    answer.is_ok_and(|connection| {
+        connection.err().is_none_or(|error| error.kind() == ErrorKind::Config)
+    })
 }
 
 struct Search<'a> {
     root: &'a Root,
     config: &'a Config,
-    wait: WaitTimer<'a>,
+    timer: WaitTimer<'a>,
     began: Instant,
     /// Why the last attempt came to nothing.
     failure: Error,
@@ -60,7 +63,7 @@ impl Search<'_> {
                 Ok(addresses) => (addresses, None),
                 Err(error) => return Ok(Err(absent(error))),
             },
-            Root::AddressExchange(board) => match address_exchange::read(board)? {
+            Root::AddressExchange(exchange) => match address_exchange::read(exchange)? {
                 Some(Invitation { job, addresses }) => (addresses, Some(job)),
                 None => return Ok(Err(absent("no address is posted"))),
             },
@@ -73,7 +76,7 @@ impl Search<'_> {
     fn pause(&mut self) -> Result<()> {
         let until = Instant::now() + (self.began.elapsed() / 10).min(LONGEST_PAUSE);
         loop {
-            std::thread::sleep(self.wait.until_next_check());
+            std::thread::sleep(self.timer.until_next_check());
             self.check()?;
             if Instant::now() >= until {
                 return Ok(());
@@ -83,16 +86,16 @@ impl Search<'_> {
 
     fn check(&mut self) -> Result<()> {
         let Search { root, failure, config: Config { start_timeout, .. }, .. } = self;
-        let finding =
+        let context =
             format!("no job answers at {root} ({failure}): it has not started, or it has ended");
         if self.began.elapsed() >= *start_timeout {
             bail!(
                 Timeout,
-                "{finding}: gave up after {start_timeout:?} (the start_timeout setting)"
+                "{context}: gave up after {start_timeout:?} (the start_timeout setting)"
             );
         }
-        if self.wait.check().map_err(|error| error.within(&finding))? {
-            tracing::warn!("still waiting: {finding}");
+        if self.timer.check().map_err(|error| error.within(&context))? {
+            tracing::warn!("still waiting: {context}");
         }
         Ok(())
     }
@@ -107,7 +110,9 @@ fn call_any(
     mut check: impl FnMut() -> Result<()>,
 ) -> Result<Result<ControlConnection>> {
     let (report, reports) = mpsc::channel();
-    let (mut uncalled, mut calling, mut last_call) = (addresses.iter(), 0, Instant::now());
+    let mut uncalled = addresses.iter();
+    let mut calling = 0;
+    let mut last_call = Instant::now();
     let mut failure = absent("it has no address");
     loop {
         if (calling == 0 || last_call.elapsed() >= HEAD_START)
@@ -117,16 +122,17 @@ fn call_any(
             crate::os::spawn("call", move || {
                 report.send(ControlConnection::call(address, job, &config)).ok()
             })?;
-            (calling, last_call) = (calling + 1, Instant::now());
+            calling += 1;
+            last_call = Instant::now();
         }
         if calling == 0 {
             return Ok(Err(failure));
         }
         match reports.recv_timeout(HEAD_START / 5) {
-            Ok(Ok(line)) => return Ok(Ok(line)),
+            Ok(Ok(connection)) => return Ok(Ok(connection)),
             Ok(Err(error)) => {
                 calling -= 1;
-                // A stranger's answer says more than no answer, and the job's own more than that.
+                // Keep the most telling error: the job's refusal, then another program's answer, then none.
                 if failure.kind() == ErrorKind::Closed || error.kind() == ErrorKind::Config {
                     failure = error;
                 }

@@ -8,6 +8,8 @@ use rowire_transport::keep_from_children;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 
 const KEEPALIVE: Duration = Duration::from_secs(120);
+/// The connections that the kernel holds until they are accepted.
+const BACKLOG: i32 = 4096;
 
 pub(crate) fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     Ok((host, port).to_socket_addrs()?.collect())
@@ -24,7 +26,7 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
         }
         socket.set_reuse_address(true)?;
         socket.bind(&address.into())?;
-        socket.listen(4096)?;
+        socket.listen(BACKLOG)?;
         Ok(socket.into())
     };
     if !address.ip().is_unspecified() {
@@ -40,9 +42,10 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 
 /// Where to call a listener of this host.
 pub(crate) fn callable(listener: SocketAddr) -> SocketAddr {
-    match listener.ip().is_unspecified() {
-        true => (Ipv4Addr::LOCALHOST, listener.port()).into(),
-        false => listener,
+    if listener.ip().is_unspecified() {
+        (Ipv4Addr::LOCALHOST, listener.port()).into()
+    } else {
+        listener
     }
 }
 

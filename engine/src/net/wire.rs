@@ -8,14 +8,16 @@ use serde::de::DeserializeOwned;
 use crate::protocol::violation;
 
 /// The limit for a peer that has not yet shown that it belongs to the job.
-pub(crate) const SHORT: u64 = 64 << 10;
+pub(super) const SHORT: u64 = 64 << 10;
 /// Enough for the largest partition book. Memory is taken only as the bytes come.
 pub(crate) const LONG: u64 = 64 << 30;
+const LENGTH_BYTES: usize = size_of::<u64>();
 
 pub(crate) fn send(mut socket: impl Write, message: &impl Serialize) -> io::Result<()> {
-    let mut bytes = postcard::to_extend(message, vec![0; 8]).map_err(io::Error::other)?;
-    let len = bytes.len() as u64 - 8;
-    bytes[..8].copy_from_slice(&len.to_le_bytes());
+    let mut bytes =
+        postcard::to_extend(message, vec![0; LENGTH_BYTES]).map_err(io::Error::other)?;
+    let len = (bytes.len() - LENGTH_BYTES) as u64;
+    bytes[..LENGTH_BYTES].copy_from_slice(&len.to_le_bytes());
     socket.write_all(&bytes)
 }
 
@@ -31,7 +33,7 @@ pub(crate) fn receive<T: DeserializeOwned>(mut socket: impl Read, limit: u64) ->
     postcard::from_bytes(&bytes).map_err(violation)
 }
 
-pub(crate) fn read_array<const N: usize>(mut socket: impl Read) -> io::Result<[u8; N]> {
+pub(super) fn read_array<const N: usize>(mut socket: impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     socket.read_exact(&mut bytes).map(|()| bytes).map_err(|error| match error.kind() {
         io::ErrorKind::UnexpectedEof => closed(),

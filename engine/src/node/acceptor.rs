@@ -1,9 +1,9 @@
-//! A process's listeners: each new connection is greeted, and led to the hub or to a lane.
+//! Accepts a process's connections. After its handshake, each goes to the coordinator or to a lane.
 
 use std::collections::HashMap;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, Unsupported};
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rowire_transport::shm::{self, ShmLink};
 use rowire_transport::tcp::TcpLink;
 use rowire_transport::{Budget, Doorbell, Grant, Link, Sleep};
-use socket2::{SockAddr, Socket};
+use socket2::Socket;
 
 use super::coordinator_thread::CoordinatorHandle;
 use super::lane_thread::{LaneCommand, LaneHandle};
@@ -35,17 +35,22 @@ use crate::protocol::sample::Caller;
 use crate::protocol::table::TableId;
 use crate::protocol::transport::Transport;
 
-/// Strangers must not fill the log.
+/// Connections from outside the job must not fill the log.
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(10);
+/// The pause while too many handshakes are pending to accept another connection.
+const PAUSE_WHEN_FULL: Duration = Duration::from_millis(2);
+/// The pause after a failure to accept, such as for lack of descriptors.
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 
-/// What is behind a door.
+/// Where accepted connections go, and the settings by which they are admitted.
 pub(super) struct AcceptorRoutes {
-    hub: Option<CoordinatorHandle>,
+    /// Set in the process that coordinates the job.
+    coordinator: Option<CoordinatorHandle>,
     pub nonce: u64,
     pub lanes: Vec<LaneHandle>,
     /// The files of the slices that workers on this host may map.
     pub files: Mutex<HashMap<(TableId, u32), Arc<OwnedFd>>>,
-    pulse: Heartbeat,
+    heartbeat: Heartbeat,
     budget: Budget,
     /// A scheduler has none.
     pub fabric: Option<Fabric>,
@@ -59,40 +64,52 @@ pub(super) struct AcceptorRoutes {
     warned: Mutex<Option<Instant>>,
 }
 
-/// Dropping it closes the listeners.
+/// A request for a link that has been granted.
+struct AdmittedLink<'a> {
+    lane: &'a LaneHandle,
+    round_member: Option<RoundMember>,
+    grant: Grant,
+}
+
+/// The thread that accepts connections. Dropping it closes the listeners.
 pub(super) struct Acceptor {
     closing: Arc<Doorbell>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Acceptor {
-    pub fn open(tcp: Vec<TcpListener>, rooms: Arc<AcceptorRoutes>) -> Result<Acceptor> {
+    pub fn open(tcp: Vec<TcpListener>, routes: Arc<AcceptorRoutes>) -> Result<Acceptor> {
         let mut addresses = tcp.iter().filter_map(|listener| listener.local_addr().ok());
-        if let (None, Some(at)) = (&rooms.token, addresses.find(|at| !at.ip().is_loopback())) {
+        let exposed = addresses.find(|at| !at.ip().is_loopback());
+        if routes.token.is_none()
+            && let Some(at) = exposed
+        {
             let wide = if at.ip().is_unspecified() { " (every interface)" } else { "" };
             tracing::warn!(
                 "listening at {at}{wide} without a token, so whoever reaches it can join the job; \
                  set token (ROWIRE_TOKEN)"
             );
         }
-        let unix = rooms
-            .transport
-            .allows(Transport::Shm)
-            .then(|| shm::listen(&handshake::socket_name(rooms.nonce)));
         let prepare = || {
-            let unix = unix.transpose()?.map(Socket::from);
-            let listeners = Vec::from_iter(tcp.into_iter().map(Socket::from).chain(unix));
-            listeners.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+            let mut listeners: Vec<Socket> = tcp.into_iter().map(Socket::from).collect();
+            if routes.transport.allows(Transport::Shm) {
+                listeners.push(shm::listen(&handshake::socket_name(routes.nonce))?.into());
+            }
+            for listener in &listeners {
+                listener.set_nonblocking(true)?;
+            }
             Ok((listeners, Arc::new(Doorbell::new()?)))
         };
         let (listeners, closing) = prepare().map_err(|error| Error::io("listen", error))?;
-        let bell = closing.clone();
-        let thread = crate::os::spawn("door", move || {
-            let lobby = PendingHandshakes::new(rooms.peer_timeout);
-            keep(&listeners, &bell, &lobby, &rooms);
-            lobby.clear();
+        let doorbell = closing.clone();
+        let thread = crate::os::spawn("acceptor", move || {
+            let pending = PendingHandshakes::new(routes.peer_timeout);
+            accept_until_closed(&listeners, &doorbell, &pending, &routes);
+            pending.clear();
             // Closing would not do: a child that is being spawned has the listeners too.
-            listeners.iter().for_each(|listener| _ = listener.shutdown(Shutdown::Both));
+            for listener in &listeners {
+                listener.shutdown(Shutdown::Both).ok();
+            }
         })?;
         Ok(Acceptor { closing, thread: Some(thread) })
     }
@@ -106,79 +123,91 @@ impl Drop for Acceptor {
 }
 
 /// Accepts connections until `closing` rings.
-fn keep(
+fn accept_until_closed(
     listeners: &[Socket],
     closing: &Doorbell,
-    lobby: &Arc<PendingHandshakes>,
-    rooms: &Arc<AcceptorRoutes>,
+    pending: &Arc<PendingHandshakes>,
+    routes: &Arc<AcceptorRoutes>,
 ) {
-    let knocks = listeners.iter().map(|at| (Some(at), Sleep::until_readable(at.as_fd())));
-    let sleeps: Vec<_> = knocks.chain([(None, closing.sleep())]).collect();
+    // Each is labelled with its listener, and the doorbell with `None`.
+    let readable = listeners.iter().map(|at| (Some(at), Sleep::until_readable(at.as_fd())));
+    let sleeps: Vec<_> = readable.chain([(None, closing.sleep())]).collect();
     loop {
-        let mut knocks = Vec::new();
-        let slept = rowire_transport::sleep(sleeps.iter().copied(), lobby.expire(), |knock| {
-            knocks.push(knock)
-        });
-        let mut trouble = slept.err();
-        for knock in knocks {
-            let Some(listener) = knock else { return };
-            if !lobby.make_room() {
-                std::thread::sleep(Duration::from_millis(2));
+        let mut ready = Vec::new();
+        let next_expiry = pending.expire();
+        let slept =
+            rowire_transport::sleep(sleeps.iter().copied(), next_expiry, |label| ready.push(label));
+        let mut first_error = slept.err();
+        for label in ready {
+            let Some(listener) = label else { return };
+            if !pending.make_room() {
+                std::thread::sleep(PAUSE_WHEN_FULL);
                 continue;
             }
-            let accepted = listener.accept().and_then(|caller| usher(rooms, lobby, caller));
-            trouble = trouble
-                .or(accepted.err().filter(|error| error.kind() != io::ErrorKind::WouldBlock));
+            let accepted = listener.accept().and_then(|(socket, from)| {
+                spawn_handshake(routes, pending, socket, from.as_socket())
+            });
+            if let Err(error) = accepted
+                && error.kind() != io::ErrorKind::WouldBlock
+            {
+                first_error.get_or_insert(error);
+            }
         }
-        if let Some(error) = trouble {
-            rooms.warn(format_args!("cannot accept a connection: {error}"));
-            std::thread::sleep(Duration::from_millis(200));
+        if let Some(error) = first_error {
+            routes.warn(format_args!("cannot accept a connection: {error}"));
+            std::thread::sleep(PAUSE_AFTER_ERROR);
         }
     }
 }
 
-/// Each connection gets a thread, so that a slow or foreign one costs nobody else anything.
-fn usher(
-    rooms: &Arc<AcceptorRoutes>,
-    lobby: &Arc<PendingHandshakes>,
-    caller: (Socket, SockAddr),
+/// Each connection gets a thread, so that a slow or foreign one holds up no other. `from` is `None`
+/// for a Unix socket.
+fn spawn_handshake(
+    routes: &Arc<AcceptorRoutes>,
+    pending: &Arc<PendingHandshakes>,
+    socket: Socket,
+    from: Option<SocketAddr>,
 ) -> io::Result<()> {
-    let (rooms, socket, from) = (rooms.clone(), Arc::new(caller.0), caller.1.as_socket());
-    let ticket = lobby.enter(socket.clone());
-    let usher = move || {
-        let taken = match rooms.hear(socket, ticket, from.is_none()) {
-            Ok((socket, hello)) if from.is_none() => rooms.take_unix(socket.into(), hello),
-            Ok((socket, hello)) => rooms.take_tcp(socket.into(), hello),
+    let routes = routes.clone();
+    let socket = Arc::new(socket);
+    let entry = pending.insert(socket.clone());
+    let run = move || {
+        let is_unix = from.is_none();
+        let routed = match routes.read_hello(socket, entry, is_unix) {
+            Ok((socket, hello)) if is_unix => routes.route_unix(socket.into(), hello),
+            Ok((socket, hello)) => routes.route_tcp(socket.into(), hello),
             // These are Rowire's own processes, which somebody has set up wrongly.
             Err(error)
                 if matches!(error.kind(), PermissionDenied | Unsupported | QuotaExceeded) =>
             {
                 let from =
                     from.map_or("this host".into(), |from| from.ip().to_canonical().to_string());
-                return rooms.warn(format_args!("refused a call from {from}: {error}"));
+                return routes.warn(format_args!("refused a call from {from}: {error}"));
             }
             Err(error) => Err(error),
         };
-        taken.unwrap_or_else(|error| tracing::debug!("dropped a connection: {error}"))
+        if let Err(error) = routed {
+            tracing::debug!("dropped a connection: {error}");
+        }
     };
-    crate::os::spawn("usher", usher).map(drop).map_err(io::Error::other)
+    crate::os::spawn("handshake", run).map(drop).map_err(io::Error::other)
 }
 
 impl AcceptorRoutes {
     pub fn new(
-        hub: Option<CoordinatorHandle>,
+        coordinator: Option<CoordinatorHandle>,
         lanes: Vec<LaneHandle>,
         fabric: Option<Fabric>,
         config: &Config,
     ) -> Result<Arc<AcceptorRoutes>> {
         Ok(Arc::new(AcceptorRoutes {
-            hub,
+            coordinator,
             nonce: crate::os::nonce()?,
             links: 1.into(),
             lanes,
             fabric,
             files: Mutex::default(),
-            pulse: Heartbeat::spawn(config)?,
+            heartbeat: Heartbeat::spawn(config)?,
             budget: Budget::new(super::RING_BUDGET),
             transport: config.transport,
             deterministic: config.deterministic,
@@ -189,10 +218,12 @@ impl AcceptorRoutes {
     }
 
     /// Plans the rings and the files for so many workers.
-    pub fn expect(&self, workers: u32) {
+    pub fn expect_workers(&self, workers: u32) {
         self.links.store(workers.max(1) as usize, Relaxed);
-        // Lines, heartbeats and links, with as many again for a worker that embeds this server.
-        files::allow(u64::from(workers) * (6 + 2 * self.lanes.len() as u64));
+        // A worker has a control connection, two for heartbeats, and a link to each lane. One that
+        // embeds this server has as many again.
+        let sockets_per_worker = 3 + self.lanes.len() as u64;
+        files::allow(u64::from(workers) * 2 * sockets_per_worker);
     }
 
     fn warn(&self, what: std::fmt::Arguments<'_>) {
@@ -204,77 +235,86 @@ impl AcceptorRoutes {
         }
     }
 
-    /// Takes a caller through the lobby, and returns what it wants.
-    fn hear(
+    /// Does the handshake as far as the hello, which says what the connection is for.
+    fn read_hello(
         &self,
         socket: Arc<Socket>,
-        ticket: PendingHandshake,
-        unix: bool,
+        entry: PendingHandshake,
+        is_unix: bool,
     ) -> io::Result<(Socket, Hello)> {
         rowire_transport::keep_from_children(&*socket);
-        if unix {
+        if is_unix {
             shm::check_user(&*socket)?;
         }
-        let job = self.hub.as_ref().map(CoordinatorHandle::job);
+        let job = self.coordinator.as_ref().map(CoordinatorHandle::job);
         let greeting = Greeting::exchange(&*socket, self.token.as_ref(), job)?;
-        ticket.greeted();
-        let hello = handshake::take_call(&*socket, greeting)?;
-        drop(ticket);
+        entry.greeted();
+        let hello = handshake::accept_hello(&*socket, greeting)?;
+        drop(entry);
         let socket = Arc::into_inner(socket).ok_or(io::ErrorKind::TimedOut)?;
-        // Nobody announces guests.
+        // `expect_workers` cannot have counted guests.
         files::allow_more(&socket);
-        // Heartbeats belong to a connection that has been let in.
+        // Heartbeats are never refused, since they belong to a connection that was admitted.
         if !matches!(hello, Hello::Heartbeat { .. })
             && let Err(error) = files::check_spare(&socket)
         {
-            handshake::answer::<()>(
-                &socket,
-                &Err(Error::new(ErrorKind::Config, error.to_string())),
-            )?;
+            let refusal = Error::new(ErrorKind::Config, error.to_string());
+            handshake::answer::<()>(&socket, &Err(refusal))?;
             return Err(error);
         }
         Ok((socket, hello))
     }
 
-    fn take_tcp(&self, socket: TcpStream, hello: Hello) -> io::Result<()> {
+    fn route_tcp(&self, socket: TcpStream, hello: Hello) -> io::Result<()> {
         crate::net::socket::prepare(&socket, self.peer_timeout)?;
-        match (hello, &self.hub) {
-            (Hello::Control { job }, Some(hub)) => hub.admit(socket, job),
-            (Hello::Heartbeat { to, member: Some(member) }, Some(hub)) if hub.is_job(to) => {
-                handshake::answer(&socket, &Ok(()))
-                    .map(|()| self.pulse.watch(socket, hub.obituary(member)))
+        match (hello, &self.coordinator) {
+            (Hello::Control { job }, Some(coordinator)) => coordinator.admit(socket, job),
+            (Hello::Heartbeat { to, member: Some(member) }, Some(coordinator))
+                if coordinator.is_job(to) =>
+            {
+                handshake::answer(&socket, &Ok(()))?;
+                self.heartbeat.watch(socket, coordinator.on_silence(member));
+                Ok(())
             }
-            // It is the worker that judges, and the coordinator that judges the worker.
+            // A server only answers. The worker watches the server, and the coordinator the worker.
             (Hello::Heartbeat { to, member: None }, _) if to == self.nonce => {
-                handshake::answer(&socket, &Ok(())).map(|()| self.pulse.answer(socket))
+                handshake::answer(&socket, &Ok(()))?;
+                self.heartbeat.answer(socket);
+                Ok(())
             }
             (hello @ Hello::Link { lane, verbs: true, .. }, _) => {
-                self.link(socket, hello, Transport::Verbs, |socket, ring| {
+                self.open_link(socket, hello, Transport::Verbs, |socket, ring| {
                     self.connect_nic(socket, lane, ring)
                 })
             }
-            (Hello::Status { server, timeouts }, _) => {
-                self.window().show(&socket, server, timeouts)
+            (Hello::Status { server, timeout }, _) => {
+                self.status_source().answer(&socket, server, timeout)
             }
-            (hello, _) => self.link(socket, hello, Transport::Tcp, |socket, ring| {
+            (hello, _) => self.open_link(socket, hello, Transport::Tcp, |socket, ring| {
                 Ok(Box::new(TcpLink::new(socket, ring)?))
             }),
         }
     }
 
-    pub fn window(&self) -> StatusSource {
-        StatusSource { hub: self.hub.clone(), nonce: self.nonce, lanes: self.lanes.clone() }
+    pub fn status_source(&self) -> StatusSource {
+        StatusSource {
+            coordinator: self.coordinator.clone(),
+            nonce: self.nonce,
+            lanes: self.lanes.clone(),
+        }
     }
 
     fn connect_nic(&self, socket: TcpStream, lane: u32, ring: usize) -> io::Result<Box<dyn Link>> {
-        let rail = self.fabric.as_ref().and_then(|fabric| Some((fabric, fabric.rail(lane)?)));
-        let (fabric, rail) = rail.ok_or(io::ErrorKind::Unsupported)?;
-        // This thread ends with the handshake, and allocates the lane's rings before that.
-        fabric.affinity(lane).inspect(|affinity| affinity.bind_thread());
-        fabric.connect(socket, rail, (lane, self.links.load(Relaxed)), ring)
+        let fabric = self.fabric.as_ref().ok_or(Unsupported)?;
+        let rail = fabric.rail(lane).ok_or(Unsupported)?;
+        // This thread allocates the lane's rings, so it moves next to the NIC. It ends soon after.
+        if let Some(affinity) = fabric.affinity(lane) {
+            affinity.bind_thread();
+        }
+        fabric.connect(socket, rail, lane, self.links.load(Relaxed), ring)
     }
 
-    fn take_unix(&self, socket: UnixStream, hello: Hello) -> io::Result<()> {
+    fn route_unix(&self, socket: UnixStream, hello: Hello) -> io::Result<()> {
         socket.set_read_timeout(Some(self.peer_timeout))?;
         socket.set_write_timeout(Some(self.peer_timeout))?;
         match hello {
@@ -283,13 +323,14 @@ impl AcceptorRoutes {
                 handshake::answer(&socket, &Ok(file.is_some()))?;
                 file.map_or(Ok(()), |file| shm::send_file(&socket, file.as_fd()))
             }
-            hello => self.link(socket, hello, Transport::Shm, |socket, ring| {
+            hello => self.open_link(socket, hello, Transport::Shm, |socket, ring| {
                 Ok(Box::new(ShmLink::offer(socket, ring)?))
             }),
         }
     }
 
-    fn link<S: Read + Write>(
+    /// Answers a request for a link, has `make` make our end of it, and hands that to its lane.
+    fn open_link<S: Read + Write>(
         &self,
         mut socket: S,
         hello: Hello,
@@ -298,11 +339,9 @@ impl AcceptorRoutes {
     ) -> io::Result<()> {
         let rank = if let Hello::Link { rank, .. } = hello { rank } else { None };
         let admitted = self.admit(hello, transport);
-        handshake::answer(
-            &mut socket,
-            &admitted.as_ref().map(|(.., grant)| grant.ring() as u64).map_err(Error::clone),
-        )?;
-        let (lane, round_member, grant) = admitted.map_err(io::Error::other)?;
+        let ring = admitted.as_ref().map(|link| link.grant.ring() as u64).map_err(Error::clone);
+        handshake::answer(&mut socket, &ring)?;
+        let AdmittedLink { lane, round_member, grant } = admitted.map_err(io::Error::other)?;
         let channel = Channel::new(make(socket, grant.ring())?);
         lane.send(LaneCommand::Connect {
             channel,
@@ -313,11 +352,7 @@ impl AcceptorRoutes {
         Ok(())
     }
 
-    fn admit(
-        &self,
-        hello: Hello,
-        transport: Transport,
-    ) -> Result<(&LaneHandle, Option<RoundMember>, Grant)> {
+    fn admit(&self, hello: Hello, transport: Transport) -> Result<AdmittedLink<'_>> {
         let Hello::Link { server, lane, round_member, ring, .. } = hello else {
             bail!(
                 Config,
@@ -330,19 +365,17 @@ impl AcceptorRoutes {
         if !self.transport.allows(transport) {
             bail!(Config, "the server's transport is {}, not {transport}", self.transport);
         }
-        if round_member.is_some_and(|round_member| {
-            round_member.rank >= round_member.workers || round_member.workers > MOST_WORKERS
-        }) {
+        if round_member
+            .is_some_and(|member| member.rank >= member.workers || member.workers > MOST_WORKERS)
+        {
             bail!(Io, "no job has the seat {round_member:?}");
         }
-        let round_member = round_member.map(|round_member| RoundMember {
-            ordered: round_member.ordered || self.deterministic,
-            ..round_member
-        });
+        let round_member = round_member
+            .map(|member| RoundMember { ordered: member.ordered || self.deterministic, ..member });
         let grant = self
             .budget
             .grant(self.links.load(Relaxed) * self.lanes.len(), ring as usize)
             .map_err(|error| Error::io("open a link", error))?;
-        Ok((lane, round_member, grant))
+        Ok(AdmittedLink { lane, round_member, grant })
     }
 }

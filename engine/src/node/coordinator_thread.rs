@@ -1,4 +1,4 @@
-//! The thread that runs the coordinator, and those that listen to its members.
+//! The thread that runs the coordinator, and the threads that read its members' connections.
 
 use std::collections::{HashMap, HashSet};
 use std::io::BufReader;
@@ -18,8 +18,8 @@ use crate::net::{interfaces, wire};
 use crate::protocol::control::{Join, JoinAs, MemberId, Notice, Request};
 use crate::protocol::sample::JobSnapshot;
 
-/// The hub sits in the job as its first guest, and so is the first to hear of its end.
-const HUB: MemberId = 0;
+/// This thread joins the job as its first guest, and so is the first to hear of its end.
+const OWN_MEMBER: MemberId = 0;
 
 enum CoordinatorEvent {
     JobSnapshot(Sender<JobSnapshot>),
@@ -30,9 +30,9 @@ enum CoordinatorEvent {
     Stop,
 }
 
-/// Dropping it delivers what is still to be said, and closes every member's connection.
+/// Dropping it sends the notices that are due, and closes every member's connection.
 pub(super) struct CoordinatorThread {
-    entrance: CoordinatorHandle,
+    handle: CoordinatorHandle,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -41,15 +41,18 @@ pub(super) struct CoordinatorThread {
 pub(super) struct CoordinatorHandle {
     introduction: Introduction,
     events: Sender<CoordinatorEvent>,
-    members: Arc<AtomicU64>,
+    next_member: Arc<AtomicU64>,
     ended: Arc<OnceLock<Result<()>>>,
-    writing: Arc<Mutex<Writing>>,
+    writing: Arc<Mutex<WriteState>>,
 }
 
-/// A write to a member that is stopped may block, so its heartbeats' end must prevent or end that.
+/// A write to a stopped member can block. The heartbeat thread uses this to end such a write, and to
+/// keep later ones from blocking.
 #[derive(Default)]
-struct Writing {
+struct WriteState {
+    /// The member that is being written to.
     to: Option<(MemberId, Arc<TcpStream>)>,
+    /// The members whose heartbeats have stopped.
     silent: HashSet<MemberId>,
 }
 
@@ -62,67 +65,70 @@ impl CoordinatorThread {
                 "{role} 0 coordinates the job, so it needs workers, and servers of 1 or more"
             );
         };
-        let (job, everywhere) = (crate::os::nonce()?, address.ip().is_unspecified());
+        let job = crate::os::nonce()?;
+        let everywhere = address.ip().is_unspecified();
         let ips = if everywhere { interfaces::all()? } else { vec![address.ip()] };
         let addresses = ips.into_iter().map(|ip| (ip, address.port()).into()).collect();
         let (events, inbox) = mpsc::channel();
-        let entrance = CoordinatorHandle {
+        let handle = CoordinatorHandle {
             introduction: Introduction {
                 role,
                 invitation: Invitation { job, addresses },
                 everywhere,
-                member: HUB,
+                member: OWN_MEMBER,
             },
             events,
-            members: Arc::new((HUB + 1).into()),
+            next_member: Arc::new((OWN_MEMBER + 1).into()),
             ended: Arc::default(),
             writing: Arc::default(),
         };
-        let (coordinator, CoordinatorHandle { ended, writing, .. }) =
-            (Coordinator::new(job, workers, servers), entrance.clone());
-        let thread =
-            crate::os::spawn("hub", move || coordinate(coordinator, &inbox, &ended, &writing))?;
-        Ok(CoordinatorThread { entrance, thread: Some(thread) })
+        let coordinator = Coordinator::new(job, workers, servers);
+        let ended = handle.ended.clone();
+        let writing = handle.writing.clone();
+        let thread = crate::os::spawn("coordinator", move || {
+            coordinate(coordinator, &inbox, &ended, &writing)
+        })?;
+        Ok(CoordinatorThread { handle, thread: Some(thread) })
     }
 
     pub fn invitation(&self) -> &Invitation {
-        &self.entrance.introduction.invitation
+        &self.handle.introduction.invitation
     }
 
     /// How the job ended, if it has.
     pub fn ended(&self) -> Option<Result<()>> {
-        self.entrance.ended.get().cloned()
+        self.handle.ended.get().cloned()
     }
 
-    pub fn entrance(&self) -> CoordinatorHandle {
-        self.entrance.clone()
+    pub fn handle(&self) -> CoordinatorHandle {
+        self.handle.clone()
     }
 }
 
 impl Drop for CoordinatorThread {
     fn drop(&mut self) {
-        self.entrance.events.send(CoordinatorEvent::Stop).ok();
+        self.handle.events.send(CoordinatorEvent::Stop).ok();
         self.thread.take().map(JoinHandle::join);
     }
 }
 
 impl CoordinatorHandle {
-    pub fn call_roll(&self) -> Receiver<JobSnapshot> {
-        let (answer, roll) = mpsc::channel();
+    pub fn request_snapshot(&self) -> Receiver<JobSnapshot> {
+        let (answer, snapshot) = mpsc::channel();
         self.events.send(CoordinatorEvent::JobSnapshot(answer)).ok();
-        roll
+        snapshot
     }
 
     /// Answers a caller that is looking for `job`, or for any. One that is turned away may be
     /// early for the next job at this address.
     pub fn admit(&self, socket: TcpStream, job: Option<u64>) -> std::io::Result<()> {
-        let other = job.is_some_and(|job| !self.is_job(job));
-        if other || self.ended.get().is_some() {
+        let wants_other_job = job.is_some_and(|job| !self.is_job(job));
+        if wants_other_job || self.ended.get().is_some() {
             return handshake::answer::<Introduction>(&socket, &Err(job_ended()));
         }
-        let member = self.members.fetch_add(1, Relaxed);
+        let member = self.next_member.fetch_add(1, Relaxed);
         handshake::answer(&socket, &Ok(Introduction { member, ..self.introduction.clone() }))?;
-        self.listen(member, socket)
+        self.forward_requests(member, socket)
     }
 
     pub fn job(&self) -> u64 {
@@ -134,7 +140,7 @@ impl CoordinatorHandle {
     }
 
     /// What to do when a member's heartbeats stop.
-    pub fn obituary(&self, member: MemberId) -> impl FnOnce(Silence) + Send + use<> {
+    pub fn on_silence(&self, member: MemberId) -> impl FnOnce(Silence) + Send + use<> {
         let CoordinatorHandle { events, writing, .. } = self.clone();
         move |silence| {
             let mut writing = lock(&writing);
@@ -147,31 +153,32 @@ impl CoordinatorHandle {
     }
 
     /// Passes on a connection's requests until it closes.
-    fn listen(&self, id: MemberId, socket: TcpStream) -> std::io::Result<()> {
+    fn forward_requests(&self, id: MemberId, socket: TcpStream) -> std::io::Result<()> {
         socket.set_read_timeout(None)?;
-        let (peer, socket) = (socket.peer_addr()?, Arc::new(socket));
-        let address = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let (mut event, mut reader) = (
-            CoordinatorEvent::Opened(id, MemberConnection(socket.clone(), address.to_string())),
-            BufReader::new(&*socket),
-        );
+        let peer = socket.peer_addr()?;
+        let address = SocketAddr::new(peer.ip().to_canonical(), peer.port()).to_string();
+        let socket = Arc::new(socket);
+        let connection = MemberConnection { socket: socket.clone(), address };
+        let mut reader = BufReader::new(&*socket);
+        let mut event = CoordinatorEvent::Opened(id, connection);
         while self.events.send(event).is_ok() {
-            match wire::receive(&mut reader, wire::LONG) {
-                Ok(request) => event = CoordinatorEvent::Request(id, request),
-                Err(_) => break,
-            }
+            let Ok(request) = wire::receive(&mut reader, wire::LONG) else { break };
+            event = CoordinatorEvent::Request(id, request);
         }
         self.events.send(CoordinatorEvent::Closed(id)).ok();
         Ok(())
     }
 }
 
-/// Closes when dropped, even though its listener shares it.
-struct MemberConnection(Arc<TcpStream>, String);
+/// Closes when dropped, even though the thread that reads it shares the socket.
+struct MemberConnection {
+    socket: Arc<TcpStream>,
+    address: String,
+}
 
 impl Drop for MemberConnection {
     fn drop(&mut self) {
-        self.0.shutdown(Shutdown::Both).ok();
+        self.socket.shutdown(Shutdown::Both).ok();
     }
 }
 
@@ -179,18 +186,22 @@ fn coordinate(
     mut coordinator: Coordinator,
     inbox: &Receiver<CoordinatorEvent>,
     ended: &OnceLock<Result<()>>,
-    writing: &Mutex<Writing>,
+    writing: &Mutex<WriteState>,
 ) {
     let guest = Join { workers: None, servers: None, part: JoinAs::Guest { job: None } };
-    coordinator.handle(HUB, "the hub", Request::Join(guest));
+    coordinator.handle(OWN_MEMBER, "this process", Request::Join(guest));
     let mut connections = HashMap::new();
     for event in inbox {
-        let mut given_up = None;
+        let mut expelled = None;
         match event {
-            CoordinatorEvent::JobSnapshot(answer) => drop(answer.send(coordinator.roll(HUB))),
-            CoordinatorEvent::Opened(id, connection) => drop(connections.insert(id, connection)),
+            CoordinatorEvent::JobSnapshot(answer) => {
+                answer.send(coordinator.snapshot(OWN_MEMBER)).ok();
+            }
+            CoordinatorEvent::Opened(id, connection) => {
+                connections.insert(id, connection);
+            }
             CoordinatorEvent::Request(id, request) => {
-                if let Some(MemberConnection(_, address)) = connections.get(&id) {
+                if let Some(MemberConnection { address, .. }) = connections.get(&id) {
                     coordinator.handle(id, address, request);
                 }
             }
@@ -200,30 +211,39 @@ fn coordinate(
             }
             CoordinatorEvent::Silent(id, silence) => {
                 coordinator.expel(id, format_args!("{silence}"));
-                given_up = Some(id);
+                expelled = Some(id);
             }
             CoordinatorEvent::Stop => break,
         }
         while let Some((id, notice)) = coordinator.poll() {
-            if let (HUB, Notice::Ended(result)) = (id, &notice) {
+            if let (OWN_MEMBER, Notice::Ended(result)) = (id, &notice) {
                 ended.get_or_init(|| result.clone());
             }
-            // Its listener still passes on what the member said before it went, and then `Closed`.
-            if let Some(MemberConnection(socket, _)) = connections.get(&id) {
-                lock(writing).to = Some((id, socket.clone()));
-                if lock(writing).silent.contains(&id) {
-                    // It is told why in case it wakes up, but is not waited for.
-                    socket.set_nonblocking(true).ok();
-                }
-                if wire::send(&**socket, &notice).is_err() {
-                    socket.shutdown(Shutdown::Both).ok();
-                }
-                lock(writing).to = None;
+            if let Some(connection) = connections.get(&id) {
+                send_notice(id, &connection.socket, &notice, writing);
             }
         }
-        if let Some(id) = given_up {
+        if let Some(id) = expelled {
             connections.remove(&id);
             lock(writing).silent.remove(&id);
         }
     }
+}
+
+fn send_notice(
+    id: MemberId,
+    socket: &Arc<TcpStream>,
+    notice: &Notice,
+    writing: &Mutex<WriteState>,
+) {
+    lock(writing).to = Some((id, socket.clone()));
+    if lock(writing).silent.contains(&id) {
+        // A silent member is told why it was expelled, in case it wakes up, but is not waited for.
+        socket.set_nonblocking(true).ok();
+    }
+    if wire::send(&**socket, notice).is_err() {
+        // The reading thread still passes on what the member sent before it went, and then `Closed`.
+        socket.shutdown(Shutdown::Both).ok();
+    }
+    lock(writing).to = None;
 }

@@ -34,9 +34,10 @@ use crate::worker::scheduler::Command;
 
 /// A smaller slice is not worth a file and a mapping: its values fit in one answer.
 pub(super) const SMALLEST_MAPPED: usize = 128 << 10;
-/// A pair of ports that has never worked, and has failed so often, each time perhaps after a
-/// timeout, is not tried again.
-const SETBACKS: usize = 3;
+/// A pair of ports that has never worked is given up after so many failures, since each may cost a
+/// timeout.
+const MOST_FAILURES: usize = 3;
+const SMALLEST_RING: u64 = 4 << 10;
 
 pub(crate) struct Dialer {
     servers: Vec<Endpoint>,
@@ -48,10 +49,12 @@ pub(crate) struct Dialer {
     budget: Budget,
     pub fabric: Fabric,
     opened: BTreeMap<Home, OpenLink>,
-    /// By our device, and the name of the lane's: hosts of one cluster are cabled alike.
+    /// By the names of our device and of the lane's. The server is not part of the key, since the hosts
+    /// of one cluster are cabled alike.
     paths: BTreeMap<(String, String), PathHistory>,
+    /// The fallback from RDMA to TCP has been logged.
     warned: bool,
-    pulse: Arc<Heartbeat>,
+    heartbeat: Arc<Heartbeat>,
     /// The addresses with which heartbeats are exchanged.
     watched: BTreeSet<SocketAddr>,
 }
@@ -69,11 +72,11 @@ struct OpenLink {
 struct PathHistory {
     has_worked: bool,
     /// Why each attempt has failed, since the last that worked.
-    setbacks: Vec<String>,
+    failures: Vec<String>,
 }
 
 /// The outer error is the connection's, and the inner one a refusal.
-type Dialed = io::Result<Result<Box<dyn Link>>>;
+type DialResult = io::Result<Result<Box<dyn Link>>>;
 
 /// One call to a lane.
 struct LaneCall<'a> {
@@ -86,14 +89,14 @@ struct LaneCall<'a> {
 impl Dialer {
     pub fn new(
         mut servers: Vec<Endpoint>,
-        line: &ControlConnection,
+        connection: &ControlConnection,
         (rank, round_member): (Option<u32>, Option<RoundMember>),
         fabric: Fabric,
         config: &Config,
     ) -> Dialer {
         for address in servers.iter_mut().flat_map(|server| &mut server.addresses) {
             if address.ip().is_unspecified() {
-                address.set_ip(line.remote.ip());
+                address.set_ip(connection.remote.ip());
             }
         }
         // A link to each lane, and heartbeats with each address.
@@ -111,7 +114,7 @@ impl Dialer {
             opened: BTreeMap::new(),
             paths: BTreeMap::new(),
             warned: false,
-            pulse: line.pulse.clone(),
+            heartbeat: connection.heartbeat.clone(),
             watched: BTreeSet::new(),
         }
     }
@@ -140,19 +143,17 @@ impl Dialer {
         let channel = Channel::new(link.map_err(|refusal| {
             refusal.within(format_args!("{peer} was called by {transport}, since {why}"))
         })?);
-        // The coordinator sees who stops, but not a break between two others.
+        // The coordinator notices a process that stops, but not a broken path between two others.
         if transport != Transport::Shm && !self.watched.contains(&address) {
-            let (hello, driver, lost) = (
-                Hello::Heartbeat { to: server.nonce, member: None },
-                Arc::downgrade(driver),
-                peer.clone(),
-            );
+            let hello = Hello::Heartbeat { to: server.nonce, member: None };
+            let driver = Arc::downgrade(driver);
+            let peer = peer.clone();
             let silent = move |silence| {
-                driver
-                    .upgrade()
-                    .inspect(|driver| driver.post(Command::Fail(Error::lost(&lost, silence))));
+                if let Some(driver) = driver.upgrade() {
+                    driver.post(Command::Fail(Error::lost(&peer, silence)));
+                }
             };
-            self.pulse.call(address, &hello, silent).map_err(unreachable)?;
+            self.heartbeat.call(address, &hello, silent).map_err(unreachable)?;
             self.watched.insert(address);
         }
         let nic = channel.nic().map(|nic| nic.name().to_owned()).zip(channel.meter().cloned());
@@ -167,7 +168,11 @@ impl Dialer {
     }
 
     /// Calls on the fastest transport that is allowed and works, and says why it was that one.
-    fn choose(&mut self, call: &LaneCall<'_>, peer: &Peer) -> Result<(Dialed, Transport, String)> {
+    fn choose(
+        &mut self,
+        call: &LaneCall<'_>,
+        peer: &Peer,
+    ) -> Result<(DialResult, Transport, String)> {
         let mut why = format!("transport is {}", self.transport);
         if self.transport.allows(Transport::Shm) {
             match self.call_unix(call.server) {
@@ -184,21 +189,22 @@ impl Dialer {
             }
         }
         if self.transport.allows(Transport::Verbs) {
-            let obstacle = match self.call_nic(call) {
+            let unavailable = match self.call_nic(call) {
                 Ok(link) => return Ok((link, Transport::Verbs, why)),
-                Err(obstacle) => obstacle,
+                Err(unavailable) => unavailable,
             };
             if self.transport == Transport::Verbs {
                 bail!(
                     Config,
                     "transport is verbs, but {peer} cannot be reached so: {}",
-                    obstacle.why
+                    unavailable.why
                 );
             }
-            if obstacle.expected && !std::mem::replace(&mut self.warned, true) {
-                tracing::warn!("using TCP and not RDMA for {peer}: {}", obstacle.why);
+            if unavailable.expected && !self.warned {
+                self.warned = true;
+                tracing::warn!("using TCP and not RDMA for {peer}: {}", unavailable.why);
             }
-            why = format!("{why}, and RDMA cannot be had: {}", obstacle.why);
+            why = format!("{why}, and RDMA cannot be had: {}", unavailable.why);
         }
         let link = socket::dial(call.address, self.timeout).and_then(|socket| {
             self.open(socket, call, false, |socket, ring| Ok(Box::new(TcpLink::new(socket, ring)?)))
@@ -206,34 +212,36 @@ impl Dialer {
         Ok((link, Transport::Tcp, why))
     }
 
-    /// An [`RdmaUnavailable`] is RDMA's own; a server that cannot be called at all is not one.
-    fn call_nic(&mut self, call: &LaneCall<'_>) -> Result<Dialed, RdmaUnavailable> {
+    /// Tries each of our ports that leads to the lane. A server that cannot be called at all gives a
+    /// failed [`DialResult`], and not [`RdmaUnavailable`].
+    fn call_nic(&mut self, call: &LaneCall<'_>) -> Result<DialResult, RdmaUnavailable> {
         let Home { server, lane } = call.home;
         let turn = server as usize + lane as usize + self.rank.unwrap_or(0) as usize;
         let (mut rails, theirs) = self.fabric.rails_to(&call.server.rails, lane, turn)?;
         let name = |rail: &Rail| (rail.device.clone(), theirs.device.clone());
+        // Ports that have failed are tried last.
         rails.sort_by_key(|rail| {
-            self.paths.get(&name(rail)).is_some_and(|path| !path.setbacks.is_empty())
+            self.paths.get(&name(rail)).is_some_and(|path| !path.failures.is_empty())
         });
         let mut why = "no port leads to it".to_owned();
         for rail in &rails {
             let mut path = self.paths.remove(&name(rail)).unwrap_or_default();
-            if path.has_worked || path.setbacks.len() < SETBACKS {
-                let mut trouble = None;
+            if path.has_worked || path.failures.len() < MOST_FAILURES {
+                let mut failure = None;
                 let link = socket::dial(call.address, self.timeout).and_then(|socket| {
                     self.open(socket, call, true, |socket, ring| {
-                        let link = self.fabric.connect(socket, rail, (0, self.lanes()), ring);
-                        link.inspect_err(|error| trouble = Some(error.to_string()))
+                        let link = self.fabric.connect(socket, rail, 0, self.lanes(), ring);
+                        link.inspect_err(|error| failure = Some(error.to_string()))
                     })
                 });
-                let Some(trouble) = trouble else {
+                let Some(failure) = failure else {
                     self.paths
-                        .insert(name(rail), PathHistory { has_worked: true, setbacks: Vec::new() });
+                        .insert(name(rail), PathHistory { has_worked: true, failures: Vec::new() });
                     return Ok(link);
                 };
-                path.setbacks.push(trouble);
+                path.failures.push(failure);
             }
-            why = path.setbacks.last().cloned().unwrap_or(why);
+            why = path.failures.last().cloned().unwrap_or(why);
             self.paths.insert(name(rail), path);
         }
         Err(RdmaUnavailable { why, expected: true })
@@ -246,23 +254,22 @@ impl Dialer {
         call: &LaneCall<'_>,
         verbs: bool,
         make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
-    ) -> Dialed {
-        let (server, lane, ring) = (call.server.nonce, call.home.lane, call.ring as u64);
+    ) -> DialResult {
         let hello = Hello::Link {
-            server,
-            lane,
+            server: call.server.nonce,
+            lane: call.home.lane,
             rank: self.rank,
             round_member: self.round_member,
-            ring,
+            ring: call.ring as u64,
             verbs,
         };
         match handshake::call::<u64>(&mut socket, &hello, self.token.as_ref())? {
-            Ok(ring) => make(socket, checked(ring)?).map(Ok),
+            Ok(ring) => make(socket, check_ring_size(ring)?).map(Ok),
             Err(refusal) => Ok(Err(refusal)),
         }
     }
 
-    /// The links to a server, of which at least one is open. The slowest speaks for them.
+    /// The links to a server, of which at least one is open. It gives the slowest one's transport.
     pub fn describe(&self, server: u32) -> LinkInfo {
         let lanes = Home { server, lane: 0 }..=Home { server, lane: u32::MAX };
         let mut info = LinkInfo {
@@ -277,7 +284,8 @@ impl Dialer {
         let mut nics = BTreeSet::new();
         for (_, opened) in self.opened.range(lanes) {
             if info.transport != Transport::Tcp {
-                (info.transport, info.why) = (opened.transport, opened.why.clone());
+                info.transport = opened.transport;
+                info.why = opened.why.clone();
             }
             if let Some((nic, meter)) = &opened.nic {
                 nics.insert(&**nic);
@@ -301,31 +309,38 @@ impl Dialer {
     /// Maps a slice of a server that is reached by shared memory. Without it, the lane is asked.
     pub fn map(&self, table: &TableInfo, slice: usize) -> Option<SeqlockReader> {
         let home = table.placement.homes()[slice];
-        self.opened.get(&home).filter(|opened| opened.transport == Transport::Shm)?;
+        if self.opened.get(&home)?.transport != Transport::Shm {
+            return None;
+        }
         let server = &self.servers[home.server as usize];
         let len = table.slice_len(slice) * table.spec.dtype.size();
+        if len < SMALLEST_MAPPED {
+            return None;
+        }
         let hello = Hello::Map { server: server.nonce, table: table.id, slice: slice as u32 };
         let map = || -> io::Result<Option<SeqlockReader>> {
             let socket = self.call_unix(server)?;
             let offered =
                 handshake::call::<bool>(&socket, &hello, self.token.as_ref())?.unwrap_or(false);
-            offered
-                .then(|| SeqlockReader::map(shm::receive_file(&socket)?.as_fd(), len))
-                .transpose()
+            if !offered {
+                return Ok(None);
+            }
+            SeqlockReader::map(shm::receive_file(&socket)?.as_fd(), len).map(Some)
         };
-        let mapped = (len >= SMALLEST_MAPPED).then(map)?;
-        mapped
-            .inspect_err(|error| {
-                tracing::debug!("cannot map a slice of {}: {error}", table.spec.key)
-            })
-            .ok()?
+        map().unwrap_or_else(|error| {
+            tracing::debug!("cannot map a slice of {}: {error}", table.spec.key);
+            None
+        })
     }
 }
 
-fn checked(ring: u64) -> io::Result<usize> {
-    let fits = (4 << 10..=Budget::LARGEST_RING as u64).contains(&ring) && ring.is_power_of_two();
-    fits.then_some(ring as usize)
-        .ok_or_else(|| crate::protocol::violation("rings of an impossible size"))
+fn check_ring_size(ring: u64) -> io::Result<usize> {
+    let fits =
+        (SMALLEST_RING..=Budget::LARGEST_RING as u64).contains(&ring) && ring.is_power_of_two();
+    if !fits {
+        return Err(crate::protocol::violation("rings of an impossible size"));
+    }
+    Ok(ring as usize)
 }
 
 /// Completes a sentence about a server whose Unix socket could not be called.

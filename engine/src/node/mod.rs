@@ -1,4 +1,4 @@
-//! The threads that make a running worker, server or scheduler of the state machines.
+//! The threads that run the state machines, as a worker, a server or a scheduler.
 
 mod acceptor;
 pub(crate) mod catalog;

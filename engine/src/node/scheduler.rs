@@ -11,12 +11,12 @@ use crate::net::address_exchange::{self, InvitationFile};
 use crate::net::listeners::Listeners;
 use crate::os::timeouts::Timeouts;
 
-/// Fields drop in order: no new connections, and then the last words.
+/// Fields drop in order: new connections stop, and then the coordinator sends its last notices.
 pub(crate) struct SchedulerNode {
-    _posting: Option<InvitationFile>,
+    _invitation_file: Option<InvitationFile>,
     _exporter: Option<Exporter>,
-    _door: Acceptor,
-    hub: CoordinatorThread,
+    _acceptor: Acceptor,
+    coordinator: CoordinatorThread,
     pub address: SocketAddr,
     timeouts: Timeouts,
 }
@@ -24,21 +24,21 @@ pub(crate) struct SchedulerNode {
 impl SchedulerNode {
     pub fn open(plan: &StartupPlan, config: &Config) -> Result<SchedulerNode> {
         let mut listeners = Listeners::new(plan)?;
-        let hub =
-            CoordinatorThread::spawn(Role::Scheduler, plan, listeners.open_root(Role::Scheduler)?)?;
+        let root = listeners.open_root(Role::Scheduler)?;
+        let coordinator = CoordinatorThread::spawn(Role::Scheduler, plan, root)?;
         let (address, sockets) = listeners.finish()?;
-        let rooms = AcceptorRoutes::new(Some(hub.entrance()), Vec::new(), None, config)?;
-        rooms.expect(plan.workers.unwrap_or(0));
-        let exporter = rooms.window().export(config, plan.servers.unwrap_or(0))?;
-        let door = Acceptor::open(sockets, rooms)?;
-        let posting = address_exchange::post(&plan.root, hub.invitation(), config)?;
+        let routes = AcceptorRoutes::new(Some(coordinator.handle()), Vec::new(), None, config)?;
+        routes.expect_workers(plan.workers.unwrap_or(0));
+        let exporter = routes.status_source().export(config, plan.servers.unwrap_or(0))?;
+        let acceptor = Acceptor::open(sockets, routes)?;
+        let invitation_file = address_exchange::post(&plan.root, coordinator.invitation(), config)?;
         tracing::info!("the scheduler listens at {address}");
         let timeouts = config.timeouts.endless();
         Ok(SchedulerNode {
-            _posting: posting,
+            _invitation_file: invitation_file,
             _exporter: exporter,
-            _door: door,
-            hub,
+            _acceptor: acceptor,
+            coordinator,
             address,
             timeouts,
         })
@@ -46,13 +46,13 @@ impl SchedulerNode {
 
     /// Returns when the job ends.
     pub fn run(self) -> Result<()> {
-        let mut wait = self.timeouts.begin();
+        let mut timer = self.timeouts.begin();
         loop {
-            if let Some(result) = self.hub.ended() {
+            if let Some(result) = self.coordinator.ended() {
                 return result;
             }
-            std::thread::sleep(wait.until_next_check());
-            wait.check()?;
+            std::thread::sleep(timer.until_next_check());
+            timer.check()?;
         }
     }
 }

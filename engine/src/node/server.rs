@@ -1,4 +1,4 @@
-//! A running server: its door, its lanes, and the orders that it takes from the coordinator.
+//! A running server: its acceptor, its lanes, and the orders that it takes from the coordinator.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -29,13 +29,15 @@ use crate::protocol::updater::Updaters;
 use crate::server::build::{InitialShard, build};
 use crate::server::lane::Lane;
 
-/// Fields drop in order: no new connections, then the last words, and only then the links.
+/// Fields drop in order: new connections stop, then the coordinator sends its last notices, and
+/// only then do the links close.
 pub(crate) struct ServerNode {
-    _posting: Option<InvitationFile>,
-    _door: Acceptor,
-    _hub: Option<CoordinatorThread>,
+    _invitation_file: Option<InvitationFile>,
+    _acceptor: Acceptor,
+    _coordinator: Option<CoordinatorThread>,
     lanes: LaneThreads,
-    rooms: Arc<AcceptorRoutes>,
+    routes: Arc<AcceptorRoutes>,
+    /// The connection to the coordinator.
     pub line: ControlConnection,
     /// Where it listens; at the root, if it coordinates.
     pub address: SocketAddr,
@@ -49,8 +51,15 @@ struct LaneThreads {
     updaters: Updaters,
     /// Each lane has streams of its own.
     gpus: Vec<Arc<Gpus>>,
-    /// The first failure of a lane, and the line on which to end the server's wait for orders.
-    alarm: Arc<(OnceLock<Error>, OnceLock<ControlConnection>)>,
+    failure: Arc<LaneFailure>,
+}
+
+/// How a lane that fails ends its server.
+#[derive(Default)]
+struct LaneFailure {
+    first_error: OnceLock<Error>,
+    /// The server waits for orders on this connection, so the lane shuts it.
+    control: OnceLock<ControlConnection>,
 }
 
 impl LaneThreads {
@@ -59,13 +68,15 @@ impl LaneThreads {
             threads: Vec::new(),
             updaters: Updaters::new(config.updaters.clone()),
             gpus: (0..count).map(|_| Gpus::new(false)).collect(),
-            alarm: Arc::default(),
+            failure: Arc::default(),
         };
         for _ in 0..count {
-            let alarm = lanes.alarm.clone();
+            let failure = lanes.failure.clone();
             let failed = move |error| {
-                alarm.0.get_or_init(|| error);
-                alarm.1.get().inspect(|line| line.stop_listening());
+                failure.first_error.get_or_init(|| error);
+                if let Some(control) = failure.control.get() {
+                    control.stop_listening();
+                }
             };
             let spawned = LaneHandle::spawn(Lane::new(lanes.updaters.clone(), false), failed);
             lanes.threads.push(spawned.map_err(|error| Error::io("start a lane", error))?);
@@ -80,7 +91,8 @@ impl LaneThreads {
         task: impl FnOnce(&mut Lane) -> T + Send + 'static,
     ) -> Result<T> {
         let (done, finished) = mpsc::channel();
-        self.threads[lane as usize].0.send(LaneCommand::Run(Box::new(move |lane| {
+        let (handle, _) = &self.threads[lane as usize];
+        handle.send(LaneCommand::Run(Box::new(move |lane| {
             done.send(task(lane)).ok();
         })));
         finished.recv().or_else(|_| bail!(Server, "lane {lane} has stopped"))
@@ -89,53 +101,71 @@ impl LaneThreads {
 
 impl Drop for LaneThreads {
     fn drop(&mut self) {
-        self.threads.iter().for_each(|(lane, _)| lane.send(LaneCommand::Stop));
-        self.threads.drain(..).for_each(|(_, thread)| drop(thread.join()));
+        for (lane, _) in &self.threads {
+            lane.send(LaneCommand::Stop);
+        }
+        for (_, thread) in self.threads.drain(..) {
+            thread.join().ok();
+        }
     }
 }
 
 impl ServerNode {
     /// Listens, and reaches the coordinator or starts it.
     pub fn open(plan: &StartupPlan, config: &Config) -> Result<ServerNode> {
-        let (mut listeners, mut fabric) = (Listeners::new(plan)?, Fabric::survey(config)?);
-        let (hub, line) = if plan.coordinates {
+        let mut listeners = Listeners::new(plan)?;
+        let mut fabric = Fabric::survey(config)?;
+        let (coordinator, control) = if plan.coordinates {
             let address = listeners.open_root(Role::Server)?;
             (Some(CoordinatorThread::spawn(Role::Server, plan, address)?), None)
         } else {
             (None, Some(search::find(&plan.root, config)?))
         };
-        let advertised = listeners.open_for_lanes(line.as_ref().map(|line| line.routed))?;
+        let advertised =
+            listeners.open_for_lanes(control.as_ref().map(|control| control.routed))?;
         let (address, sockets) = listeners.finish()?;
 
-        // A host's embedded servers share its NICs, so each starts where the one before has ended.
         let nics = fabric.rails.as_ref().map_or(0, Vec::len);
         let count = config.lanes(advertised.len().max(if plan.embeds { 0 } else { nics }));
-        let first = (plan.rank.unwrap_or(0) as usize * count as usize).checked_rem(nics);
-        fabric.rails.iter_mut().for_each(|rails| rails.rotate_left(first.unwrap_or(0)));
+        // A host's embedded servers share its NICs, so each starts where the one before has ended.
+        if let Ok(rails) = &mut fabric.rails
+            && nics > 0
+        {
+            rails.rotate_left(plan.rank.unwrap_or(0) as usize * count as usize % nics);
+        }
         let lanes = LaneThreads::spawn(count, config)?;
-        for (lane, affinity) in (0..count).filter_map(|lane| Some((lane, fabric.affinity(lane)?))) {
-            lanes.run(lane, move |_| affinity.bind_thread())?;
+        for lane in 0..count {
+            if let Some(affinity) = fabric.affinity(lane) {
+                lanes.run(lane, move |_| affinity.bind_thread())?;
+            }
         }
         let handles = lanes.threads.iter().map(|(lane, _)| lane.clone()).collect();
-        let rooms = AcceptorRoutes::new(
-            hub.as_ref().map(CoordinatorThread::entrance),
+        let routes = AcceptorRoutes::new(
+            coordinator.as_ref().map(CoordinatorThread::handle),
             handles,
             Some(fabric),
             config,
         )?;
-        rooms.expect(plan.workers.unwrap_or(0));
-        let door = Acceptor::open(sockets, rooms.clone())?;
-        let line = line.map_or_else(|| ControlConnection::call(address, None, config), Ok)?;
-        lanes.alarm.1.get_or_init(|| line.clone());
-        let posting =
-            hub.as_ref().map(|hub| address_exchange::post(&plan.root, hub.invitation(), config));
+        routes.expect_workers(plan.workers.unwrap_or(0));
+        let acceptor = Acceptor::open(sockets, routes.clone())?;
+        let control = match control {
+            Some(control) => control,
+            None => ControlConnection::call(address, None, config)?,
+        };
+        lanes.failure.control.get_or_init(|| control.clone());
+        let invitation_file = match &coordinator {
+            Some(coordinator) => {
+                address_exchange::post(&plan.root, coordinator.invitation(), config)?
+            }
+            None => None,
+        };
         Ok(ServerNode {
-            _posting: posting.transpose()?.flatten(),
-            _door: door,
-            _hub: hub,
+            _invitation_file: invitation_file,
+            _acceptor: acceptor,
+            _coordinator: coordinator,
             lanes,
-            rooms,
-            line,
+            routes,
+            line: control,
             address,
             advertised,
             plan: plan.clone(),
@@ -151,10 +181,12 @@ impl ServerNode {
     pub fn run(
         mut self,
         shards: Vec<ShardSpec>,
-        brought: &BTreeMap<Key, InitialShard<'_>>,
+        initial: &BTreeMap<Key, InitialShard<'_>>,
     ) -> Result<()> {
-        let result = self.serve(shards, brought);
-        let result = self.lanes.alarm.0.get().cloned().map_or(result, Err);
+        let mut result = self.serve(shards, initial);
+        if let Some(error) = self.lanes.failure.first_error.get() {
+            result = Err(error.clone());
+        }
         if let Err(error) = &result {
             self.line.send(Request::Quit(error.clone()));
         }
@@ -165,38 +197,44 @@ impl ServerNode {
     fn serve(
         &mut self,
         shards: Vec<ShardSpec>,
-        brought: &BTreeMap<Key, InitialShard<'_>>,
+        initial: &BTreeMap<Key, InitialShard<'_>>,
     ) -> Result<()> {
         let StartupPlan { workers, servers, rank: id, .. } = self.plan;
         let timeouts = &self.config.timeouts;
         let endpoint = Endpoint {
-            nonce: self.rooms.nonce,
+            nonce: self.routes.nonce,
             addresses: self.advertised.clone(),
-            rails: self.rooms.fabric.as_ref().map_or(Ok(Vec::new()), |fabric| fabric.rails.clone()),
-            lanes: self.rooms.lanes.len() as u32,
+            rails: self
+                .routes
+                .fabric
+                .as_ref()
+                .map_or(Ok(Vec::new()), |fabric| fabric.rails.clone()),
+            lanes: self.routes.lanes.len() as u32,
         };
         let welcome = self.line.join(
             Join { workers, servers, part: JoinAs::Server { id, endpoint, shards } },
             timeouts,
         )?;
-        // Only the coordinator need have been told how many there are.
-        self.rooms.expect(welcome.workers);
-        let (id, timeouts) = (welcome.rank.unwrap_or_default(), timeouts.endless());
-        let _exporter = self.rooms.window().export(&self.config, id)?;
+        // The plan may lack the number of workers, which only the coordinator must be given.
+        self.routes.expect_workers(welcome.workers);
+        let id = welcome.rank.unwrap_or_default();
+        let timeouts = timeouts.endless();
+        let _exporter = self.routes.status_source().export(&self.config, id)?;
         tracing::info!("server {id} listens at {}", self.address);
-        let clerk = CheckpointAgent::new(JoinedServer { host: self, id }, id);
+        let agent = CheckpointAgent::new(JoinedServer { server: self, id }, id);
         std::thread::scope(|scope| {
-            let (clerk, mut wait) = (&clerk, timeouts.begin());
+            let agent = &agent;
+            let mut timer = timeouts.begin();
             let ended = loop {
-                let done = match self.line.next(&mut wait) {
+                let done = match self.line.next(&mut timer) {
                     Ok(Some(Notice::Create(table))) => {
-                        self.create(id, &table, brought.get(&table.spec.key))
+                        self.create(id, &table, initial.get(&table.spec.key))
                     }
                     Ok(Some(Notice::Delete(table))) => self.delete(table),
-                    // This thread stays free to hear of the job's end.
+                    // A task gets a thread, so that this one stays free to hear of the job's end.
                     Ok(Some(Notice::Task(task))) => {
-                        let thread = std::thread::Builder::new().name("rowire-clerk".into());
-                        match thread.spawn_scoped(scope, move || clerk.carry_out(&task)) {
+                        let thread = std::thread::Builder::new().name("rowire-checkpoint".into());
+                        match thread.spawn_scoped(scope, move || agent.carry_out(&task)) {
                             Ok(_) => continue,
                             Err(error) => Err(Error::io("start a thread", error)),
                         }
@@ -205,9 +243,9 @@ impl ServerNode {
                     Ok(_) => continue,
                     Err(error) => break Err(error),
                 };
-                clerk.site.tell(Request::Done(done));
+                agent.site.tell(Request::Done(done));
             };
-            clerk.stop();
+            agent.stop();
             ended
         })
     }
@@ -217,63 +255,74 @@ impl ServerNode {
         &self,
         id: u32,
         table: &Arc<TableInfo>,
-        brought: Option<&InitialShard<'_>>,
+        initial: Option<&InitialShard<'_>>,
     ) -> Result<()> {
         let make = |slice: usize, lane: u32| {
-            let affinity = self.rooms.fabric.as_ref().and_then(|fabric| fabric.affinity(lane));
-            affinity.inspect(|affinity| affinity.bind_thread());
+            let affinity = self.routes.fabric.as_ref().and_then(|fabric| fabric.affinity(lane));
+            if let Some(affinity) = affinity {
+                affinity.bind_thread();
+            }
             let (weights, file) = build(
                 table,
                 slice,
                 self.may_share(table, slice),
-                brought,
+                initial,
                 &self.lanes.updaters,
                 &self.lanes.gpus[lane as usize],
             )?;
-            lock(&self.rooms.files)
-                .extend(file.map(|file| ((table.id, slice as u32), Arc::new(file))));
+            if let Some(file) = file {
+                lock(&self.routes.files).insert((table.id, slice as u32), Arc::new(file));
+            }
             self.lanes.run(lane, |lane| lane.install(weights))
         };
         std::thread::scope(|scope| {
-            let ours =
-                table.placement.homes().iter().enumerate().filter(|(_, home)| home.server == id);
-            let spawn = |(slice, lane)| {
-                std::thread::Builder::new().spawn_scoped(scope, move || make(slice, lane))
-            };
-            let makers: Vec<_> = ours.map(|(slice, home)| (slice, home.lane)).map(spawn).collect();
-            let results = makers.into_iter().map(|maker| match maker {
-                Ok(maker) => maker
-                    .join()
-                    .unwrap_or_else(|panic| Err(Error::panicked("making a slice", &*panic))),
-                Err(error) => Err(Error::io("start a thread", error)),
-            });
-            results.fold(Ok(()), Result::and)
+            let mut threads = Vec::new();
+            for (slice, home) in table.placement.homes().iter().enumerate() {
+                if home.server == id {
+                    threads.push(
+                        std::thread::Builder::new()
+                            .spawn_scoped(scope, move || make(slice, home.lane)),
+                    );
+                }
+            }
+            // Every thread is joined, and the first error is kept.
+            let mut result = Ok(());
+            for thread in threads {
+                let made = match thread {
+                    Ok(thread) => thread
+                        .join()
+                        .unwrap_or_else(|panic| Err(Error::panicked("making a slice", &*panic))),
+                    Err(error) => Err(Error::io("start a thread", error)),
+                };
+                result = result.and(made);
+            }
+            result
         })
     }
 
-    /// Each shared slice holds a file open.
+    /// Whether workers on this host may map the slice. Each such slice holds a file open.
     fn may_share(&self, table: &TableInfo, slice: usize) -> bool {
-        (lock(&self.rooms.files).len() as u64) < files::share()
+        (lock(&self.routes.files).len() as u64) < files::share()
             && self.config.transport != Transport::Tcp
             && table.slice_len(slice) * table.spec.dtype.size() >= SMALLEST_MAPPED
     }
 
     fn delete(&self, table: TableId) -> Result<()> {
-        lock(&self.rooms.files).retain(|&(id, _), _| id != table);
-        (0..self.rooms.lanes.len() as u32)
+        lock(&self.routes.files).retain(|&(id, _), _| id != table);
+        (0..self.routes.lanes.len() as u32)
             .try_for_each(|lane| self.lanes.run(lane, move |lane| lane.remove(table)))
     }
 }
 
 /// A server that has been given its id.
 struct JoinedServer<'a> {
-    host: &'a ServerNode,
+    server: &'a ServerNode,
     id: u32,
 }
 
 impl LaneAccess for JoinedServer<'_> {
     fn lanes(&self) -> u32 {
-        self.host.lanes.threads.len() as u32
+        self.server.lanes.threads.len() as u32
     }
 
     fn on_lane<T: Send + 'static>(
@@ -281,22 +330,22 @@ impl LaneAccess for JoinedServer<'_> {
         lane: u32,
         task: impl FnOnce(&mut Lane) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.host.lanes.run(lane, task)?
+        self.server.lanes.run(lane, task)?
     }
 
     fn create(&self, table: &Arc<TableInfo>) -> Result<()> {
-        self.host.create(self.id, table, None)
+        self.server.create(self.id, table, None)
     }
 
     fn delete(&self, table: TableId) -> Result<()> {
-        self.host.delete(table)
+        self.server.delete(table)
     }
 
     fn updaters(&self) -> &Updaters {
-        &self.host.lanes.updaters
+        &self.server.lanes.updaters
     }
 
     fn tell(&self, request: Request) {
-        self.host.line.clone().send(request);
+        self.server.line.clone().send(request);
     }
 }

@@ -13,7 +13,7 @@ fn limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// The most that may be kept open for any one purpose that can do with fewer.
+/// A quarter of the limit: the most that one optional use, such as shared slices, may keep open.
 pub(crate) fn share() -> u64 {
     limit() / 4
 }

@@ -12,7 +12,8 @@ pub(crate) fn nonce() -> Result<u64> {
 
 /// The kernel fills up to 256 bytes in one call.
 pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
-    let (mut bytes, flags) = ([0; N], rustix::rand::GetRandomFlags::empty());
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags))?;
     Ok(bytes)
 }

@@ -1,4 +1,4 @@
-//! How long a wait may last, and when it speaks up.
+//! How long a wait may last, and when it logs what it waits for.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Result, bail};
 
-/// A wait looks up this often: to be interrupted, and to learn that it is part of a deadlock.
-const CHECK: Duration = Duration::from_millis(50);
-const FIRST_WORD: Duration = Duration::from_secs(10);
-const BETWEEN_WORDS: Duration = Duration::from_secs(60);
+/// A waiting thread wakes this often, to look for an interrupt, a timeout or a deadlock.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+const FIRST_LOG: Duration = Duration::from_secs(10);
+const BETWEEN_LOGS: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub(crate) struct Timeouts {
@@ -25,7 +25,7 @@ impl Timeouts {
             timeouts: self,
             began,
             checked: began,
-            next_word: FIRST_WORD.min(self.timeout / 2),
+            next_log: FIRST_LOG.min(self.timeout / 2),
         }
     }
 
@@ -41,23 +41,25 @@ impl fmt::Debug for Timeouts {
     }
 }
 
+/// Times one wait.
 pub(crate) struct WaitTimer<'a> {
     timeouts: &'a Timeouts,
     began: Instant,
     checked: Instant,
-    next_word: Duration,
+    /// Counted from `began`.
+    next_log: Duration,
 }
 
 impl WaitTimer<'_> {
     pub fn next_check(&self) -> Instant {
-        self.checked + CHECK
+        self.checked + CHECK_INTERVAL
     }
 
     pub fn until_next_check(&self) -> Duration {
         self.next_check().saturating_duration_since(Instant::now())
     }
 
-    /// Fails if the wait must end. Otherwise says whether it is time to log whom it is for.
+    /// Fails if the wait must end. Otherwise says whether it is time to log what it waits for.
     pub fn check(&mut self) -> Result<bool> {
         if let Some(interrupt) = &self.timeouts.interrupt
             && catch_unwind(AssertUnwindSafe(|| interrupt())).unwrap_or(true)
@@ -69,10 +71,10 @@ impl WaitTimer<'_> {
         if waited >= self.timeouts.timeout {
             bail!(Timeout, "gave up after {:?} (the timeout setting)", self.timeouts.timeout);
         }
-        let overdue = waited >= self.next_word;
-        if overdue {
-            self.next_word = waited + BETWEEN_WORDS;
+        let should_log = waited >= self.next_log;
+        if should_log {
+            self.next_log = waited + BETWEEN_LOGS;
         }
-        Ok(overdue)
+        Ok(should_log)
     }
 }

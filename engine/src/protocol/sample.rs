@@ -12,12 +12,19 @@ use super::report::{JobReport, Traffic};
 use super::table::{Rule, TableId};
 use super::transport::Transport;
 
-/// All that the coordinator knows, and the way to the rest.
+/// All that the coordinator knows, and where to ask for the rest.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JobSnapshot {
     pub report: JobReport,
-    /// The nonce and the addresses of each server that has joined.
-    pub servers: BTreeMap<u32, (u64, Vec<SocketAddr>)>,
+    /// The servers that have joined, by id.
+    pub servers: BTreeMap<u32, ServerContact>,
+}
+
+/// How an observer reaches a server.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ServerContact {
+    pub nonce: u64,
+    pub addresses: Vec<SocketAddr>,
 }
 
 /// A server's lanes. One that did not answer in time is `None`.

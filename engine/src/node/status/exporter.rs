@@ -14,27 +14,32 @@ use super::metrics;
 use crate::error::{Error, Result};
 use crate::os::spawn;
 
-/// One more client puts out the oldest, so slow ones cannot keep a scraper away.
+/// One more client disconnects the oldest, so slow ones cannot keep a scraper away.
 const MOST_CLIENTS: usize = 16;
 const LONGEST_REQUEST: u64 = 16 << 10;
-const CLIENT_SILENCE: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 /// How long the lanes and the coordinator have to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Dropping it closes the listener, and every connection.
-pub(crate) struct Exporter {
+pub(in crate::node) struct Exporter {
     listener: Arc<TcpListener>,
     closing: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Exporter {
-    pub fn start(listener: TcpListener, window: StatusSource) -> Result<Exporter> {
+    pub fn start(listener: TcpListener, source: StatusSource) -> Result<Exporter> {
         let address = listener.local_addr().map_err(|error| Error::io("serve metrics", error))?;
         tracing::info!("metrics are at http://{address}/metrics");
-        let (listener, closing) = (Arc::new(listener), Arc::<AtomicBool>::default());
-        let shared = (listener.clone(), closing.clone());
-        let thread = spawn("metrics", move || accept(&shared.0, &shared.1, &window))?;
+        let listener = Arc::new(listener);
+        let closing = Arc::new(AtomicBool::new(false));
+        let thread = spawn("metrics", {
+            let listener = listener.clone();
+            let closing = closing.clone();
+            move || accept(&listener, &closing, &source)
+        })?;
         Ok(Exporter { listener, closing, thread: Some(thread) })
     }
 }
@@ -48,28 +53,31 @@ impl Drop for Exporter {
     }
 }
 
-fn accept(listener: &TcpListener, closing: &AtomicBool, window: &StatusSource) {
+fn accept(listener: &TcpListener, closing: &AtomicBool, source: &StatusSource) {
     let mut clients = VecDeque::<Weak<TcpStream>>::new();
-    let put_out = |client: Weak<TcpStream>| {
-        client.upgrade().inspect(|socket| _ = socket.shutdown(Shutdown::Both));
+    let disconnect = |client: Weak<TcpStream>| {
+        if let Some(socket) = client.upgrade() {
+            socket.shutdown(Shutdown::Both).ok();
+        }
     };
     while !closing.load(Relaxed) {
         let Ok((socket, _)) = listener.accept() else {
-            std::thread::sleep(Duration::from_millis(20));
+            std::thread::sleep(PAUSE_AFTER_ERROR);
             continue;
         };
         clients.retain(|client| client.strong_count() > 0);
-        clients.drain(..clients.len().saturating_sub(MOST_CLIENTS - 1)).for_each(put_out);
-        let (socket, window) = (Arc::new(socket), window.clone());
+        clients.drain(..clients.len().saturating_sub(MOST_CLIENTS - 1)).for_each(disconnect);
+        let socket = Arc::new(socket);
+        let source = source.clone();
         clients.push_back(Arc::downgrade(&socket));
-        spawn("scrape", move || respond(&socket, &window)).ok();
+        spawn("scrape", move || respond(&socket, &source)).ok();
     }
-    clients.into_iter().for_each(put_out);
+    clients.into_iter().for_each(disconnect);
 }
 
-fn respond(mut socket: &TcpStream, window: &StatusSource) -> io::Result<()> {
-    socket.set_read_timeout(Some(CLIENT_SILENCE))?;
-    socket.set_write_timeout(Some(CLIENT_SILENCE))?;
+fn respond(mut socket: &TcpStream, source: &StatusSource) -> io::Result<()> {
+    socket.set_read_timeout(Some(CLIENT_TIMEOUT))?;
+    socket.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     let mut lines = BufReader::new(socket.take(LONGEST_REQUEST)).split(b'\n');
     let mut next = || lines.next().unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()));
     let request = next()?;
@@ -78,8 +86,8 @@ fn respond(mut socket: &TcpStream, window: &StatusSource) -> io::Result<()> {
     let words: Vec<_> = request.split(|byte| b" ?".contains(byte)).take(2).collect();
     let (status, body) = match words[..] {
         [b"GET", b"/metrics"] => {
-            let job = window.roll(PATIENCE).ok().map(|roll| roll.report);
-            ("200 OK", metrics::encode(job.as_ref(), &window.samples(PATIENCE)))
+            let job = source.snapshot(ANSWER_TIMEOUT).ok().map(|snapshot| snapshot.report);
+            ("200 OK", metrics::encode(job.as_ref(), &source.samples(ANSWER_TIMEOUT)))
         }
         _ => ("404 Not Found", "GET /metrics is all that there is\n".to_owned()),
     };

@@ -1,7 +1,7 @@
 //! The observer's side: asking the coordinator and every server, and piecing their answers together.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+
 use std::ops::Add;
 use std::time::Duration;
 
@@ -13,13 +13,17 @@ use crate::protocol::report::{
     JobReport, LaneReport, LinkReport, MemberRole, MemberState, TableReport, Traffic, WaitCause,
     WaitReport,
 };
-use crate::protocol::sample::{JobSnapshot, Sample, Samples};
+use crate::protocol::sample::{JobSnapshot, Sample, Samples, ServerContact};
 
 /// The servers that are asked side by side.
 const AT_ONCE: usize = 256;
 
-/// Two samples of one lane, a moment apart. The first is missing if the lane was slow to give it.
-type SamplePair = (Option<Sample>, Sample);
+/// Two samples of one lane, a moment apart.
+struct SamplePair {
+    /// Missing if the lane was slow to give it.
+    first: Option<Sample>,
+    second: Sample,
+}
 
 /// Looks at the job that `config` points to, with rates over `interval`.
 ///
@@ -27,12 +31,13 @@ type SamplePair = (Option<Sample>, Sample);
 pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<JobReport> {
     config.check()?;
     let JobSnapshot { mut report, servers } =
-        inquiry::roll(&StartupPlan::new(config, None)?.root, config, timeout)?;
+        inquiry::snapshot(&StartupPlan::new(config, None)?.root, config, timeout)?;
     let mut lanes = BTreeMap::new();
     for batch in Vec::from_iter(servers).chunks(AT_ONCE) {
-        let ask = |(id, (nonce, addresses)): &(u32, (u64, Vec<SocketAddr>))| {
-            let (nonce, addresses, config) = (*nonce, addresses.clone(), config.clone());
-            let sample = move || inquiry::samples(nonce, &addresses, &config, timeout);
+        let ask = |(id, server): &(u32, ServerContact)| {
+            let server = server.clone();
+            let config = config.clone();
+            let sample = move || inquiry::samples(&server, &config, timeout);
             Ok((*id, spawn("status", move || sample_twice(sample, interval))?))
         };
         for (server, asking) in batch.iter().map(ask).collect::<Result<Vec<_>>>()? {
@@ -59,20 +64,25 @@ fn sample_twice(
 ) -> Result<Vec<Option<SamplePair>>> {
     let first = sample()?;
     std::thread::sleep(interval);
-    Ok(first.into_iter().zip(sample()?).map(|(first, second)| Some((first, second?))).collect())
+    Ok(first
+        .into_iter()
+        .zip(sample()?)
+        .map(|(first, second)| Some(SamplePair { first, second: second? }))
+        .collect())
 }
 
 fn note_silence(report: &mut JobReport, server: u32, why: &Error) {
     for member in &mut report.members {
         if (member.role, member.rank) == (MemberRole::Server, Some(server)) {
-            (member.state, member.why) = (MemberState::Silent, Some(why.to_string()));
+            member.state = MemberState::Silent;
+            member.why = Some(why.to_string());
         }
     }
 }
 
-/// How fast a counter grew. One that the first sample lacks began at zero since.
+/// How fast a counter grew. One that the first sample lacks counts from zero.
 fn rate(
-    (first, second): &SamplePair,
+    SamplePair { first, second }: &SamplePair,
     of: impl Fn(&Sample) -> Option<Traffic<u64>>,
 ) -> Traffic<f64> {
     let Some(first) = first.as_ref().filter(|first| first.age < second.age) else {
@@ -84,7 +94,7 @@ fn rate(
 }
 
 fn links((server, lane): (u32, u32), pair: &SamplePair) -> impl Iterator<Item = LinkReport> {
-    pair.1.links.iter().map(move |(number, link)| LinkReport {
+    pair.second.links.iter().map(move |(number, link)| LinkReport {
         worker: link.caller.rank,
         server,
         lane,
@@ -99,19 +109,20 @@ fn links((server, lane): (u32, u32), pair: &SamplePair) -> impl Iterator<Item = 
 fn fill(table: &mut TableReport, lanes: &BTreeMap<(u32, u32), SamplePair>) -> Option<WaitReport> {
     let pairs = table.slices.iter().filter_map(|slice| lanes.get(&(slice.server, slice.lane)));
     let slices: Vec<_> =
-        pairs.filter_map(|pair| Some((pair, pair.1.slices.get(&table.id)?))).collect();
+        pairs.filter_map(|pair| Some((pair, pair.second.slices.get(&table.id)?))).collect();
     table.rounds = slices.iter().map(|(_, slice)| slice.rounds).min()?;
     let mut missing = BTreeSet::new();
     for (pair, slice) in slices {
         let rate = rate(pair, |sample| Some(sample.slices.get(&table.id)?.traffic));
         // One push reaches several slices, so their counts of pushes do not add up.
-        let pushes =
-            (table.total.pushes.max(slice.traffic.pushes), table.rate.pushes.max(rate.pushes));
-        table.total =
-            Traffic { pushes: pushes.0, ..table.total.zip(slice.traffic, u64::saturating_add) };
-        table.rate = Traffic { pushes: pushes.1, ..table.rate.zip(rate, f64::add) };
+        let pushes = table.total.pushes.max(slice.traffic.pushes);
+        table.total = Traffic { pushes, ..table.total.zip(slice.traffic, u64::saturating_add) };
+        let pushes = table.rate.pushes.max(rate.pushes);
+        table.rate = Traffic { pushes, ..table.rate.zip(rate, f64::add) };
         table.rule.clone_from(&slice.rule);
-        missing.extend(slice.missing.iter().filter(|_| slice.rounds == table.rounds));
+        if slice.rounds == table.rounds {
+            missing.extend(&slice.missing);
+        }
     }
     (!missing.is_empty()).then(|| WaitReport {
         what: WaitCause::Round,

@@ -1,4 +1,4 @@
-//! An observer's connections: both ends of a call for the roll, or for a server's samples.
+//! An observer's connections: both ends of a call for the job's snapshot, or for a server's samples.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -16,54 +16,62 @@ use crate::net::{address_exchange, socket, wire};
 use crate::node::coordinator_thread::CoordinatorHandle;
 use crate::node::lane_thread::LaneHandle;
 use crate::protocol::report::{MemberReport, MemberRole, MemberState};
-use crate::protocol::sample::{JobSnapshot, Samples};
+use crate::protocol::sample::{JobSnapshot, Samples, ServerContact};
+
+/// The longest that an observer can make one of our threads wait.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What an observer sees of one process. Its methods block only the thread that calls them.
 #[derive(Clone)]
-pub(crate) struct StatusSource {
-    pub(crate) hub: Option<CoordinatorHandle>,
-    pub(crate) nonce: u64,
-    pub(crate) lanes: Vec<LaneHandle>,
+pub(in crate::node) struct StatusSource {
+    pub coordinator: Option<CoordinatorHandle>,
+    pub nonce: u64,
+    pub lanes: Vec<LaneHandle>,
 }
 
 impl StatusSource {
-    pub fn roll(&self, timeouts: Duration) -> Result<JobSnapshot> {
-        let Some(hub) = &self.hub else {
+    pub fn snapshot(&self, timeout: Duration) -> Result<JobSnapshot> {
+        let Some(coordinator) = &self.coordinator else {
             bail!(
                 Config,
                 "this process does not coordinate a job; root must be the address of server 0, or of the scheduler"
             );
         };
-        let Ok(mut roll) = hub.call_roll().recv_timeout(timeouts) else {
+        let Ok(mut snapshot) = coordinator.request_snapshot().recv_timeout(timeout) else {
             bail!(Timeout, "its process answers, but its coordinator does not");
         };
+        // Only a scheduler has no lanes. It is not a member, so the coordinator does not list it.
         if self.lanes.is_empty() {
-            let (role, state) = (MemberRole::Scheduler, MemberState::Running);
-            roll.report
-                .members
-                .insert(0, MemberReport { role, rank: None, address: None, state, why: None });
+            let scheduler = MemberReport {
+                role: MemberRole::Scheduler,
+                rank: None,
+                address: None,
+                state: MemberState::Running,
+                why: None,
+            };
+            snapshot.report.members.insert(0, scheduler);
         }
-        Ok(roll)
+        Ok(snapshot)
     }
 
-    pub fn samples(&self, timeouts: Duration) -> Samples {
-        let (asked, began): (Vec<_>, _) =
-            (self.lanes.iter().map(LaneHandle::sample).collect(), Instant::now());
-        let left = || timeouts.saturating_sub(began.elapsed());
+    pub fn samples(&self, timeout: Duration) -> Samples {
+        let asked: Vec<_> = self.lanes.iter().map(LaneHandle::sample).collect();
+        let began = Instant::now();
+        let left = || timeout.saturating_sub(began.elapsed());
         asked.into_iter().map(|answer| answer.recv_timeout(left()).ok()).collect()
     }
 
     /// Answers a [`Hello::Status`].
-    pub(crate) fn show(
+    pub fn answer(
         &self,
         socket: &TcpStream,
         server: Option<u64>,
-        timeouts: Duration,
+        timeout: Duration,
     ) -> io::Result<()> {
-        let timeouts = timeouts.min(Duration::from_secs(60));
+        let timeout = timeout.min(LONGEST_TIMEOUT);
         match server {
-            None => reply(socket, self.roll(timeouts)),
-            Some(nonce) if nonce == self.nonce => reply(socket, Ok(self.samples(timeouts))),
+            None => reply(socket, self.snapshot(timeout)),
+            Some(nonce) if nonce == self.nonce => reply(socket, Ok(self.samples(timeout))),
             Some(_) => reply::<()>(
                 socket,
                 Err(Error::new(ErrorKind::Closed, "another process has its address")),
@@ -72,7 +80,7 @@ impl StatusSource {
     }
 
     /// Serves metrics if `config` asks for them, so many ports above the one that it gives.
-    pub(crate) fn export(self, config: &Config, offset: u32) -> Result<Option<Exporter>> {
+    pub fn export(self, config: &Config, offset: u32) -> Result<Option<Exporter>> {
         let Some(HostPort { host, port, setting }) = config.metrics_address()? else {
             return Ok(None);
         };
@@ -105,7 +113,7 @@ fn reply<T: Serialize>(socket: &TcpStream, answer: Result<T>) -> io::Result<()> 
 }
 
 /// Asks the coordinator at `root`, once.
-pub(crate) fn roll(root: &Root, config: &Config, timeout: Duration) -> Result<JobSnapshot> {
+pub(super) fn snapshot(root: &Root, config: &Config, timeout: Duration) -> Result<JobSnapshot> {
     let call = || {
         let (addresses, job) = match root {
             Root::Address(HostPort { host, port, .. }) => {
@@ -113,43 +121,43 @@ pub(crate) fn roll(root: &Root, config: &Config, timeout: Duration) -> Result<Jo
                 (found.map_err(|error| Error::io("find the host", error))?, None)
             }
             Root::Invitation(invitation) => (invitation.addresses.clone(), Some(invitation.job)),
-            Root::AddressExchange(board) => match address_exchange::read(board)? {
+            Root::AddressExchange(exchange) => match address_exchange::read(exchange)? {
                 Some(invitation) => (invitation.addresses, Some(invitation.job)),
                 None => bail!(Closed, "no address is posted"),
             },
         };
-        let (remote, roll): (_, JobSnapshot) = call_any(&addresses, None, config, timeout)?;
-        if job.is_some_and(|job| roll.report.job != format!("{job:016x}")) {
+        let (remote, snapshot): (_, JobSnapshot) = call_any(&addresses, None, config, timeout)?;
+        if job.is_some_and(|job| snapshot.report.job != format!("{job:016x}")) {
             bail!(Closed, "the job has ended, and another has its address");
         }
-        Ok((remote, roll))
+        Ok((remote, snapshot))
     };
-    let (remote, mut roll) =
+    let (remote, mut snapshot) =
         call().map_err(|error| error.within(format!("no job answers at {root}")))?;
-    roll.report.root = remote.to_string();
-    for address in roll.servers.values_mut().flat_map(|(_, addresses)| addresses) {
+    snapshot.report.root = remote.to_string();
+    for address in snapshot.servers.values_mut().flat_map(|server| &mut server.addresses) {
         if address.ip().is_unspecified() {
             address.set_ip(remote.ip());
         }
     }
-    for member in &mut roll.report.members {
-        match (member.role, member.rank.and_then(|id| roll.servers.get(&id)?.1.first())) {
+    for member in &mut snapshot.report.members {
+        match (member.role, member.rank.and_then(|id| snapshot.servers.get(&id)?.addresses.first()))
+        {
             (MemberRole::Scheduler, _) => member.address = Some(remote.to_string()),
             (MemberRole::Server, Some(address)) => member.address = Some(address.to_string()),
             _ => {}
         }
     }
-    Ok(roll)
+    Ok(snapshot)
 }
 
-/// Asks the server that has `nonce`, once.
-pub(crate) fn samples(
-    nonce: u64,
-    addresses: &[SocketAddr],
+/// Asks a server, once.
+pub(super) fn samples(
+    server: &ServerContact,
     config: &Config,
     timeout: Duration,
 ) -> Result<Samples> {
-    call_any(addresses, Some(nonce), config, timeout).map(|(_, samples)| samples)
+    call_any(&server.addresses, Some(server.nonce), config, timeout).map(|(_, samples)| samples)
 }
 
 /// Calls the addresses of one process side by side, and takes the first answer within `timeout`.
@@ -159,14 +167,15 @@ fn call_any<T: DeserializeOwned + Send + 'static>(
     config: &Config,
     timeout: Duration,
 ) -> Result<(SocketAddr, T)> {
-    let ((report, reports), began) = (mpsc::channel(), Instant::now());
+    let (report, reports) = mpsc::channel();
+    let began = Instant::now();
     for address in addresses.iter().copied().map(socket::callable) {
         let (report, config) = (report.clone(), config.clone());
         let call = move || -> io::Result<Result<T>> {
             // The socket's limit is the later one, and only ends this thread.
             let socket = socket::dial(address, timeout.saturating_mul(2))?;
-            // A process has time left to say that one of its threads is silent.
-            let hello = Hello::Status { server, timeouts: timeout / 2 };
+            // Half of the time, so that the process can still report that one of its threads is silent.
+            let hello = Hello::Status { server, timeout: timeout / 2 };
             match handshake::call::<()>(&socket, &hello, config.token.as_ref())? {
                 Ok(()) => wire::receive(&socket, wire::LONG).map(Ok),
                 Err(refusal) => Ok(Err(refusal)),
@@ -179,7 +188,7 @@ fn call_any<T: DeserializeOwned + Send + 'static>(
         match reports.recv_timeout(timeout.saturating_sub(began.elapsed())) {
             Ok((address, Ok(Ok(answer)))) => return Ok((address, answer)),
             Ok((_, Ok(Err(refusal)))) => failure = refusal,
-            // A refusal says more than a dead end.
+            // A refusal says more than a failure to connect, so it is kept.
             _ if failure.kind() != ErrorKind::Closed => {}
             Ok((_, Err(error))) => failure = Error::new(ErrorKind::Closed, error.to_string()),
             Err(_) => bail!(Timeout, "it was silent for {timeout:?}"),

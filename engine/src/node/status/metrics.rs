@@ -42,7 +42,9 @@ pub(super) fn encode(job: Option<&JobReport>, lanes: &Samples) -> String {
     for (lane, sample) in lanes.iter().enumerate() {
         let lane = format!(r#"lane="{lane}""#);
         page.add("lane_up", &lane, sample.is_some().into());
-        sample.iter().for_each(|sample| page.add_lane(&lane, sample));
+        if let Some(sample) = sample {
+            page.add_lane(&lane, sample);
+        }
     }
     page.text()
 }
@@ -55,7 +57,8 @@ impl MetricsPage {
     fn add_lane(&mut self, lane: &str, sample: &Sample) {
         for link in sample.links.values() {
             let nic = link.nic.as_deref().map(|nic| format!(r#",nic="{}""#, escape(nic)));
-            let (transport, nic) = (link.caller.transport, nic.unwrap_or_default());
+            let nic = nic.unwrap_or_default();
+            let transport = link.caller.transport;
             let labels = format!(r#"{lane},transport="{transport}"{nic}"#);
             self.add("links", &labels, 1);
             // Guests have no lasting name, and would make series without end.
@@ -91,10 +94,11 @@ impl MetricsPage {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             text += &format!("# HELP rowire_{name} {help}\n# TYPE rowire_{name} {kind}\n");
             for (labels, value) in series {
-                text += &match labels.is_empty() {
-                    true => format!("rowire_{name} {value}\n"),
-                    false => format!("rowire_{name}{{{labels}}} {value}\n"),
-                };
+                if labels.is_empty() {
+                    text += &format!("rowire_{name} {value}\n");
+                } else {
+                    text += &format!("rowire_{name}{{{labels}}} {value}\n");
+                }
             }
         }
         text
