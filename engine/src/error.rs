@@ -1,4 +1,5 @@
-//! The one error type. It can be sent between processes, so every process of a job reports the same cause.
+//! The one error type. It can be sent between processes, so every process of a job reports the same
+//! cause.
 
 use std::fmt;
 use std::sync::Arc;

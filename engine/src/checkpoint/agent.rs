@@ -1,6 +1,5 @@
 //! A server's part in checkpoints: it carries out the coordinator's tasks, away from the lanes.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -19,7 +18,7 @@ use crate::server::lane::Lane;
 
 const BETWEEN_REPORTS: Duration = Duration::from_millis(50);
 
-/// A server, or a local store's stand-in for one.
+/// What the agent needs of its server. A local store provides it too.
 pub(crate) trait LaneAccess: Sync {
     fn lanes(&self) -> u32;
     /// Runs `task` between two of a lane's frames, and waits for it.
@@ -39,9 +38,14 @@ pub(crate) struct CheckpointAgent<S> {
     pub site: S,
     pub(super) server: u32,
     open: Mutex<Option<OpenCheckpoint>>,
-    /// With the time of the last report.
-    progress: Mutex<(Progress, Option<Instant>)>,
+    progress: Mutex<TaskProgress>,
     stopped: AtomicBool,
+}
+
+#[derive(Default)]
+struct TaskProgress {
+    bytes: Progress,
+    last_report: Option<Instant>,
 }
 
 /// What one task leaves for the next.
@@ -63,23 +67,30 @@ impl<S: LaneAccess> CheckpointAgent<S> {
 
     /// Does a task, which may take long, and tells the coordinator how it went.
     pub fn carry_out(&self, task: &CheckpointTask) {
-        let done = catch_unwind(AssertUnwindSafe(|| self.attempt(task)));
-        let done = done.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)));
-        let done = done.map(|report| report.into_iter().for_each(|it| self.report(it)));
+        let done = Error::catching("a checkpoint", || self.attempt(task));
+        let done = done.map(|report| {
+            if let Some(report) = report {
+                self.report(report);
+            }
+        });
         self.site.tell(Request::Done(done));
     }
 
-    /// Makes the task in hand, and every later one, fail at its next block.
+    /// Makes the current task, and every later one, fail at its next block.
     pub fn stop(&self) {
         self.stopped.store(true, Relaxed);
     }
 
     fn attempt(&self, task: &CheckpointTask) -> Result<Option<TaskReport>> {
         let mut open = lock(&self.open);
+        // `Overwrite` goes on with the progress of `Prepare`, which counted the work of both.
         if !matches!(task, CheckpointTask::Overwrite { .. }) {
-            *lock(&self.progress) = Default::default();
+            *lock(&self.progress) = TaskProgress::default();
         }
-        match (task, open.take_if(|_| !matches!(task, CheckpointTask::Write { .. }))) {
+        // `Write` leaves the draft in place for `Commit`.
+        let previous =
+            if matches!(task, CheckpointTask::Write { .. }) { None } else { open.take() };
+        match (task, previous) {
             (CheckpointTask::Begin(folder), _) => {
                 let draft = Draft::begin(folder.path())?;
                 let report = TaskReport::Begun(draft.save);
@@ -95,8 +106,8 @@ impl<S: LaneAccess> CheckpointAgent<S> {
             (CheckpointTask::Inspect { folder, servers }, _) => {
                 return self.inspect(folder.path(), *servers).map(Some);
             }
-            (CheckpointTask::Prepare { folder, seal, targets }, _) => {
-                let load = self.open(folder.path(), *seal, targets)?;
+            (CheckpointTask::Prepare { folder, manifest_crc, targets }, _) => {
+                let load = self.open(folder.path(), *manifest_crc, targets)?;
                 let prepared = self.prepare(&load);
                 *open = Some(OpenCheckpoint::Load(load));
                 prepared?;
@@ -116,17 +127,17 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Adds to the work that there is to do.
-    pub(super) fn expect(&self, bytes: usize) {
-        lock(&self.progress).0.total += bytes as u64;
+    pub(super) fn add_to_total(&self, bytes: usize) {
+        lock(&self.progress).bytes.total += bytes as u64;
     }
 
     /// Counts work that is done, which restarts the callers' timeout.
     pub(super) fn advance(&self, bytes: usize) -> Result<()> {
-        let (progress, reported) = &mut *lock(&self.progress);
-        progress.done += bytes as u64;
-        if reported.is_none_or(|reported| reported.elapsed() >= BETWEEN_REPORTS) {
-            *reported = Some(Instant::now());
-            self.report(TaskReport::Progress(*progress));
+        let mut progress = lock(&self.progress);
+        progress.bytes.done += bytes as u64;
+        if progress.last_report.is_none_or(|last| last.elapsed() >= BETWEEN_REPORTS) {
+            progress.last_report = Some(Instant::now());
+            self.report(TaskReport::Progress(progress.bytes));
         }
         if self.stopped.load(Relaxed) { Err(job_ended()) } else { Ok(()) }
     }
@@ -137,13 +148,15 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         work: impl Fn(u32) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         thread::scope(|scope| {
-            let (work, builder) = (&work, || thread::Builder::new().name("rowire-disk".into()));
+            let work = &work;
+            let builder = || thread::Builder::new().name("rowire-disk".into());
             let spawn = |lane| builder().spawn_scoped(scope, move || work(lane));
             let threads: Vec<_> = (0..self.site.lanes()).map(spawn).collect();
             let results = threads.into_iter().map(|thread| {
                 let joined = thread.map_err(|error| Error::io("start a thread", error))?.join();
                 joined.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)))
             });
+            // Every thread is joined before the first error is returned.
             results.collect::<Vec<_>>().into_iter().collect()
         })
     }

@@ -56,7 +56,9 @@ impl Checkpoint {
     /// Streams a table's values into a `.safetensors` or a `.npy` file, which appears only once it
     /// is complete. NumPy has no `bfloat16`, so there such a table becomes `float32`, exactly.
     pub fn export(&self, key: impl Into<Key>, to: impl AsRef<Path>) -> Result<()> {
-        let (key, to, tables) = (key.into(), to.as_ref(), &self.0.manifest.tables);
+        let key = key.into();
+        let to = to.as_ref();
+        let tables = &self.0.manifest.tables;
         let Some(number) = tables.iter().position(|table| table.spec.key == key) else {
             bail!(UnknownKey, "the checkpoint has no table {key}");
         };
@@ -66,14 +68,18 @@ impl Checkpoint {
             Some("npy") => (npy_header(spec), spec.dtype == DType::BF16),
             _ => bail!(Invalid, "the name {to:?} must end in .safetensors or .npy"),
         };
-        tables[number].slices.iter().try_for_each(|slice| self.0.index(slice.file).map(drop))?;
+        // A damaged file is reported before anything is written.
+        for slice in &tables[number].slices {
+            self.0.index(slice.file)?;
+        }
         let failed = |error| Error::io(format!("write {to:?}"), error);
         let mut builder = tempfile::Builder::new();
         builder.prefix(".rowire-export-").permissions(Permissions::from_mode(0o666));
         let mut file = builder.tempfile_in(to.parent().unwrap_or(to)).map_err(failed)?;
         file.write_all(&header).map_err(failed)?;
 
-        let (meter, mut wide) = (ProgressMeter::default(), Buffer::default());
+        let meter = ProgressMeter::default();
+        let mut wide = Buffer::default();
         let mut progress = Progress { done: 0, total: spec.bytes() as u64 };
         let mut write = |values: &[u8]| {
             progress.done += values.len() as u64;
@@ -83,16 +89,20 @@ impl Checkpoint {
             }
             file.write_all(if widens { &wide } else { values }).map_err(failed)
         };
-        meter.show("exporting", || match tables[number].listed {
-            true => self.merge(number, &mut write),
-            false => self.concatenate(number, &mut write),
+        meter.show("exporting", || {
+            if tables[number].listed {
+                self.merge(number, &mut write)
+            } else {
+                self.concatenate(number, &mut write)
+            }
         })?;
         file.as_file().sync_all().map_err(failed)?;
         file.persist(to).map(drop).map_err(|refusal| failed(refusal.error))
     }
 
     fn concatenate(&self, number: usize, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let (saved, mut buffer) = (&self.0.manifest.tables[number], Buffer::default());
+        let saved = &self.0.manifest.tables[number];
+        let mut buffer = Buffer::default();
         let layout = SavedLayout::of_values(&saved.spec, false);
         for &slice in &saved.slices {
             let mut values = self.0.field(number, slice, &layout.fields[0])?;
@@ -109,14 +119,17 @@ impl Checkpoint {
     fn merge(&self, number: usize, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let saved = &self.0.manifest.tables[number];
         let layout = SavedLayout::of_values(&saved.spec, false);
-        let (field, size) = (&layout.fields[0], saved.spec.dtype.size());
+        let field = &layout.fields[0];
+        let size = saved.spec.dtype.size();
         let cursors = saved.slices_from().map(|(before, slice)| {
-            let (ids, values) =
-                (self.0.ids(number, before, slice)?, self.0.field(number, slice, field)?);
+            let ids = self.0.ids(number, before, slice)?;
+            let values = self.0.field(number, slice, field)?;
             Ok(SliceCursor { ids, values, rows: slice.rows, next: 0 })
         });
         let mut cursors = cursors.collect::<Result<Vec<_>>>()?;
-        let (mut merged, mut packed, mut ids) = (Buffer::default(), Buffer::default(), Vec::new());
+        let mut merged = Buffer::default();
+        let mut packed = Buffer::default();
+        let mut ids = Vec::new();
         for block in layout.blocks(0..saved.spec.rows(), BLOCK) {
             let merged = merged.resize(layout.span(field, &block).len() * size);
             let mut seen = vec![false; block.rows.len()];
@@ -133,14 +146,12 @@ impl Checkpoint {
                 let span = layout.span(field, &Block { rows, ..block.clone() });
                 cursor.values.read(span.start * size, packed.resize(span.len() * size))?;
                 cpu::scatter(field.dtype, merged, Pick::rows(&ids, block.columns.len()), &packed);
-                cursor.next += if block.columns.end == layout.width { ids.len() } else { 0 };
+                if block.columns.end == layout.width {
+                    cursor.next += ids.len();
+                }
                 // There may be more slices than a process can have open files.
-                cursor
-                    .ids
-                    .pages
-                    .iter_mut()
-                    .chain([&mut cursor.values])
-                    .for_each(TensorReader::close);
+                cursor.ids.close();
+                cursor.values.close();
             }
             if seen.contains(&false) {
                 return Err(not_a_partition(&saved.spec));
@@ -188,10 +199,14 @@ fn safetensors_header(spec: &TableSpec) -> Result<Vec<u8>> {
 fn npy_header(spec: &TableSpec) -> Vec<u8> {
     let dtype = if spec.dtype == DType::BF16 { DType::F32 } else { spec.dtype };
     // NumPy's code for a kind is the first letter of its name: bool, float, int or uint.
-    let (kind, size, shape) = (&dtype.name()[..1], dtype.size(), Shape(&spec.shape));
+    let kind = &dtype.name()[..1];
+    let size = dtype.size();
+    let shape = Shape(&spec.shape);
     let fields = format!("{{'descr': '<{kind}{size}', 'fortran_order': False, 'shape': {shape}}}");
-    let (magic, mut fields) = (b"\x93NUMPY\x01\x00", fields.into_bytes());
+    let magic = b"\x93NUMPY\x01\x00";
+    let mut fields = fields.into_bytes();
     let prefix = magic.len() + size_of::<u16>();
+    // With its newline, the header is padded to a multiple of 64 bytes.
     fields.resize((prefix + fields.len() + 1).next_multiple_of(64) - prefix - 1, b' ');
     [&magic[..], &(fields.len() as u16 + 1).to_le_bytes(), &fields, b"\n"].concat()
 }

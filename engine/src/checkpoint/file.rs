@@ -24,7 +24,7 @@ const PAGE: usize = 256 << 10;
 const CHECKSUMS: &str = "checksums";
 /// The limit of the safetensors libraries.
 const LONGEST_HEADER: usize = 100_000_000;
-/// The disk is set to work each time that a tensor has grown by this much.
+/// Writeback is started each time that a tensor has grown by this much.
 const WRITE_BEHIND: u64 = 8 << 20;
 
 /// A tensor's entry in a header.
@@ -63,7 +63,8 @@ impl TensorEntry {
 
 /// What comes before the data of `entries`, in this order.
 pub(super) fn header<'a>(entries: impl IntoIterator<Item = &'a TensorEntry>) -> Result<Vec<u8>> {
-    let (mut tensors, mut start) = (Vec::new(), 0);
+    let mut tensors = Vec::new();
+    let mut start = 0;
     for entry in entries {
         tensors.push((entry.name.clone(), entry.info(start)?));
         start += entry.bytes();
@@ -85,14 +86,15 @@ pub(super) struct FileWriter {
     bytes: u64,
     header: Vec<u8>,
     checksums: Vec<u32>,
-    streams: Vec<TensorCursor>,
+    cursors: Vec<TensorCursor>,
 }
 
+/// How far one tensor has been written.
 #[derive(Clone, Default)]
 struct TensorCursor {
     start: u64,
     written: u64,
-    /// How much of that the disk has been told of.
+    /// How much of that has had its writeback started.
     flushed: u64,
     first_page: usize,
 }
@@ -107,10 +109,11 @@ impl FileWriter {
         let checksums = TensorEntry { name: CHECKSUMS.to_owned(), dtype: DType::U32, shape };
         let header = header([&checksums].into_iter().chain(order.iter().map(|&at| &entries[at])))?;
 
-        let mut streams = vec![TensorCursor::default(); entries.len()];
-        let (mut bytes, mut first_page) = ((header.len() + checksums.bytes()) as u64, 0);
+        let mut cursors = vec![TensorCursor::default(); entries.len()];
+        let mut bytes = (header.len() + checksums.bytes()) as u64;
+        let mut first_page = 0;
         for index in order {
-            streams[index] = TensorCursor { start: bytes, first_page, ..TensorCursor::default() };
+            cursors[index] = TensorCursor { start: bytes, first_page, ..TensorCursor::default() };
             bytes += entries[index].bytes() as u64;
             first_page += entries[index].bytes().div_ceil(PAGE);
         }
@@ -128,29 +131,30 @@ impl FileWriter {
             bytes,
             header,
             checksums: vec![0; checksums.shape[0]],
-            streams,
+            cursors,
         })
     }
 
     pub fn append(&mut self, tensor: usize, mut bytes: &[u8]) -> Result<()> {
-        let stream = &mut self.streams[tensor];
-        let wrote = self.file.write_all_at(bytes, stream.start + stream.written);
+        let cursor = &mut self.cursors[tensor];
+        let wrote = self.file.write_all_at(bytes, cursor.start + cursor.written);
         wrote.map_err(|error| Error::io(format!("write to {:?}", self.path), error))?;
         while !bytes.is_empty() {
-            let (page, used) = (stream.written as usize / PAGE, stream.written as usize % PAGE);
+            let (page, used) = (cursor.written as usize / PAGE, cursor.written as usize % PAGE);
             let (part, rest) = bytes.split_at(bytes.len().min(PAGE - used));
-            let checksum = &mut self.checksums[stream.first_page + page];
+            let checksum = &mut self.checksums[cursor.first_page + page];
             let mut hasher = crc32fast::Hasher::new_with_initial(*checksum);
             hasher.update(part);
-            (*checksum, bytes) = (hasher.finalize(), rest);
-            stream.written += part.len() as u64;
+            *checksum = hasher.finalize();
+            bytes = rest;
+            cursor.written += part.len() as u64;
         }
-        if stream.written - stream.flushed >= WRITE_BEHIND {
+        if cursor.written - cursor.flushed >= WRITE_BEHIND {
             // Linux starts to write these pages, and does not wait for them.
-            let len = NonZeroU64::new(stream.written - stream.flushed);
-            let start = stream.start + stream.flushed;
+            let len = NonZeroU64::new(cursor.written - cursor.flushed);
+            let start = cursor.start + cursor.flushed;
             rustix::fs::fadvise(&self.file, start, len, Advice::DontNeed).ok();
-            stream.flushed = stream.written;
+            cursor.flushed = cursor.written;
         }
         Ok(())
     }
@@ -160,8 +164,8 @@ impl FileWriter {
         let head = [&self.header[..], bytemuck::cast_slice(&self.checksums)].concat();
         let synced = self.file.write_all_at(&head, 0).and_then(|()| self.file.sync_all());
         synced.map_err(|error| Error::io(format!("write to {:?}", self.path), error))?;
-        let (bytes, head_crc) = (self.bytes, crc32fast::hash(&head));
-        Ok(SavedFile { name, server, bytes, head: head.len() as u64, head_crc })
+        let head_crc = crc32fast::hash(&head);
+        Ok(SavedFile { name, server, bytes: self.bytes, head: head.len() as u64, head_crc })
     }
 }
 
@@ -187,13 +191,13 @@ impl FileIndex {
                 format!("has {bytes} bytes, but was saved with {}", saved.bytes),
             ));
         }
-        let unlike = || bad(&path, "is not the file that the manifest describes");
+        let mismatch = || bad(&path, "is not the file that the manifest describes");
         if saved.head > 2 * LONGEST_HEADER as u64 + bytes / 1024 {
-            return Err(unlike());
+            return Err(mismatch());
         }
         let mut head = vec![0; saved.head as usize];
         read_checked(&file, &path, 0, &mut head, saved.head_crc)?;
-        let index = FileIndex::parse(path.clone(), &head, bytes).ok_or_else(unlike)?;
+        let index = FileIndex::parse(path.clone(), &head, bytes).ok_or_else(mismatch)?;
         Ok(FileIndex { kept: Some(file), ..index })
     }
 
@@ -202,7 +206,8 @@ impl FileIndex {
         let (json, checksums) = rest.split_at_checked(u64::from_le_bytes(*len) as usize)?;
         let metadata: Metadata = serde_json::from_slice(json).ok()?;
         let base = (head.len() - checksums.len()) as u64;
-        let (mut tensors, mut pages) = (HashMap::new(), 0);
+        let mut tensors = HashMap::new();
+        let mut pages = 0;
         for name in metadata.offset_keys().into_iter().filter(|name| name != CHECKSUMS) {
             let info = metadata.info(&name)?;
             tensors.insert(name, (info.clone(), pages));
@@ -215,7 +220,8 @@ impl FileIndex {
 
     /// Opens the tensor that `entry` describes.
     pub fn tensor(&self, entry: &TensorEntry) -> Result<TensorReader<'_>> {
-        let (wanted, found) = (entry.info(0)?, self.tensors.get(&entry.name));
+        let wanted = entry.info(0)?;
+        let found = self.tensors.get(&entry.name);
         let Some((info, first_page)) =
             found.filter(|(info, _)| (info.dtype, &info.shape) == (wanted.dtype, &wanted.shape))
         else {
@@ -229,7 +235,7 @@ impl FileIndex {
             kept: self.kept.as_ref(),
             file: None,
             page: Vec::new(),
-            held: None,
+            page_number: None,
         })
     }
 
@@ -249,7 +255,7 @@ pub(super) struct TensorReader<'a> {
     file: Option<File>,
     /// The last page of which only a part was wanted, and its number.
     page: Vec<u8>,
-    held: Option<usize>,
+    page_number: Option<usize>,
 }
 
 impl TensorReader<'_> {
@@ -261,20 +267,21 @@ impl TensorReader<'_> {
                 None => self.file.insert(open(self.path)?.0),
             };
             let (page, skip) = (at / PAGE, at % PAGE);
-            let (start, len) =
-                (self.start + (page * PAGE) as u64, PAGE.min(self.len - page * PAGE));
+            let start = self.start + (page * PAGE) as u64;
+            let len = PAGE.min(self.len - page * PAGE);
             let (part, rest) = out.split_at_mut(out.len().min(len - skip));
             if part.len() == len {
                 read_checked(file, self.path, start, part, self.checksums[page])?;
             } else {
-                if self.held.take() != Some(page) {
+                if self.page_number.take() != Some(page) {
                     self.page.resize(len, 0);
                     read_checked(file, self.path, start, &mut self.page, self.checksums[page])?;
                 }
-                self.held = Some(page);
+                self.page_number = Some(page);
                 part.copy_from_slice(&self.page[skip..][..part.len()]);
             }
-            (at, out) = (at + part.len(), rest);
+            at += part.len();
+            out = rest;
         }
         Ok(())
     }

@@ -92,8 +92,8 @@ impl Draft {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!(Invalid, "another job is saving to {folder:?}; give each job its own folder");
         }
-        let (save, earlier) = (crate::os::nonce()?, BTreeSet::new());
-        let mut draft = Draft { save, folder: folder.to_owned(), lock, earlier };
+        let save = crate::os::nonce()?;
+        let mut draft = Draft { save, folder: folder.to_owned(), lock, earlier: BTreeSet::new() };
         File::create_new(draft.path()).map_err(failed)?;
         draft.earlier.extend(files(folder).map(|(other, _)| other).filter(|&other| other != save));
         draft.clear_leftovers();
@@ -103,10 +103,12 @@ impl Draft {
     /// Frees the space of killed saves, which this one may need.
     fn clear_leftovers(&self) {
         // A save that has lost its draft can never be committed.
-        let unfinished =
-            |save: &&u64| fs::remove_file(self.folder.join(draft_name(**save))).is_ok();
-        let mut leftovers: BTreeSet<u64> =
-            self.earlier.iter().filter(unfinished).copied().collect();
+        let mut leftovers = BTreeSet::new();
+        for &save in &self.earlier {
+            if fs::remove_file(self.folder.join(draft_name(save))).is_ok() {
+                leftovers.insert(save);
+            }
+        }
         if let Ok(current) = CheckpointReader::open(&self.folder) {
             let named: BTreeSet<u64> =
                 current.manifest.files.iter().filter_map(|file| save_of(&file.name)).collect();
@@ -127,7 +129,8 @@ impl Draft {
         for file in &manifest.files {
             super::file::FileIndex::read(&self.folder, file)?;
         }
-        let (draft, path) = (self.path(), self.folder.join(MANIFEST));
+        let draft = self.path();
+        let path = self.folder.join(MANIFEST);
         let write = || {
             let mut file = File::options().write(true).open(&draft)?;
             file.write_all(json.as_bytes())?;
@@ -141,13 +144,15 @@ impl Draft {
     }
 
     /// Removes the files of some saves. What stays costs only space, until the next save.
-    fn remove(&self, condemned: impl Fn(u64) -> bool) {
-        let mut paths: Vec<_> = files(&self.folder).filter(|(save, _)| condemned(*save)).collect();
+    fn remove(&self, should_remove: impl Fn(u64) -> bool) {
+        let mut paths: Vec<_> =
+            files(&self.folder).filter(|(save, _)| should_remove(*save)).collect();
         // Our draft goes last, since files without one look like a checkpoint's.
         paths.sort_by_key(|(_, path)| *path == self.path());
         for (_, path) in paths {
-            fs::remove_file(&path)
-                .unwrap_or_else(|error| tracing::warn!("cannot remove {path:?}: {error}"));
+            if let Err(error) = fs::remove_file(&path) {
+                tracing::warn!("cannot remove {path:?}: {error}");
+            }
         }
     }
 }
@@ -172,7 +177,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let [killed, draft, copied] = [file_name(1, 0, 0), draft_name(1), file_name(2, 0, 0)]
             .map(|name| folder.path().join(name));
-        [&killed, &draft, &copied].iter().for_each(|path| fs::write(path, "").unwrap());
+        for path in [&killed, &draft, &copied] {
+            fs::write(path, "").unwrap();
+        }
         let _next = Draft::begin(folder.path()).unwrap();
         assert_eq!([killed, draft, copied].map(|path| path.exists()), [false, false, true]);
     }

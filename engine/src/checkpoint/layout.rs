@@ -12,6 +12,9 @@ use crate::server::state::Array;
 /// millisecond.
 pub(super) const BLOCK: usize = 1 << 20;
 
+/// The values, and the three arrays of a [`RuleState`].
+pub(super) const MOST_FIELDS: usize = 4;
+
 /// One array of a table.
 #[derive(Clone, Copy)]
 pub(super) struct Field {
@@ -68,24 +71,23 @@ impl SavedLayout {
 
     /// Cuts `rows` into blocks of about `bytes`. A row that is updated whole is never cut.
     pub fn blocks(&self, rows: Range<usize>, bytes: usize) -> impl Iterator<Item = Block> + use<> {
-        let (width, row_bytes) = (self.width, self.row_bytes());
+        let width = self.width;
+        let row_bytes = self.row_bytes();
         let end = if row_bytes == 0 { rows.start } else { rows.end };
-        let height = (bytes / row_bytes.max(size_of::<u64>())).max(1);
-        let breadth = bytes.max(crate::protocol::WHOLE_ROW_BYTES) / self.fields[0].dtype.size();
-        (rows.start..end).step_by(height).flat_map(move |row| {
-            (0..width.max(1)).step_by(breadth).map(move |column| Block {
-                rows: row..end.min(row + height),
-                columns: column..width.min(column + breadth),
+        let rows_per_block = (bytes / row_bytes.max(size_of::<u64>())).max(1);
+        let columns_per_block =
+            bytes.max(crate::protocol::WHOLE_ROW_BYTES) / self.fields[0].dtype.size();
+        (rows.start..end).step_by(rows_per_block).flat_map(move |row| {
+            (0..width.max(1)).step_by(columns_per_block).map(move |column| Block {
+                rows: row..end.min(row + rows_per_block),
+                columns: column..width.min(column + columns_per_block),
             })
         })
     }
 
     /// The columns of `field` in a block. A row-wise one goes with the first piece of its row.
     pub fn columns(&self, field: &Field, block: &Block) -> Range<usize> {
-        match field.rowwise {
-            true => 0..usize::from(block.columns.start == 0),
-            false => block.columns.clone(),
-        }
+        if field.rowwise { 0..usize::from(block.columns.start == 0) } else { block.columns.clone() }
     }
 
     /// The elements of `field` in a block.

@@ -1,7 +1,7 @@
 //! From files to lanes, however the rows were placed when they were saved.
 //!
 //! A table that exists is overwritten where it lies, which keeps its handles valid and needs no
-//! second copy of it. Its rows are therefore read twice: once to check them, and once for good.
+//! second copy of it. Its rows are therefore read twice: to check them, and then to apply them.
 
 use std::ops::Range;
 use std::path::Path;
@@ -11,7 +11,7 @@ use rowire_kernels::{Buffer, Context, Pick, cpu};
 
 use super::agent::{CheckpointAgent, LaneAccess};
 use super::folder;
-use super::layout::{BLOCK, Block, SavedLayout};
+use super::layout::{BLOCK, Block, MOST_FIELDS, SavedLayout};
 use super::manifest::SavedTable;
 use super::reader::{CheckpointReader, not_a_partition};
 use crate::error::{ErrorKind, Result, bail};
@@ -35,6 +35,8 @@ struct SliceToLoad {
     positions: Range<usize>,
     state: RuleState,
     layout: SavedLayout,
+    /// Its table existed before the load, and so must not change until `Overwrite`.
+    exists: bool,
 }
 
 /// Rows on their way to a lane.
@@ -42,20 +44,25 @@ struct SliceToLoad {
 struct RowBatch {
     /// Where they go in the slice, unless they are a range.
     rows: Vec<u64>,
-    fields: [Buffer; 4],
+    fields: [Buffer; MOST_FIELDS],
 }
 
 impl Load {
-    fn parts(&self, server: u32, lane: u32) -> impl Iterator<Item = (Arc<SliceToLoad>, bool)> {
+    fn parts(&self, server: u32, lane: u32) -> impl Iterator<Item = Arc<SliceToLoad>> {
         let tables = self.targets.iter().zip(&self.reader.manifest.tables).enumerate();
         tables.filter_map(move |(number, (LoadTarget { table, exists }, saved))| {
             let mut homes = table.placement.homes().iter();
             let slice = homes.position(|home| (home.server, home.lane) == (server, lane))?;
             let state = RuleState { rule: table.spec.rule.clone(), ..saved.state.clone() };
-            let (table, positions) = (table.clone(), table.placement.positions(slice));
-            let part =
-                SliceToLoad { number, lane, table, positions, state, layout: saved.layout() };
-            Some((Arc::new(part), *exists))
+            Some(Arc::new(SliceToLoad {
+                number,
+                lane,
+                table: table.clone(),
+                positions: table.placement.positions(slice),
+                state,
+                layout: saved.layout(),
+                exists: *exists,
+            }))
         })
     }
 }
@@ -64,11 +71,13 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     /// Describes the saved tables as this job can have them.
     pub(super) fn inspect(&self, folder: &Path, servers: u32) -> Result<TaskReport> {
         let reader = CheckpointReader::open(folder)?;
-        (0..reader.manifest.files.len()).try_for_each(|file| reader.index(file).map(drop))?;
+        for file in 0..reader.manifest.files.len() {
+            reader.index(file)?;
+        }
         let mut tables = Vec::new();
         for (number, SavedTable { spec, .. }) in reader.manifest.tables.iter().enumerate() {
             let mut spec = spec.clone();
-            // A local store's updater is code, so the table follows that of the store that it is in.
+            // A store-wide updater is code and was not saved, so the table takes this store's.
             if matches!(&spec.rule, Rule::Named(name) if self.site.updaters().get(name).is_err())
                 && !spec.own_rule
             {
@@ -86,23 +95,29 @@ impl<S: LaneAccess> CheckpointAgent<S> {
             if spec.width() == 0 {
                 spec.spread = Spread::Range;
             }
-            let is_booked = matches!(spec.spread, Spread::Book { .. });
-            tables
-                .push((spec, is_booked.then(|| self.book(&reader, number, servers)).transpose()?));
+            let book = match spec.spread {
+                Spread::Book { .. } => Some(self.book(&reader, number, servers)?),
+                _ => None,
+            };
+            tables.push((spec, book));
         }
-        Ok(TaskReport::Found { seal: reader.seal, tables })
+        Ok(TaskReport::Found { manifest_crc: reader.manifest_crc, tables })
     }
 
-    /// Rows go back to their server, counted round and round if the job now has fewer.
+    /// A partition book that puts each row on the server that saved it, modulo the job's `servers`.
     fn book(&self, reader: &CheckpointReader, number: usize, servers: u32) -> Result<Vec<u16>> {
-        let (saved, mut ids) = (&reader.manifest.tables[number], Vec::new());
+        let saved = &reader.manifest.tables[number];
+        let mut ids = Vec::new();
         let mut book = vec![0; saved.spec.rows()];
         for (before, slice) in saved.slices_from() {
             let server = (reader.manifest.files[slice.file].server % servers.max(1)) as u16;
-            let (mut listed, step) = (reader.ids(number, before, slice)?, BLOCK / size_of::<u64>());
+            let mut listed = reader.ids(number, before, slice)?;
+            let step = BLOCK / size_of::<u64>();
             for start in (0..slice.rows).step_by(step) {
                 listed.read(start..slice.rows.min(start + step), &mut ids)?;
-                ids.iter().for_each(|&id| book[id as usize] = server);
+                for &id in &ids {
+                    book[id as usize] = server;
+                }
                 self.advance(0)?;
             }
         }
@@ -110,12 +125,17 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Opens the checkpoint that server 0 found.
-    pub(super) fn open(&self, folder: &Path, seal: u32, targets: &[LoadTarget]) -> Result<Load> {
+    pub(super) fn open(
+        &self,
+        folder: &Path,
+        manifest_crc: u32,
+        targets: &[LoadTarget],
+    ) -> Result<Load> {
         let reader = CheckpointReader::open(folder).map_err(|error| match error.kind() {
             ErrorKind::NoCheckpoint => folder::unshared(folder, error),
             _ => error,
         })?;
-        if reader.seal != seal {
+        if reader.manifest_crc != manifest_crc {
             return Err(folder::unshared(folder, "it has another checkpoint there"));
         }
         let is_alike = |(target, saved): (&LoadTarget, &SavedTable)| {
@@ -138,12 +158,12 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         }
         let prepared = self.for_each_lane(|lane| {
             let parts: Vec<_> = load.parts(self.server, lane).collect();
-            for (part, exists) in &parts {
-                let passes = 1 + usize::from(*exists);
-                self.expect(passes * part.positions.len() * part.layout.row_bytes());
-                self.set_rule(part, !exists)?;
+            for part in &parts {
+                let passes = if part.exists { 2 } else { 1 };
+                self.add_to_total(passes * part.positions.len() * part.layout.row_bytes());
+                self.set_rule(part, !part.exists)?;
             }
-            parts.iter().try_for_each(|(part, exists)| self.read(&load.reader, part, !exists))
+            parts.iter().try_for_each(|part| self.read(&load.reader, part, !part.exists))
         });
         prepared.map(drop)
     }
@@ -151,7 +171,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     pub(super) fn overwrite(&self, load: &Load, replaced: &[TableId]) -> Result<()> {
         replaced.iter().try_for_each(|&table| self.site.delete(table))?;
         let overwritten = self.for_each_lane(|lane| {
-            for (part, _) in load.parts(self.server, lane).filter(|(_, exists)| *exists) {
+            for part in load.parts(self.server, lane).filter(|part| part.exists) {
                 self.set_rule(&part, true)?;
                 self.read(&load.reader, &part, true)?;
             }
@@ -173,40 +193,47 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         (0..self.site.lanes()).try_for_each(|lane| {
             let ids: Vec<_> = load.targets.iter().map(|target| target.table.id).collect();
             self.site.on_lane(lane, move |lane| {
-                ids.iter()
-                    .for_each(|&id| _ = lane.slice(id).map(|slice| slice.weights.free_spare()));
+                for id in ids {
+                    if let Some(slice) = lane.slice(id) {
+                        slice.weights.free_spare();
+                    }
+                }
                 Ok(())
             })
         })
     }
 
-    /// Makes sure that the slice can have its saved rule, and if `for_good`, gives it that rule.
-    fn set_rule(&self, part: &Arc<SliceToLoad>, for_good: bool) -> Result<()> {
-        let (sent, updaters) = (part.clone(), self.site.updaters().clone());
+    /// Makes sure that the slice can have its saved rule, and if `apply`, gives it that rule.
+    fn set_rule(&self, part: &Arc<SliceToLoad>, apply: bool) -> Result<()> {
+        let sent = part.clone();
+        let updaters = self.site.updaters().clone();
         let set = self.site.on_lane(part.lane, move |lane| {
             let slice = lane.slice(sent.table.id).ok_or_else(deleted)?;
-            match for_good {
-                true => slice.restart(sent.table.clone(), &sent.state, &updaters),
-                false => slice.weights.set_aside(&sent.state, &updaters),
+            if apply {
+                slice.restart(sent.table.clone(), &sent.state, &updaters)
+            } else {
+                slice.weights.set_aside(&sent.state, &updaters)
             }
         });
         set.map_err(|error| error.within(format_args!("table {}", part.table.spec.key)))
     }
 
-    /// Reads and checks the slice's rows, and if `for_good`, gives them to the lane.
-    fn read(
-        &self,
-        reader: &CheckpointReader,
-        part: &Arc<SliceToLoad>,
-        for_good: bool,
-    ) -> Result<()> {
+    /// Reads and checks the slice's rows, and if `apply`, gives them to the lane.
+    fn read(&self, reader: &CheckpointReader, part: &Arc<SliceToLoad>, apply: bool) -> Result<()> {
         let SliceToLoad { number, table, positions, layout, .. } = &**part;
         let saved = &reader.manifest.tables[*number];
+        // If both the files and the table keep rows in order, only a range of each file is read.
+        // Otherwise all its ids are, and the rows of this slice are picked out.
         let by_ranges = !saved.listed && table.placement.is_natural();
         // A GPU takes blocks of this size without asking for memory.
         let bytes = if table.spec.context == Context::Cpu { BLOCK } else { WHOLE_ROW_BYTES };
-        let (mut batch, mut whole) = (RowBatch::default(), Buffer::default());
-        let (mut places, mut picked, mut found) = (Vec::new(), Vec::new(), 0);
+        let mut batch = RowBatch::default();
+        let mut whole = Buffer::default();
+        // The position of each row of a block, and the indexes of those that are in this slice.
+        let mut places = Vec::new();
+        let mut picked = Vec::new();
+        // Listed files must hold each row once, so rows are counted, and have a bit each.
+        let mut found = 0;
         let mut seen = vec![0u64; if saved.listed { positions.len().div_ceil(64) } else { 0 }];
         for (before, slice) in saved.slices_from() {
             let within = |position: usize| position.clamp(before, before + slice.rows) - before;
@@ -235,11 +262,15 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                     }
                 }
                 let count = if by_ranges { block.rows.len() } else { picked.len() };
+                // A wide row comes in several blocks, and counts in the first.
                 let fresh = if block.columns.start == 0 { count } else { 0 };
-                for &row in batch.rows.iter().take(if saved.listed { fresh } else { 0 }) {
-                    let (word, bit) = (&mut seen[row as usize / 64], 1 << (row % 64));
-                    if std::mem::replace(word, *word | bit) & bit != 0 {
-                        return Err(not_a_partition(&table.spec));
+                if saved.listed {
+                    for &row in batch.rows.iter().take(fresh) {
+                        let (word, bit) = (row as usize / 64, 1 << (row % 64));
+                        if seen[word] & bit != 0 {
+                            return Err(not_a_partition(&table.spec));
+                        }
+                        seen[word] |= bit;
                     }
                 }
                 found += fresh;
@@ -250,7 +281,8 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                 for ((field, pages), out) in
                     layout.fields.iter().zip(&mut fields).zip(&mut batch.fields)
                 {
-                    let (span, size) = (layout.span(field, &block), field.dtype.size());
+                    let span = layout.span(field, &block);
+                    let size = field.dtype.size();
                     if count == block.rows.len() {
                         pages.read(span.start * size, out.resize(span.len() * size))?;
                     } else {
@@ -259,23 +291,25 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                         cpu::gather(field.dtype, out.resize(at.len() * size), &whole, at);
                     }
                 }
-                if for_good {
+                if apply {
                     let first = (before + block.rows.start).saturating_sub(positions.start);
                     let block = Block { rows: first..first + count, ..block };
                     batch = self.deliver(part.clone(), block, batch)?;
                 }
             }
         }
-        match saved.listed && found != positions.len() {
-            true => Err(not_a_partition(&table.spec)),
-            false => Ok(()),
+        if saved.listed && found != positions.len() {
+            return Err(not_a_partition(&table.spec));
         }
+        Ok(())
     }
 
-    /// Writes all arrays between two of the lane's frames. `block` has the rows, unless `batch` does.
+    /// Writes all arrays between two of the lane's frames. The rows are those that `batch` lists,
+    /// or else the range of `block`.
     fn deliver(&self, part: Arc<SliceToLoad>, block: Block, batch: RowBatch) -> Result<RowBatch> {
         self.site.on_lane(part.lane, move |lane| {
-            let (weights, layout) = (lane.slice_under(&part.table, &part.state)?, &part.layout);
+            let weights = lane.slice_under(&part.table, &part.state)?;
+            let layout = &part.layout;
             for (field, packed) in layout.fields.iter().zip(&batch.fields) {
                 let at = match &batch.rows[..] {
                     [] => Pick::span(layout.span(field, &block)),

@@ -14,8 +14,10 @@ const FORMAT: &str = "rowire-checkpoint";
 const VERSION: u64 = 1;
 /// Room for about two million slices.
 pub(crate) const LARGEST: usize = 64 << 20;
-/// So that counting on cannot overflow.
+/// So that further steps cannot overflow the count.
 const MOST_STEPS: u64 = 1 << 62;
+const LONGEST_FILE_NAME: usize = 255;
+const LONGEST_EXCERPT: usize = 200;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Manifest {
@@ -52,7 +54,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Manifest> {
         bail!(BadCheckpoint, "a manifest may have at most {LARGEST} bytes");
     }
     let malformed = |error: serde_json::Error| {
-        let why = format!("it is cut or malformed: {}", start_of(&error.to_string()));
+        let why = format!("it is cut or malformed: {}", excerpt(&error.to_string()));
         Error::new(ErrorKind::BadCheckpoint, why)
     };
     match serde_json::from_slice(bytes).map_err(malformed)? {
@@ -79,12 +81,12 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Manifest> {
 }
 
 /// As much of a manifest's text as an error should repeat.
-pub(super) fn start_of(text: &str) -> &str {
-    &text[..text.floor_char_boundary(200)]
+pub(super) fn excerpt(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LONGEST_EXCERPT)]
 }
 
 /// The checksum of a manifest, which tells it from others.
-pub(super) fn seal(bytes: &[u8]) -> u32 {
+pub(super) fn checksum(bytes: &[u8]) -> u32 {
     crc32fast::hash(body(bytes))
 }
 
@@ -115,14 +117,18 @@ impl Manifest {
     }
 
     fn check(&self) -> Result<()> {
-        let (mut names, mut keys) = (BTreeSet::new(), BTreeSet::new());
+        let mut names = BTreeSet::new();
+        let mut keys = BTreeSet::new();
         for SavedFile { name, server, bytes, head, .. } in &self.files {
             let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-            if name.len() > 255 || !name.ends_with(".safetensors") || !name.bytes().all(is_plain) {
+            if name.len() > LONGEST_FILE_NAME
+                || !name.ends_with(".safetensors")
+                || !name.bytes().all(is_plain)
+            {
                 bail!(
                     BadCheckpoint,
                     "{:?} is not the plain name of a safetensors file",
-                    start_of(name)
+                    excerpt(name)
                 );
             }
             if !names.insert(name) {
@@ -180,12 +186,14 @@ impl SavedTable {
         if rows != Some(spec.rows()) || slices.is_empty() {
             bail!(BadCheckpoint, "its slices do not add up to its {} rows", spec.rows());
         }
-        let (row_bytes, mut files) = (self.layout().row_bytes(), BTreeSet::new());
+        let row_bytes = self.layout().row_bytes();
+        let mut files = BTreeSet::new();
         for &SavedSlice { file, rows } in slices {
             let left = room.get(file).and_then(|room| room.checked_sub((rows * row_bytes) as u64));
-            match left.filter(|_| files.insert(file)) {
-                Some(left) => room[file] = left,
-                None => bail!(BadCheckpoint, "file number {file} has no room for its slice"),
+            match left {
+                // A file holds at most one slice of a table.
+                Some(left) if files.insert(file) => room[file] = left,
+                _ => bail!(BadCheckpoint, "file number {file} has no room for its slice"),
             }
         }
         Ok(())
@@ -205,13 +213,13 @@ mod tests {
 ],
 "#;
 
-    fn sealed(body: &str) -> String {
+    fn with_checksum(body: &str) -> String {
         body.to_owned() + &last_line(body.as_bytes())
     }
 
     #[test]
     fn a_manifest_is_written_as_it_is_read() {
-        assert_eq!(parse(sealed(GOOD).as_bytes()).unwrap().to_json(), sealed(GOOD));
+        assert_eq!(parse(with_checksum(GOOD).as_bytes()).unwrap().to_json(), with_checksum(GOOD));
     }
 
     #[test]
@@ -236,7 +244,7 @@ mod tests {
             ("float32", "float8", "no dtype"),
             (r#""mean""#, r#""means""#, "unknown field"),
         ] {
-            let refusal = parse(sealed(&GOOD.replace(good, bad)).as_bytes()).unwrap_err();
+            let refusal = parse(with_checksum(&GOOD.replace(good, bad)).as_bytes()).unwrap_err();
             assert_eq!(refusal.kind(), ErrorKind::BadCheckpoint);
             assert!(refusal.to_string().contains(words), "{bad}: {refusal}");
         }

@@ -18,7 +18,7 @@ use crate::protocol::table::TableSpec;
 pub(super) struct CheckpointReader {
     folder: PathBuf,
     pub manifest: Manifest,
-    pub seal: u32,
+    pub manifest_crc: u32,
     indexes: Vec<OnceLock<Result<FileIndex>>>,
 }
 
@@ -30,7 +30,8 @@ pub(super) fn field_entry(
     rows: usize,
 ) -> TensorEntry {
     let row_shape = if field.rowwise { &[] } else { spec.row_shape() };
-    let (name, shape) = (tensor_name(table, Some(field.array)), [&[rows], row_shape].concat());
+    let name = tensor_name(table, Some(field.array));
+    let shape = [&[rows], row_shape].concat();
     TensorEntry { name, dtype: field.dtype, shape }
 }
 
@@ -40,7 +41,8 @@ pub(super) fn ids_entry(table: usize, rows: usize) -> TensorEntry {
 
 impl CheckpointReader {
     pub fn open(folder: &Path) -> Result<CheckpointReader> {
-        let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
+        let path = folder.join(MANIFEST);
+        let mut bytes = Vec::new();
         let limit = manifest::LARGEST as u64 + 1;
         match open_regular(&path).and_then(|(file, _)| file.take(limit).read_to_end(&mut bytes)) {
             Ok(_) => {}
@@ -60,7 +62,7 @@ impl CheckpointReader {
         Ok(CheckpointReader {
             folder: folder.to_owned(),
             manifest,
-            seal: manifest::seal(&bytes),
+            manifest_crc: manifest::checksum(&bytes),
             indexes,
         })
     }
@@ -68,7 +70,10 @@ impl CheckpointReader {
     pub fn index(&self, file: usize) -> Result<&FileIndex> {
         let read = || {
             let mut index = FileIndex::read(&self.folder, &self.manifest.files[file])?;
-            index.kept.take_if(|_| file as u64 >= files::share());
+            // There may be more files than a process can keep open.
+            if file as u64 >= files::share() {
+                index.kept = None;
+            }
             Ok(index)
         };
         self.indexes[file].get_or_init(read).as_ref().map_err(Error::clone)
@@ -86,17 +91,19 @@ impl CheckpointReader {
 
     /// The ids of a slice that has `before` rows before it.
     pub fn ids(&self, table: usize, before: usize, slice: SavedSlice) -> Result<IdReader<'_>> {
-        let (saved, index) = (&self.manifest.tables[table], self.index(slice.file)?);
-        let pages =
-            saved.listed.then(|| index.tensor(&ids_entry(table, slice.rows))).transpose()?;
-        Ok(IdReader { index, pages, before, limit: saved.spec.rows() as u64 })
+        let saved = &self.manifest.tables[table];
+        let index = self.index(slice.file)?;
+        let tensor =
+            if saved.listed { Some(index.tensor(&ids_entry(table, slice.rows))?) } else { None };
+        Ok(IdReader { index, tensor, before, limit: saved.spec.rows() as u64 })
     }
 }
 
 /// The ids of a saved slice's rows.
 pub(super) struct IdReader<'a> {
     index: &'a FileIndex,
-    pub pages: Option<TensorReader<'a>>,
+    /// `None` if the rows are a range.
+    tensor: Option<TensorReader<'a>>,
     before: usize,
     limit: u64,
 }
@@ -105,16 +112,23 @@ impl IdReader<'_> {
     /// Sets `ids` to those of some `rows`. They ascend, and are the table's.
     pub fn read(&mut self, rows: Range<usize>, ids: &mut Vec<u64>) -> Result<()> {
         ids.clear();
-        let Some(pages) = &mut self.pages else {
+        let Some(tensor) = &mut self.tensor else {
             ids.extend(rows.map(|row| (self.before + row) as u64));
             return Ok(());
         };
         ids.resize(rows.len(), 0);
-        pages.read(rows.start * size_of::<u64>(), bytemuck::cast_slice_mut(ids))?;
+        tensor.read(rows.start * size_of::<u64>(), bytemuck::cast_slice_mut(ids))?;
         if !ids.is_sorted_by(|low, high| low < high) || ids.last() >= Some(&self.limit) {
             return Err(self.index.bad("has row ids that are out of order or out of range"));
         }
         Ok(())
+    }
+
+    /// Gives up the descriptor until the next read.
+    pub fn close(&mut self) {
+        if let Some(tensor) = &mut self.tensor {
+            tensor.close();
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use rowire_kernels::Buffer;
 use super::agent::{CheckpointAgent, LaneAccess};
 use super::file::FileWriter;
 use super::folder;
-use super::layout::{BLOCK, SavedLayout};
+use super::layout::{BLOCK, MOST_FIELDS, SavedLayout};
 use super::manifest::{Manifest, SavedSlice, SavedTable};
 use super::reader::{field_entry, ids_entry};
 use crate::error::{Result, bail};
@@ -33,8 +33,11 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         folder::check_shared(folder, save)?;
         let written = self.for_each_lane(|lane| {
             let parts = self.parts(lane, ids.to_vec())?;
-            self.expect(parts.iter().map(|part| part.rows * part.layout.row_bytes()).sum());
-            (!parts.is_empty()).then(|| self.write_file(folder, save, lane, parts)).transpose()
+            self.add_to_total(parts.iter().map(|part| part.rows * part.layout.row_bytes()).sum());
+            if parts.is_empty() {
+                return Ok(None);
+            }
+            self.write_file(folder, save, lane, parts).map(Some)
         })?;
         folder::sync(folder)?;
         Ok(written.into_iter().flatten().collect())
@@ -44,8 +47,10 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         self.site.on_lane(lane, move |lane| {
             let parts = ids.into_iter().enumerate().filter_map(|(number, id)| {
                 let slice = lane.slice(id)?;
-                let (state, weights) = (slice.rule_state(), &slice.weights);
-                let (table, slice, rows) = (weights.table.clone(), weights.slice, weights.rows);
+                let state = slice.rule_state();
+                let table = slice.weights.table.clone();
+                let rows = slice.weights.rows;
+                let slice = slice.weights.slice;
                 let listed = !table.placement.is_natural();
                 let layout = SavedLayout::new(&table.spec, &state, listed);
                 Some(Arc::new(SliceToSave { number, table, slice, rows, state, layout, listed }))
@@ -61,23 +66,29 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         lane: u32,
         parts: Vec<Arc<SliceToSave>>,
     ) -> Result<Written> {
-        let (mut entries, mut firsts) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        // The index of each slice's first entry.
+        let mut firsts = Vec::new();
         for SliceToSave { number, table, rows, layout, listed, .. } in parts.iter().map(Arc::as_ref)
         {
             firsts.push(entries.len());
             let fields = layout.fields.iter();
             entries.extend(fields.map(|field| field_entry(*number, &table.spec, field, *rows)));
-            entries.extend(listed.then(|| ids_entry(*number, *rows)));
+            if *listed {
+                entries.push(ids_entry(*number, *rows));
+            }
         }
         let name = folder::file_name(save, self.server, lane);
-        let (mut writer, mut buffers) = (FileWriter::create(folder.join(&name), &entries)?, None);
+        let mut writer = FileWriter::create(folder.join(&name), &entries)?;
+        let mut buffers = None;
         for (part, first) in parts.iter().zip(firsts) {
             self.write_part(lane, part, &mut buffers, |at, bytes| {
                 writer.append(first + at, bytes)
             })?;
         }
         let slices = parts.iter().map(|part| WrittenSlice {
-            place: (part.number, part.slice),
+            table: part.number,
+            slice: part.slice,
             spec: part.table.spec.clone(),
             state: part.state.clone(),
             rows: part.rows,
@@ -91,17 +102,19 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         &self,
         lane: u32,
         part: &Arc<SliceToSave>,
-        buffers: &mut Option<[Buffer; 4]>,
+        buffers: &mut Option<[Buffer; MOST_FIELDS]>,
         mut append: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (fields, mut ids) = (part.layout.fields.len(), Vec::new());
+        let fields = part.layout.fields.len();
+        let mut ids = Vec::new();
         let mut rows = part.table.placement.rows(part.slice);
         for block in part.layout.blocks(0..part.rows, BLOCK) {
             ids.clear();
             if part.listed && block.columns.start == 0 {
                 ids.extend(rows.by_ref().take(block.rows.len()));
             }
-            let (part, mut copies) = (part.clone(), buffers.take().unwrap_or_default());
+            let part = part.clone();
+            let mut copies = buffers.take().unwrap_or_default();
             // The lane copies all arrays between two frames, so each row is in step with its state.
             let copies = buffers.insert(self.site.on_lane(lane, move |lane| {
                 let weights = lane.slice_under(&part.table, &part.state)?;
@@ -128,8 +141,8 @@ pub(super) fn assemble(written: &[Written]) -> Result<Manifest> {
     let slices = written.iter().enumerate();
     let mut slices: Vec<(usize, &WrittenSlice)> =
         slices.flat_map(|(file, of)| of.slices.iter().map(move |slice| (file, slice))).collect();
-    slices.sort_by_key(|(_, slice)| slice.place);
-    let tables = slices.chunk_by(|(_, ours), (_, theirs)| ours.place.0 == theirs.place.0);
+    slices.sort_by_key(|(_, slice)| (slice.table, slice.slice));
+    let tables = slices.chunk_by(|(_, ours), (_, theirs)| ours.table == theirs.table);
     Ok(Manifest {
         files: written.iter().map(|written| written.file.clone()).collect(),
         tables: tables.map(assemble_table).collect::<Result<_>>()?,
@@ -149,6 +162,6 @@ fn assemble_table(slices: &[(usize, &WrittenSlice)]) -> Result<SavedTable> {
     // Slices differ where a round passed some of them by, or came while they were being saved.
     let steps = states.map(|state| state.steps).max().unwrap_or_default();
     let slices = slices.iter().map(|&(file, slice)| SavedSlice { file, rows: slice.rows });
-    let (spec, state) = (spec.clone(), RuleState { steps, ..state.clone() });
-    Ok(SavedTable { spec, state, listed: *listed, slices: slices.collect() })
+    let state = RuleState { steps, ..state.clone() };
+    Ok(SavedTable { spec: spec.clone(), state, listed: *listed, slices: slices.collect() })
 }

@@ -3,7 +3,7 @@
 use rowire_kernels::{Context, Fill, Method};
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{SavedSlice, SavedTable, start_of};
+use super::manifest::{SavedSlice, SavedTable, excerpt};
 use crate::error::{Result, bail};
 use crate::protocol::checkpoint::{RuleState, SavedFile};
 use crate::protocol::table::{Source, Spread, TableSpec};
@@ -130,13 +130,13 @@ impl Table {
     /// The result is yet to be checked.
     pub fn translate(self) -> Result<SavedTable> {
         let Ok(dtype) = self.dtype.parse() else {
-            bail!(BadCheckpoint, "there is no dtype {:?}", start_of(&self.dtype))
+            bail!(BadCheckpoint, "there is no dtype {:?}", excerpt(&self.dtype))
         };
         let mut arrays = [false; 3];
         for name in &self.state {
             match STATE.iter().position(|known| known == name) {
                 Some(index) => arrays[index] = true,
-                None => bail!(BadCheckpoint, "there is no optimizer state {:?}", start_of(name)),
+                None => bail!(BadCheckpoint, "there is no optimizer state {:?}", excerpt(name)),
             }
         }
         let state = RuleState { rule: self.rule.into(), steps: self.steps, arrays };

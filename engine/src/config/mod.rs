@@ -34,6 +34,9 @@ use crate::protocol::limits::{MOST_LANES, MOST_SERVERS, MOST_WORKERS};
 use crate::protocol::transport::Transport;
 use crate::protocol::updater::{Rows, Updater, UpdaterResult};
 
+const CORES_PER_LANE: usize = 8;
+const MOST_DEFAULT_LANES: usize = 4;
+
 /// The settings of a worker, a server or a guest. `docs/settings.md` lists them.
 ///
 /// ```
@@ -158,8 +161,8 @@ impl Config {
         self
     }
 
-    /// The RDMA ports to use, each as `device`, `device:port` or `device:port:gid_index`, with commas
-    /// between them. The default is every port that is up, with its best GID.
+    /// The RDMA ports to use, each as `device`, `device:port` or `device:port:gid_index`, with
+    /// commas between them. The default is every port that is up, with its best GID.
     pub fn nic(self, nics: &str) -> Config {
         Config { nic: nics.to_owned(), ..self }
     }
@@ -188,7 +191,8 @@ impl Config {
         Config { deterministic, ..self }
     }
 
-    /// How long a peer may go without a heartbeat before it is taken for dead. The default is 15 seconds.
+    /// How long a peer may go without a heartbeat before it is taken for dead. The default is 15
+    /// seconds.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Config {
         Config { peer_timeout, ..self }
     }
@@ -278,8 +282,10 @@ impl Config {
         names.map(str::parse).collect::<Result<_, _>>().or_else(|why| bail!(Config, "{why}"))
     }
 
-    /// The lanes of a server that is reached in so many ways.
-    pub(crate) fn lanes(&self, ways: usize) -> u32 {
-        self.threads.unwrap_or_else(|| (cores() / 8).clamp(1, 4).max(ways) as u32)
+    /// The lanes of a server that has so many interfaces or RDMA ports.
+    pub(crate) fn lanes(&self, paths: usize) -> u32 {
+        self.threads.unwrap_or_else(|| {
+            (cores() / CORES_PER_LANE).clamp(1, MOST_DEFAULT_LANES).max(paths) as u32
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Settings and a launcher's word, merged into one process's place in one job.
+//! The settings and the launcher's variables, merged into one process's place in one job.
 
 use std::path::PathBuf;
 
@@ -68,7 +68,8 @@ impl StartupPlan {
             }
             Some(JobLocator::IpConfig(path)) => {
                 let listed = ip_config::read(path, place.servers)?;
-                (place.servers, place.scheduler) = (Some(listed.len() as u32), Some(false));
+                place.servers = Some(listed.len() as u32);
+                place.scheduler = Some(false);
                 (listed.first().cloned().map(Root::Address), listed)
             }
         };
@@ -79,7 +80,7 @@ impl StartupPlan {
         let root = match (root, launcher.filter(|launcher| launcher.has_others())) {
             (Some(root), _) => root,
             (None, Some(launcher)) => launcher.root(&place, config.rendezvous.as_ref())?,
-            (None, None) => alone(role, &mut place)?,
+            (None, None) => default_root(role, &mut place)?,
         };
         let mut plan = StartupPlan {
             root,
@@ -91,16 +92,19 @@ impl StartupPlan {
             advertise: place.advertise.clone().unwrap_or_default(),
         };
         match role {
-            Some(Role::Worker) => plan.seat_worker(&place)?,
-            Some(Role::Server) => plan.seat_server(&place, &listed)?,
-            Some(Role::Scheduler) => plan.seat_scheduler(),
-            None => (plan.workers, plan.servers) = (None, None),
+            Some(Role::Worker) => plan.set_up_worker(&place)?,
+            Some(Role::Server) => plan.set_up_server(&place, &listed)?,
+            Some(Role::Scheduler) => plan.set_up_scheduler(),
+            None => {
+                plan.workers = None;
+                plan.servers = None;
+            }
         }
         Ok(plan)
     }
 
-    fn seat_worker(&mut self, place: &JobPlace) -> Result<()> {
-        self.rank = within(Role::Worker, place.rank, place.workers)?;
+    fn set_up_worker(&mut self, place: &JobPlace) -> Result<()> {
+        self.rank = check_rank(Role::Worker, place.rank, place.workers)?;
         self.embeds = place.embeds();
         if !self.embeds {
             return Ok(());
@@ -108,7 +112,10 @@ impl StartupPlan {
         let Some(workers @ 1..) = place.workers else {
             bail!(Config, "set workers, and also servers if they are separate processes");
         };
-        (self.rank, self.servers) = (self.rank.or((workers == 1).then_some(0)), Some(workers));
+        self.servers = Some(workers);
+        if workers == 1 {
+            self.rank.get_or_insert(0);
+        }
         if place.scheduler != Some(true) {
             let Some(rank) = self.rank else {
                 bail!(
@@ -121,9 +128,9 @@ impl StartupPlan {
         Ok(())
     }
 
-    fn seat_server(&mut self, place: &JobPlace, listed: &[HostPort]) -> Result<()> {
+    fn set_up_server(&mut self, place: &JobPlace, listed: &[HostPort]) -> Result<()> {
         let only = (place.servers == Some(1)).then_some(0);
-        self.rank = within(Role::Server, place.server_id.or(only), place.servers)?;
+        self.rank = check_rank(Role::Server, place.server_id.or(only), place.servers)?;
         self.coordinates = self.rank == Some(0) && place.scheduler != Some(true);
         if !listed.is_empty() && !self.coordinates {
             let Some(address) = self.rank.and_then(|id| listed.get(id as usize)) else {
@@ -136,7 +143,7 @@ impl StartupPlan {
         Ok(())
     }
 
-    fn seat_scheduler(&mut self) {
+    fn set_up_scheduler(&mut self) {
         self.coordinates = true;
         if self.servers == Some(0) {
             self.servers = self.workers;
@@ -159,7 +166,7 @@ impl Advertise {
 }
 
 /// The root of a process that nothing has pointed to a job. Only a lone worker can do without.
-fn alone(role: Option<Role>, place: &mut JobPlace) -> Result<Root> {
+fn default_root(role: Option<Role>, place: &mut JobPlace) -> Result<Root> {
     let who = match role {
         Some(Role::Worker) if place.embeds() && place.workers.is_none_or(|count| count == 1) => {
             tracing::info!(
@@ -175,7 +182,7 @@ fn alone(role: Option<Role>, place: &mut JobPlace) -> Result<Root> {
     bail!(Config, "{who} needs {ROOT}: the coordinator's host:port, or a file that all can see")
 }
 
-fn within(role: Role, rank: Option<u32>, count: Option<u32>) -> Result<Option<u32>> {
+fn check_rank(role: Role, rank: Option<u32>, count: Option<u32>) -> Result<Option<u32>> {
     match rank.zip(count) {
         Some((rank, count @ 1..)) if rank >= count => {
             let setting = if role == Role::Worker { "rank" } else { "server_id" };

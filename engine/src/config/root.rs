@@ -32,6 +32,7 @@ pub(crate) struct HostPort {
     pub setting: &'static str,
 }
 
+/// Where a coordinator posts its invitation, and the rest of its job looks for it.
 #[derive(Clone, Debug)]
 pub(crate) enum AddressExchange {
     /// A file that all hosts see.
@@ -60,8 +61,8 @@ pub(crate) struct Invitation {
 
 impl Root {
     pub(super) fn parse(text: &str) -> Result<Root> {
-        let path = text.strip_prefix("file://");
-        if let Some(path) = path.or((text.contains('/') && !text.contains("://")).then_some(text)) {
+        let is_bare_path = text.contains('/') && !text.contains("://");
+        if let Some(path) = text.strip_prefix("file://").or(is_bare_path.then_some(text)) {
             return Ok(Root::AddressExchange(AddressExchange::Shared(path.into())));
         }
         let address = text.rsplit_once(':').and_then(|(name, port)| {
@@ -132,9 +133,10 @@ impl fmt::Display for Root {
 
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
         }
     }
 }

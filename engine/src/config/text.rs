@@ -33,7 +33,10 @@ impl Config {
         let value = value.trim();
         Ok(match name {
             "transport" => self.transport(value.parse()?),
-            "root" => Root::parse(value).map(|_| self.root(value))?,
+            "root" => {
+                Root::parse(value)?;
+                self.root(value)
+            }
             "ip_config" => self.ip_config(value),
             "role" => self.role(role(value)?),
             "rank" => self.rank(count(value, 0..=MOST_WORKERS - 1)?),
@@ -44,11 +47,13 @@ impl Config {
             "interface" => self.interface(value),
             "metrics" => {
                 let config = self.metrics(value);
-                config.metrics_address().map(|_| config)?
+                config.metrics_address()?;
+                config
             }
             "nic" => {
                 let config = self.nic(value);
-                config.nics().map(|_| config)?
+                config.nics()?;
+                config
             }
             "token" => self.token(value),
             "threads" => self.threads(count(value, 1..=MOST_LANES)?),

@@ -15,11 +15,17 @@ use crate::protocol::table::{Shape, Spread, TableId, TableInfo, TableSpec};
 /// Below this, another slice costs more in messages than it gains in bandwidth.
 const SMALLEST_SLICE: usize = 512 << 10;
 
+/// What a lane holds. Loads compare by bytes first.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct LaneLoad {
+    bytes: usize,
+    slices: usize,
+}
+
 #[derive(Default)]
 pub(super) struct JobCatalog {
     tables: BTreeMap<Key, Arc<TableInfo>>,
-    /// The bytes and the slices on each lane.
-    load: FxHashMap<Home, (usize, usize)>,
+    load: FxHashMap<Home, LaneLoad>,
     next_id: TableId,
     /// The tables that, since they were made, were given a rule that counts empty rounds.
     pub counted: BTreeSet<TableId>,
@@ -40,25 +46,25 @@ impl JobCatalog {
     }
 
     pub fn insert(&mut self, table: Arc<TableInfo>) {
-        self.weigh(&table, usize::saturating_add);
+        self.adjust_load(&table, usize::saturating_add);
         self.tables.insert(table.spec.key.clone(), table);
     }
 
     /// Replaces the description of a table that keeps its id and its placement.
-    pub fn amend(&mut self, table: Arc<TableInfo>) {
+    pub fn replace_description(&mut self, table: Arc<TableInfo>) {
         self.tables.insert(table.spec.key.clone(), table);
     }
 
     pub fn remove(&mut self, key: &Key) -> Option<Arc<TableInfo>> {
         let table = self.tables.remove(key)?;
-        self.weigh(&table, usize::saturating_sub);
+        self.adjust_load(&table, usize::saturating_sub);
         self.counted.remove(&table.id);
         Some(table)
     }
 
-    fn weigh(&mut self, table: &TableInfo, change: fn(usize, usize) -> usize) {
+    fn adjust_load(&mut self, table: &TableInfo, change: fn(usize, usize) -> usize) {
         for (slice, home) in table.placement.homes().iter().enumerate() {
-            let (bytes, slices) = self.load.entry(*home).or_default();
+            let LaneLoad { bytes, slices } = self.load.entry(*home).or_default();
             *bytes = change(*bytes, table.slice_len(slice) * table.spec.dtype.size());
             *slices = change(*slices, 1);
         }
@@ -111,6 +117,7 @@ impl JobCatalog {
     ) -> Result<Vec<LoadTarget>> {
         let added = saved.iter().filter(|(spec, _)| self.get(&spec.key).is_none()).count();
         check_room_for_table((self.tables.len() + added).saturating_sub(1))?;
+        // Each new table counts while the next is placed, but none stays until the load is certain.
         let load = self.load.clone();
         let targets = saved.into_iter().map(|(spec, book)| {
             if let Some(old) =
@@ -121,7 +128,7 @@ impl JobCatalog {
                 return Ok(LoadTarget { table, exists: true });
             }
             let table = self.plan(&spec, book.as_deref(), lanes, workers)?;
-            self.weigh(&table, usize::saturating_add);
+            self.adjust_load(&table, usize::saturating_add);
             Ok(LoadTarget { table, exists: false })
         });
         let targets = targets.collect();

@@ -13,6 +13,7 @@ use crate::protocol::table::{Source, TableInfo};
 /// An agreed `init`, `delete`, `save` or `load`, and those who wait for it.
 pub(super) struct CatalogChange {
     purpose: Purpose,
+    /// Each with the id of its request.
     pub callers: Vec<(MemberId, u64)>,
     /// A caller has gone, so no initial value will be written, and no save or load carried through.
     pub abandoned: bool,
@@ -30,7 +31,7 @@ impl CatalogChange {
     }
 
     /// A table of shards. If it cannot be made, the job cannot start.
-    pub fn unasked(purpose: Purpose) -> CatalogChange {
+    pub fn from_shards(purpose: Purpose) -> CatalogChange {
         CatalogChange::new(purpose, Vec::new(), OpenRounds::default())
     }
 }
@@ -89,17 +90,22 @@ impl Coordinator {
                 self.announce(&Notice::Delete(table.id));
                 self.order(Notice::Delete(table.id), None, Ok(()));
             }
-            Purpose::Save(folder) => self.assign(CheckpointTask::Begin(folder.clone()), Ok(())),
+            Purpose::Save(folder) => {
+                self.assign_task(CheckpointTask::Begin(folder.clone()), Ok(()))
+            }
             Purpose::Load(folder) => {
-                let (folder, servers) = (folder.clone(), self.servers.len() as u32);
-                self.assign(CheckpointTask::Inspect { folder, servers }, Ok(()));
+                let servers = self.servers.len() as u32;
+                self.assign_task(
+                    CheckpointTask::Inspect { folder: folder.clone(), servers },
+                    Ok(()),
+                );
             }
             _ => {}
         }
         Ok(())
     }
 
-    /// How many each server has.
+    /// How many lanes each server has.
     pub(super) fn lanes(&self) -> Vec<u32> {
         self.servers.iter().flatten().map(|(_, endpoint)| endpoint.lanes).collect()
     }
@@ -118,7 +124,9 @@ impl Coordinator {
     ) {
         let waiting: Vec<_> =
             self.servers[..servers].iter().flatten().map(|&(member, _)| member).collect();
-        waiting.iter().for_each(|&server| self.tell(server, order.clone()));
+        for &server in &waiting {
+            self.tell(server, order.clone());
+        }
         self.stage = ChangeStage::Ordered { waiting, made, result };
     }
 
@@ -139,7 +147,8 @@ impl Coordinator {
         if !waiting.is_empty() {
             return;
         }
-        let (made, result) = (made.take(), result.clone());
+        let made = made.take();
+        let result = result.clone();
         self.stage = ChangeStage::Idle;
         match made {
             Some(table) if result.is_err() => {
@@ -152,7 +161,7 @@ impl Coordinator {
             }
             None => {}
         }
-        if let Some(result) = self.advance_errand(result)
+        if let Some(result) = self.advance_checkpoint(result)
             && let Some(change) = self.changes.pop_front()
         {
             self.complete(&change, result);
@@ -161,7 +170,7 @@ impl Coordinator {
 
     fn complete(&mut self, change: &CatalogChange, result: Result<()>) {
         match result {
-            Err(error) if !self.open => self.end(Err(error.within(describe(&change.purpose)))),
+            Err(error) if !self.is_ready => self.end(Err(error.within(describe(&change.purpose)))),
             result => self.answer(&change.callers, &result.map(|()| Outcome::Done)),
         }
     }
@@ -171,7 +180,9 @@ impl Coordinator {
             return self.order(Notice::Delete(table.id), None, Err(given_up()));
         }
         let callers = self.changes[0].callers.clone();
-        callers.iter().for_each(|&(member, _)| self.tell(member, Notice::Create(table.clone())));
+        for &(member, _) in &callers {
+            self.tell(member, Notice::Create(table.clone()));
+        }
         self.answer(&callers, &Ok(Outcome::Unwritten));
         self.stage = ChangeStage::Writing(table);
     }
@@ -184,7 +195,8 @@ impl Coordinator {
     /// Tells the others of the table whose value has been written.
     pub(super) fn publish(&mut self) {
         let ChangeStage::Writing(table) = &self.stage else { return };
-        let (table, Some(change)) = (table.clone(), self.changes.pop_front()) else { return };
+        let table = table.clone();
+        let Some(change) = self.changes.pop_front() else { return };
         let others = self
             .members
             .iter()
@@ -196,7 +208,9 @@ impl Coordinator {
 
     /// Drops any table that would wait for `member` to help write its initial value.
     pub(super) fn abandon_changes(&mut self, member: MemberId) {
-        self.changes.iter_mut().for_each(|change| change.abandoned |= change.is_for(member));
+        for change in &mut self.changes {
+            change.abandoned |= change.is_for(member);
+        }
         if let ChangeStage::Writing(table) = &self.stage
             && self.is_writing(member)
         {
@@ -205,7 +219,7 @@ impl Coordinator {
             self.changes[0].callers.clear();
             self.announce(&Notice::Delete(table));
             self.order(Notice::Delete(table), None, Ok(()));
-            self.fail_meeting(&given_up());
+            self.fail_collective(&given_up());
         }
     }
 }

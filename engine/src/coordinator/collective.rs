@@ -1,4 +1,4 @@
-//! Barriers of every kind: waiting for all workers, and seeing that they agree.
+//! Collectives, the calls that every worker makes: waiting for all, and checking that they agree.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::control::{MemberId, Notice, Outcome, Purpose, Rounds};
 use crate::protocol::table::{TableId, TableInfo};
 
-/// A member at a meeting.
+/// A member that has come to a collective.
 pub(super) struct Arrival {
     pub member: MemberId,
     pub id: u64,
@@ -17,14 +17,21 @@ pub(super) struct Arrival {
     pub pushed: Rounds,
 }
 
-/// For each table with an open round: worker 0's pushes, and the rank and pushes of one that differs.
+/// The tables to which the workers have not all pushed equally often.
 #[derive(Default)]
-pub(super) struct OpenRounds(BTreeMap<TableId, (u64, usize, u64)>);
+pub(super) struct OpenRounds(BTreeMap<TableId, PushMismatch>);
+
+/// Worker 0 has pushed `ours` times, and the worker `rank` has pushed `theirs`.
+struct PushMismatch {
+    ours: u64,
+    rank: usize,
+    theirs: u64,
+}
 
 impl OpenRounds {
     pub fn check<'a>(&self, tables: impl IntoIterator<Item = &'a Arc<TableInfo>>) -> Result<()> {
         for table in tables {
-            if let Some((ours, rank, theirs)) = self.0.get(&table.id) {
+            if let Some(PushMismatch { ours, rank, theirs }) = self.0.get(&table.id) {
                 bail!(
                     Disagreement,
                     "a round is open: worker 0 has pushed {ours} times, and worker {rank} {theirs}, to {}",
@@ -37,20 +44,21 @@ impl OpenRounds {
 }
 
 impl Coordinator {
-    pub(super) fn meet(&mut self, rank: Option<usize>, arrival: Arrival) {
+    pub(super) fn arrive(&mut self, rank: Option<usize>, arrival: Arrival) {
         if matches!(arrival.purpose, Purpose::Publish) && !self.is_writing(arrival.member) {
             return self.answer(&[(arrival.member, arrival.id)], &Err(given_up()));
         }
         let Some(rank) = rank else { return self.serve_guest(arrival) };
-        if self.repeat_init(rank, &arrival) {
+        if self.answer_repeated_init(rank, &arrival) {
             return;
         }
         let worker = &mut self.workers[rank];
-        (worker.arrival, worker.heading) = (Some(arrival), None);
+        worker.arrival = Some(arrival);
+        worker.pushed_by_barrier = None;
         if self.workers.iter().all(|worker| worker.arrival.is_some()) {
             let arrivals = self.workers.iter_mut().filter_map(|worker| worker.arrival.take());
             let arrivals = arrivals.collect();
-            self.conclude(arrivals);
+            self.conclude_collective(arrivals);
         }
     }
 
@@ -58,7 +66,7 @@ impl Coordinator {
         let refuse = |why| Err(Error::new(ErrorKind::Invalid, why));
         let result = match (&arrival.purpose, self.mode) {
             (Purpose::CatchUp, _) => Ok(Outcome::Done),
-            (Purpose::MayPush, None) => return self.asking.push(arrival),
+            (Purpose::MayPush, None) => return self.awaiting_mode.push(arrival),
             (Purpose::MayPush, Some(mode)) if mode.sync => {
                 refuse("a guest is outside the rounds of a sync job; it may pull and write")
             }
@@ -71,13 +79,13 @@ impl Coordinator {
                 self.answer(&[(arrival.member, arrival.id)], &Ok(Outcome::Done));
                 return self.end(Ok(()));
             }
-            _ => return self.conclude(vec![arrival]),
+            _ => return self.conclude_collective(vec![arrival]),
         };
         self.answer(&[(arrival.member, arrival.id)], &result);
     }
 
-    /// Everyone has come.
-    fn conclude(&mut self, mut arrivals: Vec<Arrival>) {
+    /// Answers a collective to which everyone has come, or queues the change that it asks for.
+    fn conclude_collective(&mut self, mut arrivals: Vec<Arrival>) {
         let callers: Vec<_> = arrivals.iter().map(|arrival| (arrival.member, arrival.id)).collect();
         let open = self.open_rounds(&arrivals);
         let agreed = self.check_agreement(&arrivals, &open);
@@ -118,7 +126,8 @@ impl Coordinator {
     }
 
     fn open_rounds(&self, arrivals: &[Arrival]) -> OpenRounds {
-        let (first, mut open) = (&arrivals[0], OpenRounds::default());
+        let first = &arrivals[0];
+        let mut open = OpenRounds::default();
         let matters =
             matches!(first.purpose, Purpose::Delete(_) | Purpose::Save(_) | Purpose::Load(_));
         if matters && self.mode.is_some_and(|mode| mode.sync) {
@@ -127,7 +136,7 @@ impl Coordinator {
                     let [ours, theirs] =
                         [first, other].map(|at| *at.pushed.get(&table).unwrap_or(&0));
                     if ours != theirs {
-                        open.0.entry(table).or_insert((ours, rank, theirs));
+                        open.0.entry(table).or_insert(PushMismatch { ours, rank, theirs });
                     }
                 }
             }
@@ -154,15 +163,17 @@ impl Coordinator {
         if let Some(rank) = self.rank_of(member) {
             self.workers[rank].arrival = None;
         }
-        self.asking.retain(|arrival| arrival.member != member);
+        self.awaiting_mode.retain(|arrival| arrival.member != member);
         self.abandon_changes(member);
     }
 
-    pub(super) fn fail_meeting(&mut self, error: &Error) {
+    pub(super) fn fail_collective(&mut self, error: &Error) {
         let arrivals = self.workers.iter_mut().filter_map(|worker| worker.arrival.take());
         let callers: Vec<_> = arrivals.map(|arrival| (arrival.member, arrival.id)).collect();
         self.answer(&callers, &Err(error.clone()));
-        callers.iter().for_each(|&(member, _)| self.abandon_changes(member));
+        for (member, _) in callers {
+            self.abandon_changes(member);
+        }
     }
 }
 

@@ -22,10 +22,10 @@ fn pool(lanes: u32) -> Coordinator {
     pool
 }
 
-fn meet(pool: &mut Coordinator, purpose: Purpose) -> Result<()> {
+fn call(pool: &mut Coordinator, purpose: Purpose) -> Result<()> {
     pool.handle(GUEST, "", Request::Meet { id: 0, purpose, pushed: Default::default() });
     loop {
-        match pool.poll().expect("every meeting is answered") {
+        match pool.poll().expect("every collective is answered") {
             (SERVER, _) => pool.handle(SERVER, "", Request::Done(Ok(()))),
             (_, Notice::Met { result, .. }) => return result.map(drop),
             (_, Notice::Ended(result)) => return result,
@@ -46,7 +46,7 @@ fn init(pool: &mut Coordinator, key: impl Into<Key>, shape: &[usize]) -> Result<
         mean: false,
         spread: Spread::Auto,
     };
-    meet(pool, Purpose::Init { spec, exist_ok: false, book: None })
+    call(pool, Purpose::Init { spec, exist_ok: false, book: None })
 }
 
 #[track_caller]
@@ -71,7 +71,7 @@ fn one_table_too_many_is_refused_until_another_is_deleted() {
     let pool = &mut pool(1);
     (0..MOST_TABLES as u32).try_for_each(|key| init(pool, key, &[1])).unwrap();
     refused(init(pool, "more", &[1]), "at most 100000 tables");
-    meet(pool, Purpose::Delete(0.into())).unwrap();
+    call(pool, Purpose::Delete(0.into())).unwrap();
     init(pool, "more", &[1]).unwrap();
 }
 

@@ -33,15 +33,17 @@ impl JobMember {
     }
 }
 
+/// One rank, whether or not a process has it.
 #[derive(Default)]
 pub(super) struct WorkerSlot {
     pub presence: Presence,
     pub arrival: Option<Arrival>,
     /// The rounds that its blocked calls wait for.
     pub waits: Rounds,
-    /// What it will have pushed at the barrier that it is blocked on its way to.
-    pub heading: Option<Rounds>,
-    retakes: bool,
+    /// Set while it is blocked on its way to a barrier: all that it will have pushed by then.
+    pub pushed_by_barrier: Option<Rounds>,
+    /// Its process has replaced one that died.
+    retakes_rank: bool,
     /// The tables that were made before it retook its rank, until it is level with the others.
     pub missed: BTreeSet<Key>,
 }
@@ -104,13 +106,13 @@ impl Coordinator {
             JobMember { role, rank: None, address, unranked: Some(join.part), welcomed: false },
         );
         if let Some(rank) = rank {
-            self.seat(from, rank);
+            self.assign_rank(from, rank);
         }
         if let Some(role) = role {
-            self.deal_ranks(role);
+            self.assign_free_ranks(role);
         }
-        for arrival in std::mem::take(&mut self.asking) {
-            self.meet(None, arrival);
+        for arrival in std::mem::take(&mut self.awaiting_mode) {
+            self.arrive(None, arrival);
         }
         Ok(())
     }
@@ -181,30 +183,36 @@ impl Coordinator {
     }
 
     /// Those without a rank get one when nobody can still come and claim it.
-    fn deal_ranks(&mut self, role: Role) {
+    fn assign_free_ranks(&mut self, role: Role) {
         let waiting = self.members.iter().filter(|(_, m)| m.role == Some(role) && m.rank.is_none());
-        let (waiting, free): (Vec<_>, _) =
-            (waiting.map(|(&id, _)| id).collect(), self.free_ranks(role));
+        let waiting: Vec<_> = waiting.map(|(&id, _)| id).collect();
+        let free = self.free_ranks(role);
         if waiting.len() >= free.len() {
-            waiting.into_iter().zip(free).for_each(|(member, rank)| self.seat(member, rank));
+            for (member, rank) in waiting.into_iter().zip(free) {
+                self.assign_rank(member, rank);
+            }
         }
     }
 
-    fn seat(&mut self, id: MemberId, rank: u32) {
+    fn assign_rank(&mut self, id: MemberId, rank: u32) {
         let Some(member) = self.members.get_mut(&id) else { return };
         member.rank = Some(rank);
         let Some(JoinAs::Server { endpoint, shards, .. }) = member.unranked.take() else {
             let worker = &mut self.workers[rank as usize];
-            let retakes = matches!(worker.presence, Presence::Lost(_));
-            *worker = WorkerSlot { presence: Presence::Here(id), retakes, ..WorkerSlot::default() };
+            let retakes_rank = matches!(worker.presence, Presence::Lost(_));
+            *worker =
+                WorkerSlot { presence: Presence::Here(id), retakes_rank, ..WorkerSlot::default() };
             return;
         };
-        (self.servers[rank as usize], self.shards[rank as usize]) = (Some((id, endpoint)), shards);
+        self.servers[rank as usize] = Some((id, endpoint));
+        self.shards[rank as usize] = shards;
         member.welcomed = true;
         self.send_welcome(id, Some(rank));
         if self.servers.iter().all(Option::is_some) {
             match shards::assemble(std::mem::take(&mut self.shards)) {
-                Ok(tables) => self.changes.extend(tables.into_iter().map(CatalogChange::unasked)),
+                Ok(tables) => {
+                    self.changes.extend(tables.into_iter().map(CatalogChange::from_shards))
+                }
                 Err(error) => self.end(Err(error)),
             }
         }
@@ -213,11 +221,11 @@ impl Coordinator {
     /// Lets workers and guests in, once the servers are ready.
     pub(super) fn welcome(&mut self) {
         let idle = self.changes.is_empty() && matches!(self.stage, ChangeStage::Idle);
-        self.open |= idle && self.servers.iter().all(Option::is_some);
+        self.is_ready |= idle && self.servers.iter().all(Option::is_some);
         let ready = self.members.iter_mut().filter(|(_, member)| {
-            // A worker that retakes a rank also waits for a table that its forerunner asked for.
-            let seated = member.rank.is_some() && idle;
-            self.open && !member.welcomed && (member.role.is_none() || seated)
+            // A worker that retakes a rank also waits for a table that its predecessor asked for.
+            let has_rank = member.rank.is_some() && idle;
+            self.is_ready && !member.welcomed && (member.role.is_none() || has_rank)
         });
         let ready = ready.map(|(&id, member)| {
             member.welcomed = true;
@@ -225,7 +233,7 @@ impl Coordinator {
         });
         for (member, rank) in ready.collect::<Vec<_>>() {
             let worker = rank.map(|rank| &mut self.workers[rank as usize]);
-            if let Some(worker) = worker.filter(|worker| worker.retakes) {
+            if let Some(worker) = worker.filter(|worker| worker.retakes_rank) {
                 worker.missed = self.catalog.tables().map(|table| table.spec.key.clone()).collect();
             }
             self.send_welcome(member, rank);
@@ -234,8 +242,8 @@ impl Coordinator {
 
     fn send_welcome(&mut self, member: MemberId, rank: Option<u32>) {
         let endpoints = self.servers.iter().flatten().map(|(_, endpoint)| endpoint.clone());
-        let (workers, tables) =
-            (self.workers.len() as u32, self.catalog.tables().cloned().collect());
+        let workers = self.workers.len() as u32;
+        let tables = self.catalog.tables().cloned().collect();
         let welcome =
             Welcome { job: self.job, rank, workers, servers: endpoints.collect(), tables };
         self.tell(member, Notice::Welcome(welcome));
@@ -251,12 +259,12 @@ impl Coordinator {
         self.workers[rank] = WorkerSlot { presence, ..WorkerSlot::default() };
         if gone {
             self.members.remove(&member);
-            self.end_if_deserted();
+            self.end_if_no_worker_remains();
         }
     }
 
-    /// Tells the workers, unless one that left earlier pushed no more to any table. So the usual
-    /// end of a job costs one notice a worker.
+    /// Tells the other workers of a sync job, unless they have heard of one that left with no more
+    /// pushes to any table. So the usual end of a job costs one notice for each worker.
     fn announce_departure(&mut self, peer: &Peer, pushed: &Rounds) {
         let pushed_no_more = |worker: &WorkerSlot| match &worker.presence {
             Presence::Left { pushed: earlier, .. } => {
@@ -278,13 +286,13 @@ impl Coordinator {
             let why = format!("the job has given up this process, which to it {what}");
             self.tell(id, Notice::Ended(Err(Error::new(ErrorKind::PeerLost, why))));
             self.remove(id, what);
-            self.settle();
+            self.advance();
         }
     }
 
     /// A worker that retakes a rank starts its program again, while the others are far along in
     /// theirs. So it is given the tables that exist without a barrier. Says whether it was.
-    pub(super) fn repeat_init(&mut self, rank: usize, arrival: &Arrival) -> bool {
+    pub(super) fn answer_repeated_init(&mut self, rank: usize, arrival: &Arrival) -> bool {
         let missed = &mut self.workers[rank].missed;
         let (old, new) = match &arrival.purpose {
             Purpose::Init { spec, .. }
@@ -311,9 +319,10 @@ impl Coordinator {
         let is_needed = role == Role::Server || self.mode.is_some_and(|mode| mode.sync);
         let Some(peer) = member.peer() else {
             let why = format!("a {role} at {}, which had no rank yet, {what}", member.address);
-            return if is_needed {
-                self.end(Err(Error::new(ErrorKind::PeerLost, why)))
-            };
+            if is_needed {
+                self.end(Err(Error::new(ErrorKind::PeerLost, why)));
+            }
+            return;
         };
         let error = Error::lost(&peer, what);
         if is_needed {
@@ -321,12 +330,13 @@ impl Coordinator {
         }
         self.workers[peer.rank as usize] =
             WorkerSlot { presence: Presence::Lost(error), ..WorkerSlot::default() };
-        self.end_if_deserted();
+        self.end_if_no_worker_remains();
     }
 
-    /// A job ends with its last worker, and well unless all of them died.
-    fn end_if_deserted(&mut self) {
-        let (mut any_left, mut lost) = (false, None);
+    /// A job ends with its last worker. It has failed only if all of them died.
+    fn end_if_no_worker_remains(&mut self) {
+        let mut any_left = false;
+        let mut lost = None;
         for worker in &self.workers {
             match &worker.presence {
                 Presence::Left { member: None, .. } => any_left = true,
@@ -334,7 +344,10 @@ impl Coordinator {
                 _ => return,
             }
         }
-        self.end(lost.filter(|_| !any_left).map_or(Ok(()), Err));
+        match lost {
+            Some(error) if !any_left => self.end(Err(error)),
+            _ => self.end(Ok(())),
+        }
     }
 
     /// Those whom the start of the job, or else a barrier, waits for.

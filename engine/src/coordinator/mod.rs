@@ -37,11 +37,11 @@ pub(crate) struct Coordinator {
     changes: VecDeque<CatalogChange>,
     stage: ChangeStage,
     /// Set while the first change is a save or a load.
-    errand: Option<CheckpointJob>,
-    /// Guests that asked to push before any worker had joined.
-    asking: Vec<Arrival>,
+    checkpoint: Option<CheckpointJob>,
+    /// Guests that asked to push before any worker had joined and set `mode`.
+    awaiting_mode: Vec<Arrival>,
     /// Every server has joined, and holds its shards.
-    open: bool,
+    is_ready: bool,
     ended: Option<Result<()>>,
     outbox: VecDeque<(MemberId, Notice)>,
 }
@@ -59,9 +59,9 @@ impl Coordinator {
             catalog: JobCatalog::default(),
             changes: VecDeque::new(),
             stage: ChangeStage::Idle,
-            errand: None,
-            asking: Vec::new(),
-            open: false,
+            checkpoint: None,
+            awaiting_mode: Vec::new(),
+            is_ready: false,
             ended: None,
             outbox: VecDeque::new(),
         }
@@ -78,11 +78,12 @@ impl Coordinator {
             }
             _ if self.ended.is_some() || !self.members.contains_key(&from) => return,
             (Request::Meet { id, purpose, pushed }, _) => {
-                self.meet(rank, Arrival { member: from, id, purpose, pushed });
+                self.arrive(rank, Arrival { member: from, id, purpose, pushed });
             }
             (Request::Withdraw, _) => self.confirm_withdrawal(from, rank),
             (Request::Stalled { waits, pushed }, Some(rank)) => {
-                (self.workers[rank].waits, self.workers[rank].heading) = (waits, pushed);
+                self.workers[rank].waits = waits;
+                self.workers[rank].pushed_by_barrier = pushed;
             }
             (Request::Leave { pushed, gone }, Some(rank)) => self.leave(rank, pushed, gone),
             (Request::Counted(table), _) => {
@@ -96,13 +97,13 @@ impl Coordinator {
             (Request::Done(result), _) => self.server_done(from, result),
             (Request::Stalled { .. } | Request::Leave { .. }, None) => {}
         }
-        self.settle();
+        self.advance();
     }
 
     /// Notes that a connection closed.
     pub fn disconnect(&mut self, member: MemberId) {
         self.remove(member, format_args!("is gone: its connection closed"));
-        self.settle();
+        self.advance();
     }
 
     /// The next notice to send.
@@ -111,9 +112,9 @@ impl Coordinator {
     }
 
     /// Does whatever the last event made possible.
-    fn settle(&mut self) {
+    fn advance(&mut self) {
         if self.ended.is_none() {
-            self.break_waits();
+            self.fail_impossible_waits();
             self.advance_changes();
             self.welcome();
         }

@@ -7,9 +7,9 @@ use crate::protocol::control::{Purpose, ShardSpec};
 use crate::protocol::table::{Shape, Source, Spread, TableSpec};
 
 /// One `Init` for each key among the shards of server 0, server 1, and so on.
-pub(super) fn assemble(brought: Vec<Vec<ShardSpec>>) -> Result<Vec<Purpose>> {
+pub(super) fn assemble(by_server: Vec<Vec<ShardSpec>>) -> Result<Vec<Purpose>> {
     let mut tables: BTreeMap<_, Vec<(u16, ShardSpec)>> = BTreeMap::new();
-    for (server, shards) in (0..).zip(brought) {
+    for (server, shards) in (0..).zip(by_server) {
         for shard in shards {
             tables.entry(shard.key.clone()).or_default().push((server, shard));
         }

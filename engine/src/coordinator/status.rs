@@ -16,15 +16,19 @@ use crate::protocol::table::{Spread, TableInfo};
 impl Coordinator {
     /// Leaves out the member that asks.
     pub fn snapshot(&self, asker: MemberId) -> JobSnapshot {
-        let mode = self.mode.map(|mode| match mode.sync {
-            _ if self.workers.is_empty() => "pool",
-            true => "sync",
-            false => "async",
+        let mode = self.mode.map(|mode| {
+            if self.workers.is_empty() {
+                "pool"
+            } else if mode.sync {
+                "sync"
+            } else {
+                "async"
+            }
         });
         let report = JobReport {
             job: format!("{:016x}", self.job),
             mode: mode.map(str::to_owned),
-            members: self.call_members(asker),
+            members: self.member_reports(asker),
             tables: self.catalog.tables().map(|table| summarize(table)).collect(),
             waits: self.open_waits(),
             ..JobReport::default()
@@ -39,7 +43,7 @@ impl Coordinator {
         JobSnapshot { report, servers: servers.collect() }
     }
 
-    fn call_members(&self, asker: MemberId) -> Vec<MemberReport> {
+    fn member_reports(&self, asker: MemberId) -> Vec<MemberReport> {
         let connected = self.members.iter().filter(|&(&id, _)| id != asker).map(|(&id, member)| {
             let role = match member.role {
                 Some(Role::Worker) => MemberRole::Worker,
@@ -51,7 +55,8 @@ impl Coordinator {
                 _ if member.welcomed => MemberState::Running,
                 _ => MemberState::Joining,
             };
-            let (rank, address) = (self.peer(id).map(|peer| peer.rank), member.address.clone());
+            let rank = self.peer(id).map(|peer| peer.rank);
+            let address = member.address.clone();
             MemberReport { role, rank, address: Some(address), state, why: None }
         });
         let servers = (0..).zip(&self.servers).filter(|(_, server)| server.is_none());

@@ -13,7 +13,11 @@ impl WorkerSlot {
     fn last_pushes(&self) -> Option<&Rounds> {
         match &self.presence {
             Presence::Left { pushed, .. } => Some(pushed),
-            _ => self.arrival.as_ref().map(|arrival| &arrival.pushed).or(self.heading.as_ref()),
+            _ => self
+                .arrival
+                .as_ref()
+                .map(|arrival| &arrival.pushed)
+                .or(self.pushed_by_barrier.as_ref()),
         }
     }
 
@@ -24,7 +28,7 @@ impl WorkerSlot {
 
 impl Coordinator {
     /// Fails every wait for a worker that has left, and barriers and rounds that await each other.
-    pub(super) fn break_waits(&mut self) {
+    pub(super) fn fail_impossible_waits(&mut self) {
         // In ordinary training nobody has stopped, and this is all that a report costs.
         let stopped: Vec<usize> = (0..self.workers.len())
             .filter(|&rank| self.workers[rank].last_pushes().is_some())
@@ -33,7 +37,9 @@ impl Coordinator {
             return;
         }
         // All are found before any is told, since each side of a deadlock is the other's obstacle.
-        let (mut doomed, mut reached) = (Vec::new(), FxHashMap::default());
+        let mut doomed = Vec::new();
+        // For each table, the last round that all the stopped workers have pushed.
+        let mut reached = FxHashMap::default();
         for (waiter, worker) in self.workers.iter().enumerate() {
             for (&table, &round) in &worker.waits {
                 // Most waits are for rounds that all the stopped have pushed. Trying each against
@@ -51,8 +57,8 @@ impl Coordinator {
         }
         for (waiter, table, round, error) in doomed {
             if error.kind() == ErrorKind::Deadlock {
-                self.fail_meeting(&error);
-                self.workers[waiter].heading = None;
+                self.fail_collective(&error);
+                self.workers[waiter].pushed_by_barrier = None;
             }
             self.workers[waiter].waits.remove(&table);
             if let Some(member) = self.workers[waiter].presence.member() {
@@ -65,7 +71,9 @@ impl Coordinator {
             Presence::Awaited | Presence::Here(_) => None,
         });
         // A death is named first, since it may be why others have left.
-        absences.min_by_key(|&(left, _)| left).inspect(|(_, error)| self.fail_meeting(error));
+        if let Some((_, error)) = absences.min_by_key(|&(left, _)| left) {
+            self.fail_collective(&error);
+        }
     }
 
     /// If worker `rank` keeps `waiter` from ever seeing `round`: the first round it lacks, and why.

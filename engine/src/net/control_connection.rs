@@ -21,7 +21,7 @@ pub(crate) struct ControlConnection {
     coordinator: Peer,
     /// Why the socket was shut, if the coordinator fell silent.
     silence: Arc<OnceLock<Error>>,
-    pub(crate) heartbeat: Arc<Heartbeat>,
+    pub heartbeat: Arc<Heartbeat>,
     pub remote: SocketAddr,
     /// Where the job's other members can reach this host. Unspecified means "where they reach the
     /// coordinator", which is all that is known on its host if it listens everywhere.
@@ -33,7 +33,7 @@ pub(crate) struct ControlConnection {
 impl ControlConnection {
     /// Calls `remote` once, for `job` or for any. [`ErrorKind::Closed`] means that it is not there,
     /// and another kind that something else is.
-    pub(crate) fn call(
+    pub fn call(
         remote: SocketAddr,
         job: Option<u64>,
         config: &Config,

@@ -2,7 +2,8 @@
 //!
 //! 1. Both ends send a magic number, a version and a [`GreetingHeader`] at once.
 //! 2. With a token, the caller proves that it has it.
-//! 3. Only then does the listener, so that a stranger who calls gets nothing from which to guess it.
+//! 3. Only then does the listener, so that a stranger who calls gets nothing from which to guess
+//!    it.
 //!
 //! A proof covers both headers and says which end made it. So it fits no other connection, and
 //! cannot be sent back. Everything here has a fixed size.
@@ -41,8 +42,8 @@ pub(crate) struct Greeting<'a> {
 }
 
 impl<'a> Greeting<'a> {
-    /// Both ends send before they read, so that each can name the other's version. An error of the kind
-    /// `InvalidData` is another protocol, and `Unsupported` another version.
+    /// Both ends send before they read, so that each can name the other's version. An error of the
+    /// kind `InvalidData` is another protocol, and `Unsupported` another version.
     pub fn exchange(
         mut socket: impl Read + Write,
         token: Option<&'a Token>,

@@ -19,8 +19,8 @@ pub(crate) enum Hello {
     Control { job: Option<u64> },
     /// Answered with nothing, and then with that server's samples or else the job's snapshot.
     Status { server: Option<u64>, timeout: std::time::Duration },
-    /// Answered with the size of the rings, at most `ring`. With `verbs`, both ends go on to connect
-    /// their NICs.
+    /// Answered with the size of the rings, at most `ring`. With `verbs`, both ends go on to
+    /// connect their NICs.
     Link {
         server: u64,
         lane: u32,

@@ -1,7 +1,7 @@
 //! Heartbeats, on connections and a thread of their own.
 //!
-//! The thread takes no interpreter's lock, writes no log, and never waits for a socket. So a process
-//! sends heartbeats whatever its other threads do, unless it is stopped, dead or cut off.
+//! The thread takes no interpreter's lock, writes no log, and never waits for a socket. So a
+//! process sends heartbeats whatever its other threads do, unless it is stopped, dead or cut off.
 
 use std::fmt;
 use std::io;
@@ -23,7 +23,8 @@ use crate::error::{Error, Result};
 /// Each end asks at its own pace, and answers the other, so their timeouts need not agree.
 const PING: u8 = 0;
 const PONG: u8 = 1;
-/// Pings in one `peer_timeout`. A peer is given up one short of that, to leave time to tell the job.
+/// Pings in one `peer_timeout`. A peer is given up one short of that, to leave time to tell the
+/// job.
 const PINGS_PER_TIMEOUT: u32 = 8;
 
 /// Dropping it closes its connections.
@@ -40,7 +41,8 @@ pub(crate) struct Silence(Duration);
 struct WatchedPeer {
     /// `None` once it has closed. The peer's other connections then tell more, and sooner.
     socket: Option<TcpStream>,
-    /// Counted and not timed: a job that is suspended as a whole has missed nothing when it resumes.
+    /// Counted and not timed: a job that is suspended as a whole has missed nothing when it
+    /// resumes.
     missed: u32,
     /// `None` if it only answers, for as long as the socket is open.
     on_silence: Option<Box<dyn FnOnce(Silence) + Send>>,
@@ -57,7 +59,8 @@ impl Heartbeat {
         Ok(Heartbeat { peers: Some(peers), doorbell, timeout, token: config.token.clone() })
     }
 
-    /// Exchanges heartbeats on `socket`, and calls `on_silence`, which must not block, when they stop.
+    /// Exchanges heartbeats on `socket`, and calls `on_silence`, which must not block, when they
+    /// stop.
     pub fn watch(&self, socket: TcpStream, on_silence: impl FnOnce(Silence) + Send + 'static) {
         self.add(WatchedPeer {
             socket: Some(socket),
@@ -79,7 +82,7 @@ impl Heartbeat {
     }
 
     /// Opens a connection to watch, with a [`Hello::Heartbeat`].
-    pub(crate) fn call(
+    pub fn call(
         &self,
         address: SocketAddr,
         hello: &Hello,

@@ -89,9 +89,10 @@ impl PendingHandshakes {
     }
 
     pub fn clear(&self) {
-        std::mem::take(&mut *lock(&self.connections))
-            .into_values()
-            .for_each(PendingConnection::close);
+        let mut connections = lock(&self.connections);
+        for connection in std::mem::take(&mut *connections).into_values() {
+            connection.close();
+        }
     }
 }
 

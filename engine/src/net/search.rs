@@ -132,7 +132,8 @@ fn call_any(
             Ok(Ok(connection)) => return Ok(Ok(connection)),
             Ok(Err(error)) => {
                 calling -= 1;
-                // Keep the most telling error: the job's refusal, then another program's answer, then none.
+                // Keep the most telling error: the job's refusal, then another program's answer,
+                // then none.
                 if failure.kind() == ErrorKind::Closed || error.kind() == ErrorKind::Config {
                     failure = error;
                 }

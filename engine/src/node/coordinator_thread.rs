@@ -46,8 +46,8 @@ pub(super) struct CoordinatorHandle {
     writing: Arc<Mutex<WriteState>>,
 }
 
-/// A write to a stopped member can block. The heartbeat thread uses this to end such a write, and to
-/// keep later ones from blocking.
+/// A write to a stopped member can block. The heartbeat thread uses this to end such a write, and
+/// to keep later ones from blocking.
 #[derive(Default)]
 struct WriteState {
     /// The member that is being written to.
@@ -242,7 +242,8 @@ fn send_notice(
         socket.set_nonblocking(true).ok();
     }
     if wire::send(&**socket, notice).is_err() {
-        // The reading thread still passes on what the member sent before it went, and then `Closed`.
+        // The reading thread still passes on what the member sent before it went, and then
+        // `Closed`.
         socket.shutdown(Shutdown::Both).ok();
     }
     lock(writing).to = None;

@@ -49,8 +49,8 @@ pub(crate) struct Dialer {
     budget: Budget,
     pub fabric: Fabric,
     opened: BTreeMap<Home, OpenLink>,
-    /// By the names of our device and of the lane's. The server is not part of the key, since the hosts
-    /// of one cluster are cabled alike.
+    /// By the names of our device and of the lane's. The server is not part of the key, since the
+    /// hosts of one cluster are cabled alike.
     paths: BTreeMap<(String, String), PathHistory>,
     /// The fallback from RDMA to TCP has been logged.
     warned: bool,
@@ -212,8 +212,8 @@ impl Dialer {
         Ok((link, Transport::Tcp, why))
     }
 
-    /// Tries each of our ports that leads to the lane. A server that cannot be called at all gives a
-    /// failed [`DialResult`], and not [`RdmaUnavailable`].
+    /// Tries each of our ports that leads to the lane. A server that cannot be called at all gives
+    /// a failed [`DialResult`], and not [`RdmaUnavailable`].
     fn call_nic(&mut self, call: &LaneCall<'_>) -> Result<DialResult, RdmaUnavailable> {
         let Home { server, lane } = call.home;
         let turn = server as usize + lane as usize + self.rank.unwrap_or(0) as usize;

@@ -187,8 +187,9 @@ impl LaneThread {
         busy
     }
 
-    /// Arms the idle links, or all if `should_sleep`, and goes back to polling those that are ready.
-    /// It blocks only if `should_sleep` and none is ready. Returns whether the doorbell rang.
+    /// Arms the idle links, or all if `should_sleep`, and goes back to polling those that are
+    /// ready. It blocks only if `should_sleep` and none is ready. Returns whether the doorbell
+    /// rang.
     fn check_armed_links(&mut self, should_sleep: bool) -> io::Result<bool> {
         // Each is labelled with its link's index, and the doorbell with `None`.
         let mut sleeps = SmallVec::<[_; 64]>::new();

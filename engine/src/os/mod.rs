@@ -1,4 +1,5 @@
-//! What several folders need of the operating system: threads, random bytes, open files and the clock.
+//! What several folders need of the operating system: threads, random bytes, open files and the
+//! clock.
 
 pub(crate) mod files;
 pub(crate) mod timeouts;

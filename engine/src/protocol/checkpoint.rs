@@ -38,10 +38,10 @@ pub(crate) enum CheckpointTask {
     /// Reads the manifest, for a job of so many servers.
     Inspect { folder: Folder, servers: u32 },
     /// Makes and fills the new tables. For the others, checks the files and sets memory aside.
-    Prepare { folder: Folder, seal: u32, targets: Vec<LoadTarget> },
+    Prepare { folder: Folder, manifest_crc: u32, targets: Vec<LoadTarget> },
     /// Fills the tables that existed, and deletes those that new ones replace.
     Overwrite { replaced: Vec<TableId> },
-    /// Takes back the first two steps.
+    /// Undoes the first two steps.
     Abandon,
 }
 
@@ -64,7 +64,7 @@ pub(crate) enum TaskReport {
     Written(Vec<Written>),
     /// The manifest's checksum, and its tables with their partition books.
     Found {
-        seal: u32,
+        manifest_crc: u32,
         tables: Vec<(TableSpec, Option<Vec<u16>>)>,
     },
 }
@@ -95,8 +95,10 @@ pub(crate) struct SavedFile {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct WrittenSlice {
-    /// The table's number in the checkpoint, and the slice's in the table.
-    pub place: (usize, usize),
+    /// The table's number in the checkpoint.
+    pub table: usize,
+    /// The slice's number in the table.
+    pub slice: usize,
     pub spec: TableSpec,
     pub state: RuleState,
     pub rows: usize,
@@ -117,7 +119,8 @@ pub(crate) struct LoadTarget {
 pub(crate) struct RuleState {
     pub rule: Rule,
     pub steps: u64,
-    /// Whether there are master weights, a first moment and a second. What is missing starts afresh.
+    /// Whether there are master weights, a first moment and a second. What is missing starts
+    /// afresh.
     pub arrays: [bool; 3],
 }
 

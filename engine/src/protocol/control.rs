@@ -12,15 +12,14 @@ use super::key::Key;
 use super::table::{Rule, TableId, TableInfo, TableSpec};
 use crate::error::{Error, Peer, Result};
 
-/// A number for each table that has one.
+/// A count of rounds, or the number of a round, for some of the tables.
 pub(crate) type Rounds = std::collections::BTreeMap<TableId, u64>;
 
 /// To the coordinator.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Join(Join),
-    /// A worker has come to a barrier of some kind, having pushed so many rounds. A guest meets
-    /// nobody, and is served alone.
+    /// A worker has come to a collective, having pushed so many rounds. A guest's is served alone.
     Meet {
         id: u64,
         purpose: Purpose,
@@ -57,10 +56,11 @@ pub(crate) enum Notice {
     Welcome(Welcome),
     /// To a server, an order to make its slices. To others, news of the table.
     Create(Arc<TableInfo>),
-    /// Likewise an order or news.
+    /// To a server, an order to delete its slices. To others, news that the table is gone.
     Delete(TableId),
     /// From now on, every slice of the table is to hear of every push.
     Counted(TableId),
+    /// Answers the `Meet` that had this id.
     Met {
         id: u64,
         result: Result<Outcome>,
@@ -173,7 +173,8 @@ pub(crate) struct Welcome {
     pub tables: Vec<Arc<TableInfo>>,
 }
 
-/// What a meeting is for.
+/// What a collective is for. A collective is a call that every worker makes, so it is a barrier
+/// too.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Purpose {
     Barrier,
@@ -195,7 +196,7 @@ pub(crate) enum Purpose {
     Load(Folder),
 }
 
-/// How a meeting ended well.
+/// The result of a collective that succeeded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Outcome {
     #[default]

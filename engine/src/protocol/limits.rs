@@ -9,6 +9,7 @@ pub(crate) const MOST_LANES: u32 = 256;
 pub(crate) const MOST_TABLES: usize = 100_000;
 pub(crate) const LONGEST_KEY: usize = 4096;
 pub(crate) const MOST_AXES: usize = 32;
+pub(super) const MOST_ELEMENTS: usize = 1 << 56;
 
 /// Refuses another table in a job that has so many.
 pub(crate) fn check_room_for_table(tables: usize) -> Result<()> {

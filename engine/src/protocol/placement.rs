@@ -30,7 +30,7 @@ pub(crate) struct Placement {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Order {
     Natural,
-    /// Each block of as many rows as slices gives one row to each slice, turned by a hash of the
+    /// Each block of as many rows as slices gives one row to each slice, rotated by a hash of the
     /// block. Strided ids spread evenly, and slices stay dense without an index.
     Hashed,
     Listed {
@@ -56,9 +56,14 @@ impl Placement {
     /// Row `r` is on server `book[r]`, among whose `lanes` its rows are split evenly. The book has
     /// fewer than 2³² entries, all of them servers.
     pub fn book(book: &[u16], lanes: &[u32]) -> Placement {
+        // For each server: first the number of its rows, and then the position of its next row.
         let mut next = vec![0; lanes.len()];
-        book.iter().for_each(|&server| next[usize::from(server)] += 1);
-        let (mut homes, mut bounds, mut start) = (Vec::new(), vec![0], 0);
+        for &server in book {
+            next[usize::from(server)] += 1;
+        }
+        let mut homes = Vec::new();
+        let mut bounds = vec![0];
+        let mut start = 0;
         for (server, next) in (0..).zip(&mut next) {
             let rows = std::mem::replace(next, start);
             let parts = rows.min(lanes[server as usize] as usize);
@@ -73,12 +78,13 @@ impl Placement {
             next[usize::from(server)] += 1;
             next[usize::from(server)] as u32 - 1
         };
-        let order = match book.is_sorted() {
-            true => Order::Natural,
-            false => Order::Listed {
+        let order = if book.is_sorted() {
+            Order::Natural
+        } else {
+            Order::Listed {
                 positions: book.iter().map(take_position).collect(),
                 rows: OnceLock::new(),
-            },
+            }
         };
         Placement { homes, bounds, order }
     }
@@ -96,7 +102,9 @@ impl Placement {
             && match order {
                 Order::Natural => true,
                 Order::Hashed => split(0..rows, homes.len()).eq(bounds.iter().copied()),
-                Order::Listed { positions, .. } => positions.len() == rows && is_shuffle(positions),
+                Order::Listed { positions, .. } => {
+                    positions.len() == rows && is_permutation(positions)
+                }
             }
     }
 
@@ -124,13 +132,16 @@ impl Placement {
             Order::Hashed => {
                 let slices = self.homes.len() as u64;
                 for id in ids {
-                    let (block, slice) = (*id / slices, *id % slices + self.turn(*id / slices));
+                    let block = *id / slices;
+                    let slice = *id % slices + self.rotation(block);
                     let slice = if slice < slices { slice } else { slice - slices };
                     *id = self.bounds[slice as usize] + block;
                 }
             }
             Order::Listed { positions, .. } => {
-                ids.iter_mut().for_each(|id| *id = positions[*id as usize].into());
+                for id in ids {
+                    *id = positions[*id as usize].into();
+                }
             }
         }
     }
@@ -141,12 +152,14 @@ impl Placement {
             Order::Natural => self.bounds[slice] + index,
             Order::Hashed => {
                 let slices = self.homes.len() as u64;
-                index * slices + (slice as u64 + slices - self.turn(index)) % slices
+                index * slices + (slice as u64 + slices - self.rotation(index)) % slices
             }
             Order::Listed { positions, rows } => {
                 let rows = rows.get_or_init(|| {
                     let mut rows = vec![0; positions.len()];
-                    (0..).zip(positions).for_each(|(row, &at)| rows[at as usize] = row);
+                    for (row, &at) in (0..).zip(positions) {
+                        rows[at as usize] = row;
+                    }
                     rows
                 });
                 rows[(self.bounds[slice] + index) as usize].into()
@@ -164,8 +177,9 @@ impl Placement {
         Box::new((0..).zip(positions).filter(is_within).map(|(row, _)| row))
     }
 
-    /// A last, short block is not turned: `split` gave its rows to the first slices.
-    fn turn(&self, block: u64) -> u64 {
+    /// By how many slices a block's rows are rotated. A last, short block is not rotated, since
+    /// `split` gave its rows to the first slices.
+    fn rotation(&self, block: u64) -> u64 {
         let slices = self.homes.len() as u64;
         let hash = (block ^ block >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         if (block + 1) * slices > self.bounds[slices as usize] { 0 } else { (hash * slices) >> 32 }
@@ -179,15 +193,16 @@ fn split(range: Range<usize>, parts: usize) -> impl Iterator<Item = u64> {
 }
 
 /// Whether it holds each number below its length once.
-fn is_shuffle(positions: &[u32]) -> bool {
+fn is_permutation(positions: &[u32]) -> bool {
     let mut seen = vec![0u64; positions.len().div_ceil(64)];
-    positions.iter().all(|&at| {
+    for &at in positions {
         let (word, bit) = (at as usize / 64, 1 << (at % 64));
-        (at as usize) < positions.len() && {
-            seen[word] ^= bit;
-            seen[word] & bit != 0
+        if at as usize >= positions.len() || seen[word] & bit != 0 {
+            return false;
         }
-    })
+        seen[word] |= bit;
+    }
+    true
 }
 
 #[cfg(test)]

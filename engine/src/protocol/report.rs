@@ -42,22 +42,22 @@ pub struct MemberReport {
     pub why: Option<String>,
 }
 
-macro_rules! words {
-    ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
+macro_rules! named_enum {
+    ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         #[non_exhaustive]
-        pub enum $type { $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)* }
+        pub enum $type { $($(#[$variant_doc])* #[serde(rename = $name)] $variant,)* }
 
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(match self { $($type::$variant => $word,)* })
+                f.pad(match self { $($type::$variant => $name,)* })
             }
         }
     };
 }
 
-words! {
+named_enum! {
     /// A member's role.
     MemberRole {
         /// Coordinates, and holds nothing.
@@ -71,7 +71,7 @@ words! {
     }
 }
 
-words! {
+named_enum! {
     /// A member's state.
     MemberState {
         /// No process has taken the rank yet.
@@ -91,7 +91,7 @@ words! {
     }
 }
 
-words! {
+named_enum! {
     /// What is held up.
     WaitCause {
         /// The start of the job.
@@ -156,7 +156,7 @@ pub struct LinkReport {
 #[non_exhaustive]
 pub struct TableReport {
     /// Its name.
-    #[serde(serialize_with = "plain")]
+    #[serde(serialize_with = "serialize_key")]
     pub key: Key,
     /// Never reused within a job.
     pub id: u32,
@@ -220,7 +220,7 @@ impl<T: Copy> Traffic<T> {
 }
 
 /// In JSON a key is a number or a string.
-fn plain<S: Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_key<S: Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::Error> {
     match key {
         _ if !serializer.is_human_readable() => key.serialize(serializer),
         Key::Int(number) => number.serialize(serializer),

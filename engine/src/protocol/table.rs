@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WHOLE_ROW_BYTES;
 use super::key::Key;
-use super::limits::{LONGEST_KEY, MOST_AXES};
+use super::limits::{LONGEST_KEY, MOST_AXES, MOST_ELEMENTS};
 use super::placement::Placement;
 use crate::error::{Result, bail};
 
@@ -97,7 +97,7 @@ impl TableSpec {
         }
         let elements =
             self.shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis.max(1)));
-        if elements.is_none_or(|elements| elements > 1 << 56) {
+        if elements.is_none_or(|elements| elements > MOST_ELEMENTS) {
             bail!(Shape, "the shape {} is too large", Shape(&self.shape));
         }
         if self.mean && !self.dtype.is_float() {

@@ -90,7 +90,8 @@ fn decode(bytes: &[u8]) -> String {
 
 /// One address for each server, with `each` on a line that does not say how many it has.
 fn expand(entries: &[IpConfigLine], each: u32) -> Result<Vec<HostPort>> {
-    let (mut servers, mut lines) = (BTreeMap::new(), HashMap::new());
+    let mut servers = BTreeMap::new();
+    let mut lines = HashMap::new();
     for &IpConfigLine { line, format, ref host, port } in entries {
         let (first, count) = match format {
             LineFormat::Server { id } if id as usize >= entries.len() => {
@@ -142,7 +143,8 @@ impl IpConfigLine {
                 fields.join(" ").chars().take(80).collect::<String>()
             ),
         };
-        let (host, port) = (root::host(host)?, port.map_or(Ok(DEFAULT_PORT), text::port)?);
+        let host = root::host(host)?;
+        let port = port.map_or(Ok(DEFAULT_PORT), text::port)?;
         if let Some(first) = first.filter(|first| first.format.name() != format.name()) {
             let (ours, theirs) = (format.name(), first.format.name());
             bail!(Config, "it is `{ours}`, but line {} is `{theirs}`; keep to one", first.line);

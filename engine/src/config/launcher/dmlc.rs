@@ -24,7 +24,8 @@ impl Dmlc {
         let most_workers = workers.unwrap_or(MOST_WORKERS);
         let (rank, server_id) = match role {
             Role::Worker => (task(most_workers)?, None),
-            // The tracker numbers workers first. A server that is numbered otherwise is dealt an id.
+            // The tracker numbers workers first. A server that is numbered otherwise is given an
+            // id.
             Role::Server => {
                 let task = task(most_workers + servers.unwrap_or(MOST_SERVERS))?;
                 (None, task.and_then(|task| task.checked_sub(workers?)))

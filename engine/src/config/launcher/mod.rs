@@ -24,12 +24,12 @@ pub(super) enum Launcher {
 }
 
 impl Launcher {
-    /// Launchers nest, and an inner one inherits the outer one's variables. So only one is heard:
+    /// Launchers nest, and an inner one inherits the outer one's variables. So only one counts:
     /// the first of ours, dmlc's tracker, torchrun, Open MPI, MPICH and Slurm.
     pub fn detect(vars: &Vars) -> Result<Option<Launcher>> {
         let numbered = vars.has("ROWIRE_RANK") || vars.has("ROWIRE_SERVER_ID");
         if numbered && vars.has("ROWIRE_ROOT") && vars.has("ROWIRE_WORKERS") {
-            // Ours speaks through the settings themselves.
+            // Our own launcher sets the `ROWIRE_` variables, which are read as settings.
             return Ok(None);
         }
         if let Some(dmlc) = Dmlc::detect(vars)? {
@@ -64,7 +64,7 @@ impl Launcher {
 
     /// Fills in what the settings leave open.
     pub fn fill(&self, role: Option<Role>, place: JobPlace) -> JobPlace {
-        let said = match *self {
+        let from_launcher = match *self {
             Launcher::Dmlc(ref dmlc) => dmlc.place.clone(),
             Launcher::Tasks(Tasks { rank, .. }) if role == Some(Role::Server) => {
                 JobPlace { server_id: Some(rank), ..JobPlace::default() }
@@ -74,13 +74,13 @@ impl Launcher {
             }
         };
         JobPlace {
-            role: place.role.or(said.role),
-            rank: place.rank.or(said.rank),
-            server_id: place.server_id.or(said.server_id),
-            workers: place.workers.or(said.workers),
-            servers: place.servers.or(said.servers),
-            scheduler: place.scheduler.or(said.scheduler),
-            advertise: place.advertise.or(said.advertise),
+            role: place.role.or(from_launcher.role),
+            rank: place.rank.or(from_launcher.rank),
+            server_id: place.server_id.or(from_launcher.server_id),
+            workers: place.workers.or(from_launcher.workers),
+            servers: place.servers.or(from_launcher.servers),
+            scheduler: place.scheduler.or(from_launcher.scheduler),
+            advertise: place.advertise.or(from_launcher.advertise),
         }
     }
 

@@ -32,7 +32,9 @@ pub(super) fn srun(vars: &Vars) -> Result<Option<Tasks>> {
 
 /// The first host of a list such as `n[001,007-015],m2`, and whether there are others.
 fn first_host(list: &str) -> Result<(String, bool)> {
-    let (mut host, mut rest, mut others) = (String::new(), list, false);
+    let mut host = String::new();
+    let mut rest = list;
+    let mut others = false;
     while let Some((name, tail)) = rest.split_once('[').filter(|(name, _)| !name.contains(',')) {
         let (ranges, tail) = tail.split_once(']').unwrap_or_default();
         let first = ranges.split([',', '-']).next().unwrap_or_default();
@@ -40,7 +42,8 @@ fn first_host(list: &str) -> Result<(String, bool)> {
             bail!(Config, "{list:?} is not a list of hosts, such as n[001,007-015],m2");
         }
         host.extend([name, first]);
-        (rest, others) = (tail, others || first != ranges);
+        rest = tail;
+        others |= first != ranges;
     }
     host.extend(rest.split(',').next());
     Ok((root::host(&host)?, others || rest.contains(',')))

@@ -15,8 +15,15 @@ pub(in crate::config) struct Tasks {
     pub size: u32,
     /// Where the tasks can find each other without being told.
     pub root: Option<Root>,
-    /// Failing that, a key for PyTorch's store, and the store's host.
-    pub key: Option<(String, Option<String>)>,
+    /// Failing that, where they can in PyTorch's store.
+    pub key: Option<StoreKey>,
+}
+
+#[derive(Clone, Debug)]
+pub(in crate::config) struct StoreKey {
+    key: String,
+    /// The host that runs the store.
+    host: Option<String>,
 }
 
 impl Tasks {
@@ -40,7 +47,7 @@ impl Tasks {
         let why = match (&self.root, &self.key, store.cloned()) {
             _ if !place.embeds() => "with separate servers",
             (Some(root), ..) => return Ok(root.clone()),
-            (_, Some((key, host)), Some(store)) => {
+            (_, Some(StoreKey { key, host }), Some(store)) => {
                 let (key, host) = (key.clone(), host.clone());
                 return Ok(Root::AddressExchange(AddressExchange::Store { store, key, host }));
             }
@@ -69,7 +76,7 @@ pub(super) fn torchrun(vars: &Vars) -> Result<Option<Tasks>> {
         let loopback = || host.as_deref().is_some_and(HostPort::is_loopback);
         let here = tasks.all_here(vars, "LOCAL_WORLD_SIZE").unwrap_or_else(loopback);
         let root = here.then(|| on_one_host(vars, Launch::Named(key.clone())));
-        Tasks { root, key: Some((key, host)), ..tasks }
+        Tasks { root, key: Some(StoreKey { key, host }), ..tasks }
     }))
 }
 

@@ -150,7 +150,7 @@ fn only_torchrun_on_several_hosts_uses_the_store() {
 }
 
 #[test]
-fn a_slurm_step_meets_on_its_first_host() {
+fn a_slurm_step_has_its_root_on_its_first_host() {
     for (list, host) in [
         ("n[001,007-015],m2", "n001"),
         ("m2,n[001,007-015]", "m2"),
@@ -172,7 +172,7 @@ fn a_slurm_batch_script_is_no_task() {
 }
 
 #[test]
-fn of_nested_launchers_only_the_first_is_heard() {
+fn of_nested_launchers_only_the_first_counts() {
     let ours = "ROWIRE_ROOT=a:1 ROWIRE_WORKERS=2 ROWIRE_RANK=0";
     let nest = [ours, "DMLC_ROLE=server", DMLC, TORCHRUN, OPEN_MPI, MPICH, SRUN];
     check(&nest, "worker 0 leads 2+2 embedded at a:1");

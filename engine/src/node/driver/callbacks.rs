@@ -48,8 +48,8 @@ impl Callbacks {
 }
 
 impl WorkerDriver {
-    /// [`WorkerDriver::start`] for ops that nobody will wait for. `callback` runs if and only if this
-    /// succeeds, and only when no thread touches their buffers any more.
+    /// [`WorkerDriver::start`] for ops that nobody will wait for. `callback` runs if and only if
+    /// this succeeds, and only when no thread touches their buffers any more.
     pub fn start_then(self: &Arc<Self>, callback: Callback, ops: SmallVec<[Op; 1]>) -> Result<()> {
         // On an error the lock is dropped first, then the ops, and last the owner of their buffers.
         let mut shared = self.admit(&ops)?;
@@ -124,8 +124,8 @@ impl WorkerDriver {
         shared
     }
 
-    /// Checks the oldest call's timeout, as a waiting caller would. Then sleeps until the next check,
-    /// or until a callback is due.
+    /// Checks the oldest call's timeout, as a waiting caller would. Then sleeps until the next
+    /// check, or until a callback is due.
     fn check_timeout<'a>(
         &'a self,
         mut shared: SharedGuard<'a>,

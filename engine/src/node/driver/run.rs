@@ -337,7 +337,8 @@ impl DriverState {
         }
     }
 
-    /// Passes the scheduler's requests to the coordinator, and hangs up if the scheduler has failed.
+    /// Passes the scheduler's requests to the coordinator, and hangs up if the scheduler has
+    /// failed.
     fn send_requests(&mut self) {
         let Some(control) = &mut self.control else { return };
         while let Some(request) = self.scheduler.requests.pop_front() {

@@ -66,13 +66,19 @@ fn accept(listener: &TcpListener, closing: &AtomicBool, source: &StatusSource) {
             continue;
         };
         clients.retain(|client| client.strong_count() > 0);
-        clients.drain(..clients.len().saturating_sub(MOST_CLIENTS - 1)).for_each(disconnect);
+        while clients.len() >= MOST_CLIENTS
+            && let Some(oldest) = clients.pop_front()
+        {
+            disconnect(oldest);
+        }
         let socket = Arc::new(socket);
         let source = source.clone();
         clients.push_back(Arc::downgrade(&socket));
         spawn("scrape", move || respond(&socket, &source)).ok();
     }
-    clients.into_iter().for_each(disconnect);
+    for client in clients {
+        disconnect(client);
+    }
 }
 
 fn respond(mut socket: &TcpStream, source: &StatusSource) -> io::Result<()> {

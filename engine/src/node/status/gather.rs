@@ -1,4 +1,5 @@
-//! The observer's side: asking the coordinator and every server, and piecing their answers together.
+//! The observer's side: asking the coordinator and every server, and piecing their answers
+//! together.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,4 +1,5 @@
-//! An observer's connections: both ends of a call for the job's snapshot, or for a server's samples.
+//! An observer's connections: both ends of a call for the job's snapshot, or for a server's
+//! samples.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -174,7 +175,8 @@ fn call_any<T: DeserializeOwned + Send + 'static>(
         let call = move || -> io::Result<Result<T>> {
             // The socket's limit is the later one, and only ends this thread.
             let socket = socket::dial(address, timeout.saturating_mul(2))?;
-            // Half of the time, so that the process can still report that one of its threads is silent.
+            // Half of the time, so that the process can still report that one of its threads is
+            // silent.
             let hello = Hello::Status { server, timeout: timeout / 2 };
             match handshake::call::<()>(&socket, &hello, config.token.as_ref())? {
                 Ok(()) => wire::receive(&socket, wire::LONG).map(Ok),
