@@ -1,6 +1,5 @@
 //! A server's part in checkpoints: it carries out the coordinator's tasks, away from the lanes.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -11,7 +10,7 @@ use super::load::Load;
 use super::save::assemble;
 use crate::error::{Error, Result, bail, job_ended};
 use crate::lock;
-use crate::protocol::checkpoint::{Progress, Report, Task};
+use crate::protocol::checkpoint::{CheckpointTask, Progress, TaskReport};
 use crate::protocol::control::Request;
 use crate::protocol::table::{TableId, TableInfo};
 use crate::protocol::updater::Updaters;
@@ -19,7 +18,7 @@ use crate::server::lane::Lane;
 
 const BETWEEN_REPORTS: Duration = Duration::from_millis(50);
 
-/// A server, or a local store's stand-in for one.
+/// What the agent needs of its server. A local store provides it too.
 pub(crate) trait LaneAccess: Sync {
     fn lanes(&self) -> u32;
     /// Runs `task` between two of a lane's frames, and waits for it.
@@ -38,14 +37,19 @@ pub(crate) trait LaneAccess: Sync {
 pub(crate) struct CheckpointAgent<S> {
     pub site: S,
     pub(super) server: u32,
-    open: Mutex<Option<Open>>,
-    /// With the time of the last report.
-    progress: Mutex<(Progress, Option<Instant>)>,
+    open: Mutex<Option<OpenCheckpoint>>,
+    progress: Mutex<TaskProgress>,
     stopped: AtomicBool,
 }
 
+#[derive(Default)]
+struct TaskProgress {
+    bytes: Progress,
+    last_report: Option<Instant>,
+}
+
 /// What one task leaves for the next.
-enum Open {
+enum OpenCheckpoint {
     Save(Draft),
     Load(Load),
 }
@@ -62,71 +66,78 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Does a task, which may take long, and tells the coordinator how it went.
-    pub fn carry_out(&self, task: &Task) {
-        let done = catch_unwind(AssertUnwindSafe(|| self.attempt(task)));
-        let done = done.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)));
-        let done = done.map(|report| report.into_iter().for_each(|it| self.report(it)));
+    pub fn carry_out(&self, task: &CheckpointTask) {
+        let done = Error::catching("a checkpoint", || self.attempt(task));
+        let done = done.map(|report| {
+            if let Some(report) = report {
+                self.report(report);
+            }
+        });
         self.site.tell(Request::Done(done));
     }
 
-    /// Makes the task in hand, and every later one, fail at its next block.
+    /// Makes the current task, and every later one, fail at its next block.
     pub fn stop(&self) {
         self.stopped.store(true, Relaxed);
     }
 
-    fn attempt(&self, task: &Task) -> Result<Option<Report>> {
+    fn attempt(&self, task: &CheckpointTask) -> Result<Option<TaskReport>> {
         let mut open = lock(&self.open);
-        if !matches!(task, Task::Overwrite { .. }) {
-            *lock(&self.progress) = Default::default();
+        // `Overwrite` goes on with the progress of `Prepare`, which counted the work of both.
+        if !matches!(task, CheckpointTask::Overwrite { .. }) {
+            *lock(&self.progress) = TaskProgress::default();
         }
-        match (task, open.take_if(|_| !matches!(task, Task::Write { .. }))) {
-            (Task::Begin(folder), _) => {
+        // `Write` leaves the draft in place for `Commit`.
+        let previous =
+            if matches!(task, CheckpointTask::Write { .. }) { None } else { open.take() };
+        match (task, previous) {
+            (CheckpointTask::Begin(folder), _) => {
                 let draft = Draft::begin(folder.path())?;
-                let report = Report::Begun(draft.save);
-                *open = Some(Open::Save(draft));
+                let report = TaskReport::Begun(draft.save);
+                *open = Some(OpenCheckpoint::Save(draft));
                 return Ok(Some(report));
             }
-            (Task::Write { folder, save, tables }, _) => {
-                return Ok(Some(Report::Written(self.write(folder.path(), *save, tables)?)));
+            (CheckpointTask::Write { folder, save, tables }, _) => {
+                return Ok(Some(TaskReport::Written(self.write(folder.path(), *save, tables)?)));
             }
-            (Task::Commit(written), Some(Open::Save(draft))) => {
+            (CheckpointTask::Commit(written), Some(OpenCheckpoint::Save(draft))) => {
                 draft.commit(&assemble(written)?)?
             }
-            (Task::Inspect { folder, servers }, _) => {
+            (CheckpointTask::Inspect { folder, servers }, _) => {
                 return self.inspect(folder.path(), *servers).map(Some);
             }
-            (Task::Prepare { folder, seal, targets }, _) => {
-                let load = self.open(folder.path(), *seal, targets)?;
+            (CheckpointTask::Prepare { folder, manifest_crc, targets }, _) => {
+                let load = self.open(folder.path(), *manifest_crc, targets)?;
                 let prepared = self.prepare(&load);
-                *open = Some(Open::Load(load));
+                *open = Some(OpenCheckpoint::Load(load));
                 prepared?;
             }
-            (Task::Overwrite { replaced }, Some(Open::Load(load))) => {
+            (CheckpointTask::Overwrite { replaced }, Some(OpenCheckpoint::Load(load))) => {
                 self.overwrite(&load, replaced)?;
             }
-            (Task::Abandon, Some(Open::Load(load))) => self.undo(&load)?,
-            (Task::Abandon, _) => {}
+            (CheckpointTask::Abandon, Some(OpenCheckpoint::Load(load))) => self.undo(&load)?,
+            (CheckpointTask::Abandon, _) => {}
             _ => bail!(Io, "the coordinator gave a task out of turn"),
         }
         Ok(None)
     }
 
-    fn report(&self, report: Report) {
+    fn report(&self, report: TaskReport) {
         self.site.tell(Request::Report(report));
     }
 
     /// Adds to the work that there is to do.
-    pub(super) fn expect(&self, bytes: usize) {
-        lock(&self.progress).0.total += bytes as u64;
+    pub(super) fn add_to_total(&self, bytes: usize) {
+        lock(&self.progress).bytes.total += bytes as u64;
     }
 
     /// Counts work that is done, which restarts the callers' timeout.
     pub(super) fn advance(&self, bytes: usize) -> Result<()> {
-        let (progress, reported) = &mut *lock(&self.progress);
-        progress.done += bytes as u64;
-        if reported.is_none_or(|reported| reported.elapsed() >= BETWEEN_REPORTS) {
-            *reported = Some(Instant::now());
-            self.report(Report::Progress(*progress));
+        let mut progress = lock(&self.progress);
+        progress.bytes.done += bytes as u64;
+        if progress.last_report.is_none_or(|last| last.elapsed() >= BETWEEN_REPORTS) {
+            progress.last_report = Some(Instant::now());
+            self.report(TaskReport::Progress(progress.bytes));
         }
         if self.stopped.load(Relaxed) { Err(job_ended()) } else { Ok(()) }
     }
@@ -137,13 +148,15 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         work: impl Fn(u32) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         thread::scope(|scope| {
-            let (work, builder) = (&work, || thread::Builder::new().name("rowire-disk".into()));
+            let work = &work;
+            let builder = || thread::Builder::new().name("rowire-disk".into());
             let spawn = |lane| builder().spawn_scoped(scope, move || work(lane));
             let threads: Vec<_> = (0..self.site.lanes()).map(spawn).collect();
             let results = threads.into_iter().map(|thread| {
                 let joined = thread.map_err(|error| Error::io("start a thread", error))?.join();
                 joined.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)))
             });
+            // Every thread is joined before the first error is returned.
             results.collect::<Vec<_>>().into_iter().collect()
         })
     }

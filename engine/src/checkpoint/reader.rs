@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use rowire_kernels::DType;
 
-use super::file::{Entry, Index, Pages, open_regular};
+use super::file::{FileIndex, TensorEntry, TensorReader, open_regular};
 use super::folder::{MANIFEST, has_lost_its_manifest};
 use super::layout::{Field, tensor_name};
 use super::manifest::{self, Manifest, SavedSlice};
@@ -18,24 +18,31 @@ use crate::protocol::table::TableSpec;
 pub(super) struct CheckpointReader {
     folder: PathBuf,
     pub manifest: Manifest,
-    pub seal: u32,
-    indexes: Vec<OnceLock<Result<Index>>>,
+    pub manifest_crc: u32,
+    indexes: Vec<OnceLock<Result<FileIndex>>>,
 }
 
 /// The entry of `rows` rows of a field of the `table`th table.
-pub(super) fn field_entry(table: usize, spec: &TableSpec, field: &Field, rows: usize) -> Entry {
+pub(super) fn field_entry(
+    table: usize,
+    spec: &TableSpec,
+    field: &Field,
+    rows: usize,
+) -> TensorEntry {
     let row_shape = if field.rowwise { &[] } else { spec.row_shape() };
-    let (name, shape) = (tensor_name(table, Some(field.array)), [&[rows], row_shape].concat());
-    Entry { name, dtype: field.dtype, shape }
+    let name = tensor_name(table, Some(field.array));
+    let shape = [&[rows], row_shape].concat();
+    TensorEntry { name, dtype: field.dtype, shape }
 }
 
-pub(super) fn ids_entry(table: usize, rows: usize) -> Entry {
-    Entry { name: tensor_name(table, None), dtype: DType::I64, shape: vec![rows] }
+pub(super) fn ids_entry(table: usize, rows: usize) -> TensorEntry {
+    TensorEntry { name: tensor_name(table, None), dtype: DType::I64, shape: vec![rows] }
 }
 
 impl CheckpointReader {
     pub fn open(folder: &Path) -> Result<CheckpointReader> {
-        let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
+        let path = folder.join(MANIFEST);
+        let mut bytes = Vec::new();
         let limit = manifest::LARGEST as u64 + 1;
         match open_regular(&path).and_then(|(file, _)| file.take(limit).read_to_end(&mut bytes)) {
             Ok(_) => {}
@@ -55,56 +62,73 @@ impl CheckpointReader {
         Ok(CheckpointReader {
             folder: folder.to_owned(),
             manifest,
-            seal: manifest::seal(&bytes),
+            manifest_crc: manifest::checksum(&bytes),
             indexes,
         })
     }
 
-    pub fn index(&self, file: usize) -> Result<&Index> {
+    pub fn index(&self, file: usize) -> Result<&FileIndex> {
         let read = || {
-            let mut index = Index::read(&self.folder, &self.manifest.files[file])?;
-            index.kept.take_if(|_| file as u64 >= files::share());
+            let mut index = FileIndex::read(&self.folder, &self.manifest.files[file])?;
+            // There may be more files than a process can keep open.
+            if file as u64 >= files::share() {
+                index.kept = None;
+            }
             Ok(index)
         };
         self.indexes[file].get_or_init(read).as_ref().map_err(Error::clone)
     }
 
-    pub fn field(&self, table: usize, slice: SavedSlice, field: &Field) -> Result<Pages<'_>> {
+    pub fn field(
+        &self,
+        table: usize,
+        slice: SavedSlice,
+        field: &Field,
+    ) -> Result<TensorReader<'_>> {
         let spec = &self.manifest.tables[table].spec;
         self.index(slice.file)?.tensor(&field_entry(table, spec, field, slice.rows))
     }
 
     /// The ids of a slice that has `before` rows before it.
-    pub fn ids(&self, table: usize, before: usize, slice: SavedSlice) -> Result<Ids<'_>> {
-        let (saved, index) = (&self.manifest.tables[table], self.index(slice.file)?);
-        let pages =
-            saved.listed.then(|| index.tensor(&ids_entry(table, slice.rows))).transpose()?;
-        Ok(Ids { index, pages, before, limit: saved.spec.rows() as u64 })
+    pub fn ids(&self, table: usize, before: usize, slice: SavedSlice) -> Result<IdReader<'_>> {
+        let saved = &self.manifest.tables[table];
+        let index = self.index(slice.file)?;
+        let tensor =
+            if saved.listed { Some(index.tensor(&ids_entry(table, slice.rows))?) } else { None };
+        Ok(IdReader { index, tensor, before, limit: saved.spec.rows() as u64 })
     }
 }
 
 /// The ids of a saved slice's rows.
-pub(super) struct Ids<'a> {
-    index: &'a Index,
-    pub pages: Option<Pages<'a>>,
+pub(super) struct IdReader<'a> {
+    index: &'a FileIndex,
+    /// `None` if the rows are a range.
+    tensor: Option<TensorReader<'a>>,
     before: usize,
     limit: u64,
 }
 
-impl Ids<'_> {
+impl IdReader<'_> {
     /// Sets `ids` to those of some `rows`. They ascend, and are the table's.
     pub fn read(&mut self, rows: Range<usize>, ids: &mut Vec<u64>) -> Result<()> {
         ids.clear();
-        let Some(pages) = &mut self.pages else {
+        let Some(tensor) = &mut self.tensor else {
             ids.extend(rows.map(|row| (self.before + row) as u64));
             return Ok(());
         };
         ids.resize(rows.len(), 0);
-        pages.read(rows.start * size_of::<u64>(), bytemuck::cast_slice_mut(ids))?;
+        tensor.read(rows.start * size_of::<u64>(), bytemuck::cast_slice_mut(ids))?;
         if !ids.is_sorted_by(|low, high| low < high) || ids.last() >= Some(&self.limit) {
             return Err(self.index.bad("has row ids that are out of order or out of range"));
         }
         Ok(())
+    }
+
+    /// Gives up the descriptor until the next read.
+    pub fn close(&mut self) {
+        if let Some(tensor) = &mut self.tensor {
+            tensor.close();
+        }
     }
 }
 

@@ -23,9 +23,9 @@ use rowire_transport::verbs::Wanted;
 pub use self::choices::Kind;
 use self::launcher::Launcher;
 pub(crate) use self::plan::{Advertise, StartupPlan};
-use self::plan::{Directions, Place};
+use self::plan::{JobLocator, JobPlace};
 pub use self::rendezvous::Rendezvous;
-pub(crate) use self::root::{Address, AddressExchange, Invitation, Launch, Root};
+pub(crate) use self::root::{AddressExchange, HostPort, Invitation, Launch, Root};
 pub(crate) use self::token::{Proof, Token};
 use crate::error::{Result, Role, bail};
 use crate::os::cores;
@@ -33,6 +33,9 @@ use crate::os::timeouts::Timeouts;
 use crate::protocol::limits::{MOST_LANES, MOST_SERVERS, MOST_WORKERS};
 use crate::protocol::transport::Transport;
 use crate::protocol::updater::{Rows, Updater, UpdaterResult};
+
+const CORES_PER_LANE: usize = 8;
+const MOST_DEFAULT_LANES: usize = 4;
 
 /// The settings of a worker, a server or a guest. `docs/settings.md` lists them.
 ///
@@ -42,10 +45,10 @@ use crate::protocol::updater::{Rows, Updater, UpdaterResult};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Config {
-    directions: Option<Directions>,
+    locator: Option<JobLocator>,
     /// The only job that a guest may join, even if `root` is set after its invitation.
     pub(crate) job: Option<u64>,
-    place: Place,
+    place: JobPlace,
     launcher: Option<Launcher>,
     rendezvous: Option<Arc<dyn Rendezvous>>,
     threads: Option<u32>,
@@ -64,9 +67,9 @@ impl Default for Config {
     /// The defaults, whatever the environment says.
     fn default() -> Config {
         Config {
-            directions: None,
+            locator: None,
             job: None,
-            place: Place::default(),
+            place: JobPlace::default(),
             launcher: None,
             rendezvous: None,
             threads: None,
@@ -92,12 +95,12 @@ impl Config {
     /// Where the job is found: the `host:port` at which its coordinator listens, or the path, with
     /// a `/` in it, of a file in which the coordinator leaves its address. It replaces `ip_config`.
     pub fn root(self, root: impl Into<String>) -> Config {
-        Config { directions: Some(Directions::Root(root.into())), ..self }
+        Config { locator: Some(JobLocator::Root(root.into())), ..self }
     }
 
     /// A file that lists the servers, in any of DGL's three formats. It replaces `root`.
     pub fn ip_config(self, path: impl Into<PathBuf>) -> Config {
-        Config { directions: Some(Directions::IpConfig(path.into())), ..self }
+        Config { locator: Some(JobLocator::IpConfig(path.into())), ..self }
     }
 
     /// Points a guest at the job of a [`Store::invitation`](crate::Store::invitation). If that job
@@ -107,7 +110,7 @@ impl Config {
             bail!(Config, "{invitation:?} is not a store's invitation");
         };
         let job = Some(invitation.job);
-        Ok(Config { directions: Some(Directions::Invitation(invitation)), job, ..self })
+        Ok(Config { locator: Some(JobLocator::Invitation(invitation)), job, ..self })
     }
 
     /// Offers PyTorch's store. It is used only by a torchrun job on several nodes with no `root`.
@@ -158,8 +161,8 @@ impl Config {
         self
     }
 
-    /// The RDMA ports to use, each as `device`, `device:port` or `device:port:gid_index`, with commas
-    /// between them. The default is every port that is up, with its best GID.
+    /// The RDMA ports to use, each as `device`, `device:port` or `device:port:gid_index`, with
+    /// commas between them. The default is every port that is up, with its best GID.
     pub fn nic(self, nics: &str) -> Config {
         Config { nic: nics.to_owned(), ..self }
     }
@@ -188,7 +191,8 @@ impl Config {
         Config { deterministic, ..self }
     }
 
-    /// How long a peer may go without a heartbeat before it is taken for dead. The default is 15 seconds.
+    /// How long a peer may go without a heartbeat before it is taken for dead. The default is 15
+    /// seconds.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Config {
         Config { peer_timeout, ..self }
     }
@@ -233,7 +237,7 @@ impl Config {
     /// Whether a launcher or a setting points this process to others. If not, a `Dist*` store is
     /// a job of its own.
     pub fn has_job(&self) -> bool {
-        self.directions.is_some() || self.launcher.as_ref().is_some_and(Launcher::has_others)
+        self.locator.is_some() || self.launcher.as_ref().is_some_and(Launcher::has_others)
     }
 
     pub(crate) fn assigned_role(&self) -> Option<Role> {
@@ -264,10 +268,10 @@ impl Config {
         self.metrics_address().and(self.nics()).map(drop)
     }
 
-    pub(crate) fn metrics_address(&self) -> Result<Option<Address>> {
+    pub(crate) fn metrics_address(&self) -> Result<Option<HostPort>> {
         let setting = "metrics (ROWIRE_METRICS)";
         let parse = |text| match Root::parse(text) {
-            Ok(Root::Address(address)) => Ok(Address { setting, ..address }),
+            Ok(Root::Address(address)) => Ok(HostPort { setting, ..address }),
             _ => bail!(Config, "metrics {text:?} is not a host:port, such as 127.0.0.1:9500"),
         };
         self.metrics.as_deref().map(parse).transpose()
@@ -278,8 +282,10 @@ impl Config {
         names.map(str::parse).collect::<Result<_, _>>().or_else(|why| bail!(Config, "{why}"))
     }
 
-    /// The lanes of a server that is reached in so many ways.
-    pub(crate) fn lanes(&self, ways: usize) -> u32 {
-        self.threads.unwrap_or_else(|| (cores() / 8).clamp(1, 4).max(ways) as u32)
+    /// The lanes of a server that has so many interfaces or RDMA ports.
+    pub(crate) fn lanes(&self, paths: usize) -> u32 {
+        self.threads.unwrap_or_else(|| {
+            (cores() / CORES_PER_LANE).clamp(1, MOST_DEFAULT_LANES).max(paths) as u32
+        })
     }
 }

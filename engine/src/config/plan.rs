@@ -1,14 +1,14 @@
-//! Settings and a launcher's word, merged into one process's place in one job.
+//! The settings and the launcher's variables, merged into one process's place in one job.
 
 use std::path::PathBuf;
 
 use super::root::ROOT;
-use super::{Address, Config, Invitation, Root, ip_config};
+use super::{Config, HostPort, Invitation, Root, ip_config};
 use crate::error::{Result, Role, bail};
 
 /// How the user pointed to the job.
 #[derive(Clone, Debug)]
-pub(super) enum Directions {
+pub(super) enum JobLocator {
     Root(String),
     IpConfig(PathBuf),
     Invitation(Invitation),
@@ -16,7 +16,7 @@ pub(super) enum Directions {
 
 /// As much of a process's place in its job as one source has said.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Place {
+pub(super) struct JobPlace {
     pub role: Option<Role>,
     pub rank: Option<u32>,
     pub server_id: Option<u32>,
@@ -35,7 +35,7 @@ pub(crate) enum Advertise {
     /// On each of these interfaces, given by name or address.
     Interfaces(Vec<String>),
     /// Where `ip_config` lists it.
-    Listed(Address),
+    Listed(HostPort),
     /// At `DMLC_NODE_HOST`, which may be an address that is only forwarded to this host.
     NodeHost(String),
 }
@@ -59,16 +59,17 @@ impl StartupPlan {
     /// The plan for taking up `role`, or for a guest. It reads the file of `ip_config`.
     pub fn new(config: &Config, role: Option<Role>) -> Result<StartupPlan> {
         let mut place = config.place.clone();
-        let (root, listed) = match &config.directions {
+        let (root, listed) = match &config.locator {
             None => (None, Vec::new()),
-            Some(Directions::Root(root)) => (Some(Root::parse(root)?), Vec::new()),
-            Some(Directions::Invitation(job)) => (Some(Root::Invitation(job.clone())), Vec::new()),
-            Some(Directions::IpConfig(_)) if role == Some(Role::Scheduler) => {
+            Some(JobLocator::Root(root)) => (Some(Root::parse(root)?), Vec::new()),
+            Some(JobLocator::Invitation(job)) => (Some(Root::Invitation(job.clone())), Vec::new()),
+            Some(JobLocator::IpConfig(_)) if role == Some(Role::Scheduler) => {
                 bail!(Config, "a job with ip_config has no scheduler: its server 0 coordinates")
             }
-            Some(Directions::IpConfig(path)) => {
+            Some(JobLocator::IpConfig(path)) => {
                 let listed = ip_config::read(path, place.servers)?;
-                (place.servers, place.scheduler) = (Some(listed.len() as u32), Some(false));
+                place.servers = Some(listed.len() as u32);
+                place.scheduler = Some(false);
                 (listed.first().cloned().map(Root::Address), listed)
             }
         };
@@ -79,7 +80,7 @@ impl StartupPlan {
         let root = match (root, launcher.filter(|launcher| launcher.has_others())) {
             (Some(root), _) => root,
             (None, Some(launcher)) => launcher.root(&place, config.rendezvous.as_ref())?,
-            (None, None) => alone(role, &mut place)?,
+            (None, None) => default_root(role, &mut place)?,
         };
         let mut plan = StartupPlan {
             root,
@@ -91,16 +92,19 @@ impl StartupPlan {
             advertise: place.advertise.clone().unwrap_or_default(),
         };
         match role {
-            Some(Role::Worker) => plan.seat_worker(&place)?,
-            Some(Role::Server) => plan.seat_server(&place, &listed)?,
-            Some(Role::Scheduler) => plan.seat_scheduler(),
-            None => (plan.workers, plan.servers) = (None, None),
+            Some(Role::Worker) => plan.set_up_worker(&place)?,
+            Some(Role::Server) => plan.set_up_server(&place, &listed)?,
+            Some(Role::Scheduler) => plan.set_up_scheduler(),
+            None => {
+                plan.workers = None;
+                plan.servers = None;
+            }
         }
         Ok(plan)
     }
 
-    fn seat_worker(&mut self, place: &Place) -> Result<()> {
-        self.rank = within(Role::Worker, place.rank, place.workers)?;
+    fn set_up_worker(&mut self, place: &JobPlace) -> Result<()> {
+        self.rank = check_rank(Role::Worker, place.rank, place.workers)?;
         self.embeds = place.embeds();
         if !self.embeds {
             return Ok(());
@@ -108,7 +112,10 @@ impl StartupPlan {
         let Some(workers @ 1..) = place.workers else {
             bail!(Config, "set workers, and also servers if they are separate processes");
         };
-        (self.rank, self.servers) = (self.rank.or((workers == 1).then_some(0)), Some(workers));
+        self.servers = Some(workers);
+        if workers == 1 {
+            self.rank.get_or_insert(0);
+        }
         if place.scheduler != Some(true) {
             let Some(rank) = self.rank else {
                 bail!(
@@ -121,9 +128,9 @@ impl StartupPlan {
         Ok(())
     }
 
-    fn seat_server(&mut self, place: &Place, listed: &[Address]) -> Result<()> {
+    fn set_up_server(&mut self, place: &JobPlace, listed: &[HostPort]) -> Result<()> {
         let only = (place.servers == Some(1)).then_some(0);
-        self.rank = within(Role::Server, place.server_id.or(only), place.servers)?;
+        self.rank = check_rank(Role::Server, place.server_id.or(only), place.servers)?;
         self.coordinates = self.rank == Some(0) && place.scheduler != Some(true);
         if !listed.is_empty() && !self.coordinates {
             let Some(address) = self.rank.and_then(|id| listed.get(id as usize)) else {
@@ -136,7 +143,7 @@ impl StartupPlan {
         Ok(())
     }
 
-    fn seat_scheduler(&mut self) {
+    fn set_up_scheduler(&mut self) {
         self.coordinates = true;
         if self.servers == Some(0) {
             self.servers = self.workers;
@@ -144,7 +151,7 @@ impl StartupPlan {
     }
 }
 
-impl Place {
+impl JobPlace {
     pub fn embeds(&self) -> bool {
         self.servers.is_none_or(|servers| servers == 0)
     }
@@ -159,7 +166,7 @@ impl Advertise {
 }
 
 /// The root of a process that nothing has pointed to a job. Only a lone worker can do without.
-fn alone(role: Option<Role>, place: &mut Place) -> Result<Root> {
+fn default_root(role: Option<Role>, place: &mut JobPlace) -> Result<Root> {
     let who = match role {
         Some(Role::Worker) if place.embeds() && place.workers.is_none_or(|count| count == 1) => {
             tracing::info!(
@@ -175,7 +182,7 @@ fn alone(role: Option<Role>, place: &mut Place) -> Result<Root> {
     bail!(Config, "{who} needs {ROOT}: the coordinator's host:port, or a file that all can see")
 }
 
-fn within(role: Role, rank: Option<u32>, count: Option<u32>) -> Result<Option<u32>> {
+fn check_rank(role: Role, rank: Option<u32>, count: Option<u32>) -> Result<Option<u32>> {
     match rank.zip(count) {
         Some((rank, count @ 1..)) if rank >= count => {
             let setting = if role == Role::Worker { "rank" } else { "server_id" };

@@ -16,7 +16,7 @@ pub(super) const ROOT: &str = "root (ROWIRE_ROOT)";
 #[derive(Clone, Debug)]
 pub(crate) enum Root {
     /// Whichever job listens here, now or later.
-    Address(Address),
+    Address(HostPort),
     /// The coordinator picks a free port, and posts an invitation here.
     AddressExchange(AddressExchange),
     /// One job, which has started.
@@ -24,7 +24,7 @@ pub(crate) enum Root {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Address {
+pub(crate) struct HostPort {
     /// A name, or an IP address without brackets.
     pub host: String,
     pub port: u16,
@@ -32,6 +32,7 @@ pub(crate) struct Address {
     pub setting: &'static str,
 }
 
+/// Where a coordinator posts its invitation, and the rest of its job looks for it.
 #[derive(Clone, Debug)]
 pub(crate) enum AddressExchange {
     /// A file that all hosts see.
@@ -60,14 +61,14 @@ pub(crate) struct Invitation {
 
 impl Root {
     pub(super) fn parse(text: &str) -> Result<Root> {
-        let path = text.strip_prefix("file://");
-        if let Some(path) = path.or((text.contains('/') && !text.contains("://")).then_some(text)) {
+        let is_bare_path = text.contains('/') && !text.contains("://");
+        if let Some(path) = text.strip_prefix("file://").or(is_bare_path.then_some(text)) {
             return Ok(Root::AddressExchange(AddressExchange::Shared(path.into())));
         }
         let address = text.rsplit_once(':').and_then(|(name, port)| {
             // Without brackets, the end of an IPv6 address would pass for a port.
             let host = host(name).ok().filter(|_| !name.contains(':') || name.starts_with('['))?;
-            Some(Address { host, port: port.parse().ok()?, setting: ROOT })
+            Some(HostPort { host, port: port.parse().ok()?, setting: ROOT })
         });
         match address {
             Some(address) => Ok(Root::Address(address)),
@@ -94,7 +95,7 @@ pub(super) fn host(text: &str) -> Result<String> {
     Ok(bare.to_owned())
 }
 
-impl Address {
+impl HostPort {
     /// Whether `host` means this host's loopback wherever it is read. A host's own name often
     /// resolves to loopback as well, but only on that host.
     pub fn is_loopback(host: &str) -> bool {
@@ -130,11 +131,12 @@ impl fmt::Display for Root {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
         }
     }
 }

@@ -15,33 +15,33 @@ mod waits;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use self::catalog::Catalog;
+use self::catalog::JobCatalog;
 pub(crate) use self::catalog::check_book;
-use self::changes::{Change, Stage};
+use self::changes::{CatalogChange, ChangeStage};
 use self::checkpoint_job::CheckpointJob;
 use self::collective::Arrival;
-use self::members::{Member, Worker};
+use self::members::{JobMember, WorkerSlot};
 use crate::error::Result;
 use crate::protocol::control::{Endpoint, MemberId, Mode, Notice, Request, ShardSpec};
 
 pub(crate) struct Coordinator {
     job: u64,
-    members: BTreeMap<MemberId, Member>,
-    workers: Vec<Worker>,
+    members: BTreeMap<MemberId, JobMember>,
+    workers: Vec<WorkerSlot>,
     servers: Vec<Option<(MemberId, Endpoint)>>,
     /// What each server brought, until all have joined.
     shards: Vec<Vec<ShardSpec>>,
     mode: Option<Mode>,
-    catalog: Catalog,
+    catalog: JobCatalog,
     /// Changes to the catalog, made one at a time; `stage` belongs to the first.
-    changes: VecDeque<Change>,
-    stage: Stage,
+    changes: VecDeque<CatalogChange>,
+    stage: ChangeStage,
     /// Set while the first change is a save or a load.
-    errand: Option<CheckpointJob>,
-    /// Guests that asked to push before any worker had joined.
-    asking: Vec<Arrival>,
+    checkpoint: Option<CheckpointJob>,
+    /// Guests that asked to push before any worker had joined and set `mode`.
+    awaiting_mode: Vec<Arrival>,
     /// Every server has joined, and holds its shards.
-    open: bool,
+    is_ready: bool,
     ended: Option<Result<()>>,
     outbox: VecDeque<(MemberId, Notice)>,
 }
@@ -52,16 +52,16 @@ impl Coordinator {
         Coordinator {
             job,
             members: BTreeMap::new(),
-            workers: (0..workers).map(|_| Worker::default()).collect(),
+            workers: (0..workers).map(|_| WorkerSlot::default()).collect(),
             servers: vec![None; servers as usize],
             shards: (0..servers).map(|_| Vec::new()).collect(),
             mode: (workers == 0).then_some(Mode { sync: false, deterministic: false }),
-            catalog: Catalog::default(),
+            catalog: JobCatalog::default(),
             changes: VecDeque::new(),
-            stage: Stage::Idle,
-            errand: None,
-            asking: Vec::new(),
-            open: false,
+            stage: ChangeStage::Idle,
+            checkpoint: None,
+            awaiting_mode: Vec::new(),
+            is_ready: false,
             ended: None,
             outbox: VecDeque::new(),
         }
@@ -78,11 +78,12 @@ impl Coordinator {
             }
             _ if self.ended.is_some() || !self.members.contains_key(&from) => return,
             (Request::Meet { id, purpose, pushed }, _) => {
-                self.meet(rank, Arrival { member: from, id, purpose, pushed });
+                self.arrive(rank, Arrival { member: from, id, purpose, pushed });
             }
             (Request::Withdraw, _) => self.confirm_withdrawal(from, rank),
             (Request::Stalled { waits, pushed }, Some(rank)) => {
-                (self.workers[rank].waits, self.workers[rank].heading) = (waits, pushed);
+                self.workers[rank].waits = waits;
+                self.workers[rank].pushed_by_barrier = pushed;
             }
             (Request::Leave { pushed, gone }, Some(rank)) => self.leave(rank, pushed, gone),
             (Request::Counted(table), _) => {
@@ -96,13 +97,13 @@ impl Coordinator {
             (Request::Done(result), _) => self.server_done(from, result),
             (Request::Stalled { .. } | Request::Leave { .. }, None) => {}
         }
-        self.settle();
+        self.advance();
     }
 
     /// Notes that a connection closed.
     pub fn disconnect(&mut self, member: MemberId) {
         self.remove(member, format_args!("is gone: its connection closed"));
-        self.settle();
+        self.advance();
     }
 
     /// The next notice to send.
@@ -111,9 +112,9 @@ impl Coordinator {
     }
 
     /// Does whatever the last event made possible.
-    fn settle(&mut self) {
+    fn advance(&mut self) {
         if self.ended.is_none() {
-            self.break_waits();
+            self.fail_impossible_waits();
             self.advance_changes();
             self.welcome();
         }

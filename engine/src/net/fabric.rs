@@ -11,7 +11,7 @@ use rowire_transport::verbs::{self, Devices, End, Port, Rail, Wanted};
 
 use crate::config::Config;
 use crate::error::{Result, bail};
-use crate::protocol::control::{Obstacle, Rails};
+use crate::protocol::control::{Rails, RdmaUnavailable};
 use crate::protocol::transport::Transport;
 
 pub(crate) struct Fabric {
@@ -28,7 +28,8 @@ impl Fabric {
     /// Looks at this host, and opens nothing. It fails only if verbs are forced and cannot be had.
     pub fn survey(config: &Config) -> Result<Fabric> {
         let allowed = config.transport.allows(Transport::Verbs);
-        let (wanted, ports) = (config.nics()?, if allowed { verbs::ports() } else { Vec::new() });
+        let wanted = config.nics()?;
+        let ports = if allowed { verbs::ports() } else { Vec::new() };
         let rails = match verbs::rails(&ports, &wanted) {
             _ if !allowed => Err(format!("transport is {}", config.transport)),
             Err(why) if ports.is_empty() => Err(why),
@@ -40,7 +41,7 @@ impl Fabric {
         let expected = allowed && !(ports.is_empty() && wanted.is_empty());
         Ok(Fabric {
             topology: if rails.is_ok() { Topology::load() } else { Topology::default() },
-            rails: rails.map_err(|why| Obstacle { why, expected }),
+            rails: rails.map_err(|why| RdmaUnavailable { why, expected }),
             ports,
             wanted,
             devices: Devices::default(),
@@ -63,8 +64,11 @@ impl Fabric {
         let (rails, topology) = (self.rails.clone(), self.topology.clone());
         move |ordinal| {
             let names: Vec<&str> = rails.iter().flatten().map(|rail| &*rail.device).collect();
-            let place = (topology.nodes() > 0).then(|| cuda::pci_id(ordinal).ok()).flatten();
-            place.map_or(Vec::new(), |place| topology.nearest_nics(&place, &names))
+            if topology.nodes() == 0 {
+                return Vec::new();
+            }
+            let Ok(pci_id) = cuda::pci_id(ordinal) else { return Vec::new() };
+            topology.nearest_nics(&pci_id, &names)
         }
     }
 
@@ -75,24 +79,29 @@ impl Fabric {
         theirs: &Rails,
         lane: u32,
         turn: usize,
-    ) -> Result<(Vec<Rail>, Rail), Obstacle> {
-        self.rails.as_ref().map_err(Obstacle::clone)?;
-        let theirs = theirs.as_ref().map_err(|obstacle| Obstacle {
-            why: format!("at the server, {}", obstacle.why),
-            ..*obstacle
+    ) -> Result<(Vec<Rail>, Rail), RdmaUnavailable> {
+        if let Err(unavailable) = &self.rails {
+            return Err(unavailable.clone());
+        }
+        let theirs = theirs.as_ref().map_err(|unavailable| RdmaUnavailable {
+            why: format!("at the server, {}", unavailable.why),
+            ..*unavailable
         })?;
         let Some(peer) = theirs.iter().cycle().nth(lane as usize) else {
-            return Err(Obstacle { why: "the server has no RDMA port".into(), expected: false });
+            return Err(RdmaUnavailable {
+                why: "the server has no RDMA port".into(),
+                expected: false,
+            });
         };
         let mut near: Vec<_> =
             cuda::active_ordinals().into_iter().flat_map(self.nearest()).collect();
-        // Hosts with several NICs are often cabled so that each is closest to its namesakes.
+        // Hosts with several NICs are often cabled so that devices of the same name are closest.
         if near.is_empty() && theirs.len() > 1 {
             near.push(peer.device.clone());
         }
         verbs::rails_to(&self.ports, &self.wanted, peer, &near, turn)
             .map(|ours| (ours, peer.clone()))
-            .map_err(|why| Obstacle { why, expected: true })
+            .map_err(|why| RdmaUnavailable { why, expected: true })
     }
 
     /// Makes our end of a link, as one of about `links` that the thread of `lane` will drive.
@@ -100,7 +109,8 @@ impl Fabric {
         &self,
         socket: TcpStream,
         rail: &Rail,
-        (lane, links): (u32, usize),
+        lane: u32,
+        links: usize,
         capacity: usize,
     ) -> io::Result<Box<dyn Link>> {
         self.devices.connect(socket, End { rail, lane, links, capacity, timeout: self.timeout })

@@ -1,9 +1,12 @@
 //! The first bytes of every connection, in which each end shows that it belongs to the job.
 //!
-//! Both ends send a magic number, a version and a [`Card`] at once. With a token, the caller then
-//! proves it, and the listener after that: so a stranger who calls gets nothing from which to guess
-//! it. A proof covers both cards and its maker's side, and thus fits no other connection and cannot
-//! be sent back. Everything here has a fixed size.
+//! 1. Both ends send a magic number, a version and a [`GreetingHeader`] at once.
+//! 2. With a token, the caller proves that it has it.
+//! 3. Only then does the listener, so that a stranger who calls gets nothing from which to guess
+//!    it.
+//!
+//! A proof covers both headers and says which end made it. So it fits no other connection, and
+//! cannot be sent back. Everything here has a fixed size.
 
 use std::io::{self, ErrorKind, Read, Write};
 
@@ -18,7 +21,7 @@ const ADVICE: &str = "give every process of the job the same token (ROWIRE_TOKEN
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Card {
+struct GreetingHeader {
     /// The job that its sender coordinates, or 0.
     job: u64,
     has_token: u64,
@@ -26,7 +29,7 @@ struct Card {
 }
 
 #[derive(Clone, Copy)]
-enum Side {
+enum Prover {
     Caller,
     Listener,
 }
@@ -34,20 +37,23 @@ enum Side {
 /// A connection whose other end speaks our protocol, and has yet to prove anything.
 pub(crate) struct Greeting<'a> {
     token: Option<&'a Token>,
-    ours: Card,
-    theirs: Card,
+    ours: GreetingHeader,
+    theirs: GreetingHeader,
 }
 
 impl<'a> Greeting<'a> {
-    /// Both ends speak first, so that each can name the other's version. An error of the kind
-    /// `InvalidData` is another protocol, and `Unsupported` another version.
+    /// Both ends send before they read, so that each can name the other's version. An error of the
+    /// kind `InvalidData` is another protocol, and `Unsupported` another version.
     pub fn exchange(
         mut socket: impl Read + Write,
         token: Option<&'a Token>,
         job: Option<u64>,
     ) -> io::Result<Greeting<'a>> {
-        let (job, has_token) = (job.unwrap_or(0), token.is_some().into());
-        let ours = Card { job, has_token, challenge: crate::os::random()? };
+        let ours = GreetingHeader {
+            job: job.unwrap_or(0),
+            has_token: token.is_some().into(),
+            challenge: crate::os::random()?,
+        };
         socket
             .write_all(&[&MAGIC, &VERSION.to_le_bytes()[..], bytemuck::bytes_of(&ours)].concat())?;
         if wire::read_array(&mut socket)? != MAGIC {
@@ -62,36 +68,36 @@ impl<'a> Greeting<'a> {
             );
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
-        let theirs: [u8; size_of::<Card>()] = wire::read_array(socket)?;
+        let theirs: [u8; size_of::<GreetingHeader>()] = wire::read_array(socket)?;
         Ok(Greeting { token, ours, theirs: bytemuck::pod_read_unaligned(&theirs) })
     }
 
     /// The job that the other end says it coordinates.
-    pub fn job(&self) -> u64 {
+    pub(super) fn job(&self) -> u64 {
         self.theirs.job
     }
 
     /// The caller's side of the proofs. `PermissionDenied` means that the tokens differ.
-    pub fn prove(self, mut socket: impl Read + Write) -> io::Result<()> {
+    pub(super) fn prove(self, mut socket: impl Read + Write) -> io::Result<()> {
         let Some(token) = self.token()? else { return Ok(()) };
-        socket.write_all(&token.prove(&claim(Side::Caller, self.ours, self.theirs)))?;
+        socket.write_all(&token.prove(&claim(Prover::Caller, self.ours, self.theirs)))?;
         let proof = wire::read_array(socket)?;
-        match token.accepts(&claim(Side::Listener, self.ours, self.theirs), &proof) {
-            true => Ok(()),
-            false => Err(denied("its token differs from this process's")),
+        if !token.accepts(&claim(Prover::Listener, self.ours, self.theirs), &proof) {
+            return Err(denied("its token differs from this process's"));
         }
+        Ok(())
     }
 
     /// The listener's side. A wrong proof is answered with zeros, which tells the caller why the
     /// connection closes.
-    pub fn examine(self, mut socket: impl Read + Write) -> io::Result<()> {
+    pub(super) fn verify(self, mut socket: impl Read + Write) -> io::Result<()> {
         let Some(token) = self.token()? else { return Ok(()) };
         let proof = wire::read_array(&mut socket)?;
-        if !token.accepts(&claim(Side::Caller, self.theirs, self.ours), &proof) {
+        if !token.accepts(&claim(Prover::Caller, self.theirs, self.ours), &proof) {
             socket.write_all(&Proof::default()).ok();
             return Err(denied("its token differs from this process's"));
         }
-        socket.write_all(&token.prove(&claim(Side::Listener, self.theirs, self.ours)))
+        socket.write_all(&token.prove(&claim(Prover::Listener, self.theirs, self.ours)))
     }
 
     /// The token, if both ends have one.
@@ -104,7 +110,7 @@ impl<'a> Greeting<'a> {
     }
 }
 
-fn claim(prover: Side, caller: Card, listener: Card) -> Vec<u8> {
+fn claim(prover: Prover, caller: GreetingHeader, listener: GreetingHeader) -> Vec<u8> {
     [&MAGIC, &[prover as u8][..], bytemuck::bytes_of(&[caller, listener])].concat()
 }
 

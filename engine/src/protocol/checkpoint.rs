@@ -28,7 +28,7 @@ impl fmt::Debug for Folder {
 /// A save is `Begin`, `Write` and `Commit`, and a load is `Inspect`, `Prepare` and `Overwrite`.
 /// Nothing that a user can see changes before the third step.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Task {
+pub(crate) enum CheckpointTask {
     /// Claims the folder.
     Begin(Folder),
     /// Writes and syncs a file for each lane. A table's place in `tables` is its number there.
@@ -38,30 +38,33 @@ pub(crate) enum Task {
     /// Reads the manifest, for a job of so many servers.
     Inspect { folder: Folder, servers: u32 },
     /// Makes and fills the new tables. For the others, checks the files and sets memory aside.
-    Prepare { folder: Folder, seal: u32, targets: Vec<Target> },
+    Prepare { folder: Folder, manifest_crc: u32, targets: Vec<LoadTarget> },
     /// Fills the tables that existed, and deletes those that new ones replace.
     Overwrite { replaced: Vec<TableId> },
-    /// Takes back the first two steps.
+    /// Undoes the first two steps.
     Abandon,
 }
 
-impl Task {
+impl CheckpointTask {
     /// Whether server 0 does it alone.
     pub fn is_for_one(&self) -> bool {
-        matches!(self, Task::Begin(_) | Task::Commit(_) | Task::Inspect { .. })
+        matches!(
+            self,
+            CheckpointTask::Begin(_) | CheckpointTask::Commit(_) | CheckpointTask::Inspect { .. }
+        )
     }
 }
 
 /// What a server has to say of a task, before its `Done`.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum TaskReport {
     Progress(Progress),
     /// The number that is in the names of this save's files.
     Begun(u64),
     Written(Vec<Written>),
     /// The manifest's checksum, and its tables with their partition books.
     Found {
-        seal: u32,
+        manifest_crc: u32,
         tables: Vec<(TableSpec, Option<Vec<u16>>)>,
     },
 }
@@ -92,8 +95,10 @@ pub(crate) struct SavedFile {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct WrittenSlice {
-    /// The table's number in the checkpoint, and the slice's in the table.
-    pub place: (usize, usize),
+    /// The table's number in the checkpoint.
+    pub table: usize,
+    /// The slice's number in the table.
+    pub slice: usize,
     pub spec: TableSpec,
     pub state: RuleState,
     pub rows: usize,
@@ -103,7 +108,7 @@ pub(crate) struct WrittenSlice {
 
 /// Where a saved table goes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Target {
+pub(crate) struct LoadTarget {
     pub table: Arc<TableInfo>,
     /// A table with this id and placement exists, and is overwritten where it lies.
     pub exists: bool,
@@ -114,7 +119,8 @@ pub(crate) struct Target {
 pub(crate) struct RuleState {
     pub rule: Rule,
     pub steps: u64,
-    /// Whether there are master weights, a first moment and a second. What is missing starts afresh.
+    /// Whether there are master weights, a first moment and a second. What is missing starts
+    /// afresh.
     pub arrays: [bool; 3],
 }
 

@@ -7,7 +7,7 @@ use super::key::Key;
 /// A running job.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Report {
+pub struct JobReport {
     /// Tells the job from others that had its address.
     pub job: String,
     /// Where its coordinator answered.
@@ -15,51 +15,51 @@ pub struct Report {
     /// `sync`, `async` or `pool`; unknown until a worker has joined.
     pub mode: Option<String>,
     /// By role and rank.
-    pub members: Vec<Member>,
+    pub members: Vec<MemberReport>,
     /// Those of the servers that answered.
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<LaneReport>,
     /// Those of the lanes that answered.
-    pub links: Vec<Link>,
+    pub links: Vec<LinkReport>,
     /// By key.
-    pub tables: Vec<Table>,
+    pub tables: Vec<TableReport>,
     /// What is held up, and by whom.
-    pub waits: Vec<Wait>,
+    pub waits: Vec<WaitReport>,
 }
 
 /// A place in the job, whether or not a process has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Member {
+pub struct MemberReport {
     /// What it is.
-    pub role: Part,
+    pub role: MemberRole,
     /// A worker's rank or a server's id, once it has one.
     pub rank: Option<u32>,
     /// Where a server listens, or where another member called from.
     pub address: Option<String>,
     /// How it is.
-    pub state: State,
+    pub state: MemberState,
     /// Why it is lost or silent.
     pub why: Option<String>,
 }
 
-macro_rules! words {
-    ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
+macro_rules! named_enum {
+    ($(#[$doc:meta])* $type:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         #[non_exhaustive]
-        pub enum $type { $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)* }
+        pub enum $type { $($(#[$variant_doc])* #[serde(rename = $name)] $variant,)* }
 
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(match self { $($type::$variant => $word,)* })
+                f.pad(match self { $($type::$variant => $name,)* })
             }
         }
     };
 }
 
-words! {
+named_enum! {
     /// A member's role.
-    Part {
+    MemberRole {
         /// Coordinates, and holds nothing.
         Scheduler = "scheduler",
         /// Holds tables.
@@ -71,9 +71,9 @@ words! {
     }
 }
 
-words! {
+named_enum! {
     /// A member's state.
-    State {
+    MemberState {
         /// No process has taken the rank yet.
         Awaited = "awaited",
         /// It waits for a rank, or for the servers.
@@ -91,9 +91,9 @@ words! {
     }
 }
 
-words! {
+named_enum! {
     /// What is held up.
-    Cause {
+    WaitCause {
         /// The start of the job.
         Start = "start",
         /// A barrier, or a call that is one.
@@ -108,13 +108,13 @@ words! {
 /// Something that is held up.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Wait {
+pub struct WaitReport {
     /// Its kind.
-    pub what: Cause,
+    pub what: WaitCause,
     /// In words, such as `round 3 of "w"`.
     pub name: String,
     /// The role of those whom it waits for.
-    pub role: Part,
+    pub role: MemberRole,
     /// Their ranks, ascending.
     pub ranks: Vec<u32>,
 }
@@ -122,7 +122,7 @@ pub struct Wait {
 /// A thread of a server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Lane {
+pub struct LaneReport {
     /// Its server's id.
     pub server: u32,
     /// Its number there.
@@ -134,7 +134,7 @@ pub struct Lane {
 /// A link, as its lane sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Link {
+pub struct LinkReport {
     /// The rank at its other end; none for a guest.
     pub worker: Option<u32>,
     /// The server's id.
@@ -154,9 +154,9 @@ pub struct Link {
 /// A table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Table {
+pub struct TableReport {
     /// Its name.
-    #[serde(serialize_with = "plain")]
+    #[serde(serialize_with = "serialize_key")]
     pub key: Key,
     /// Never reused within a job.
     pub id: u32,
@@ -175,7 +175,7 @@ pub struct Table {
     /// The rounds that all of its slices have applied, where several workers share rounds.
     pub rounds: u64,
     /// Where it lives.
-    pub slices: Vec<Slice>,
+    pub slices: Vec<SliceReport>,
     /// Since it was made. Its `pushes` are those of its busiest slice.
     pub total: Traffic<u64>,
     /// In a second.
@@ -185,7 +185,7 @@ pub struct Table {
 /// The rows of a table that one lane holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Slice {
+pub struct SliceReport {
     /// The server's id.
     pub server: u32,
     /// The lane's number there.
@@ -220,7 +220,7 @@ impl<T: Copy> Traffic<T> {
 }
 
 /// In JSON a key is a number or a string.
-fn plain<S: Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_key<S: Serializer>(key: &Key, serializer: S) -> Result<S::Ok, S::Error> {
     match key {
         _ if !serializer.is_human_readable() => key.serialize(serializer),
         Key::Int(number) => number.serialize(serializer),

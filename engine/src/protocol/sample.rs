@@ -8,16 +8,23 @@ use rowire_kernels::Method;
 use serde::{Deserialize, Serialize};
 
 use super::key::Key;
-use super::report::{Report, Traffic};
+use super::report::{JobReport, Traffic};
 use super::table::{Rule, TableId};
 use super::transport::Transport;
 
-/// All that the coordinator knows, and the way to the rest.
+/// All that the coordinator knows, and where to ask for the rest.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JobSnapshot {
-    pub report: Report,
-    /// The nonce and the addresses of each server that has joined.
-    pub servers: BTreeMap<u32, (u64, Vec<SocketAddr>)>,
+    pub report: JobReport,
+    /// The servers that have joined, by id.
+    pub servers: BTreeMap<u32, ServerContact>,
+}
+
+/// How an observer reaches a server.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ServerContact {
+    pub nonce: u64,
+    pub addresses: Vec<SocketAddr>,
 }
 
 /// A server's lanes. One that did not answer in time is `None`.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use self::dmlc::Dmlc;
 use self::tasks::Tasks;
 use super::env::Vars;
-use super::plan::Place;
+use super::plan::JobPlace;
 use super::{Rendezvous, Root};
 use crate::error::{Result, Role};
 
@@ -24,12 +24,12 @@ pub(super) enum Launcher {
 }
 
 impl Launcher {
-    /// Launchers nest, and an inner one inherits the outer one's variables. So only one is heard:
+    /// Launchers nest, and an inner one inherits the outer one's variables. So only one counts:
     /// the first of ours, dmlc's tracker, torchrun, Open MPI, MPICH and Slurm.
     pub fn detect(vars: &Vars) -> Result<Option<Launcher>> {
         let numbered = vars.has("ROWIRE_RANK") || vars.has("ROWIRE_SERVER_ID");
         if numbered && vars.has("ROWIRE_ROOT") && vars.has("ROWIRE_WORKERS") {
-            // Ours speaks through the settings themselves.
+            // Our own launcher sets the `ROWIRE_` variables, which are read as settings.
             return Ok(None);
         }
         if let Some(dmlc) = Dmlc::detect(vars)? {
@@ -53,7 +53,7 @@ impl Launcher {
 
     /// Tasks are a job's workers, or its servers, only if there are as many of them. Otherwise
     /// they are something else, such as the one shell of `srun --pty`.
-    pub fn fits(&self, role: Option<Role>, place: &Place) -> bool {
+    pub fn fits(&self, role: Option<Role>, place: &JobPlace) -> bool {
         let Launcher::Tasks(Tasks { size, .. }) = *self else { return true };
         match role {
             Some(Role::Worker) | None => place.workers.is_none_or(|workers| workers == size),
@@ -63,29 +63,29 @@ impl Launcher {
     }
 
     /// Fills in what the settings leave open.
-    pub fn fill(&self, role: Option<Role>, place: Place) -> Place {
-        let said = match *self {
+    pub fn fill(&self, role: Option<Role>, place: JobPlace) -> JobPlace {
+        let from_launcher = match *self {
             Launcher::Dmlc(ref dmlc) => dmlc.place.clone(),
             Launcher::Tasks(Tasks { rank, .. }) if role == Some(Role::Server) => {
-                Place { server_id: Some(rank), ..Place::default() }
+                JobPlace { server_id: Some(rank), ..JobPlace::default() }
             }
             Launcher::Tasks(Tasks { rank, size, .. }) => {
-                Place { rank: Some(rank), workers: Some(size), ..Place::default() }
+                JobPlace { rank: Some(rank), workers: Some(size), ..JobPlace::default() }
             }
         };
-        Place {
-            role: place.role.or(said.role),
-            rank: place.rank.or(said.rank),
-            server_id: place.server_id.or(said.server_id),
-            workers: place.workers.or(said.workers),
-            servers: place.servers.or(said.servers),
-            scheduler: place.scheduler.or(said.scheduler),
-            advertise: place.advertise.or(said.advertise),
+        JobPlace {
+            role: place.role.or(from_launcher.role),
+            rank: place.rank.or(from_launcher.rank),
+            server_id: place.server_id.or(from_launcher.server_id),
+            workers: place.workers.or(from_launcher.workers),
+            servers: place.servers.or(from_launcher.servers),
+            scheduler: place.scheduler.or(from_launcher.scheduler),
+            advertise: place.advertise.or(from_launcher.advertise),
         }
     }
 
     /// The root of a job whose settings give none.
-    pub fn root(&self, place: &Place, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
+    pub fn root(&self, place: &JobPlace, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
         match self {
             Launcher::Dmlc(dmlc) => dmlc.root(place),
             Launcher::Tasks(tasks) => tasks.root(place, store),

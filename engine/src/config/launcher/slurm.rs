@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::tasks::{Tasks, on_one_host};
 use crate::config::env::Vars;
 use crate::config::root::{self, ROOT};
-use crate::config::{Address, Launch, Root, text};
+use crate::config::{HostPort, Launch, Root, text};
 use crate::error::{Result, bail};
 
 /// A step on several hosts takes one of these, which lie below those that Linux hands out.
@@ -25,14 +25,16 @@ pub(super) fn srun(vars: &Vars) -> Result<Option<Tasks>> {
         }
         // Steps of one job differ, and so do jobs that were submitted at about the same time.
         let port = PORTS.start + (job * 101 + step) % (PORTS.end - PORTS.start);
-        Root::Address(Address { host, port: port as u16, setting: ROOT })
+        Root::Address(HostPort { host, port: port as u16, setting: ROOT })
     });
     Ok(Some(Tasks { root, ..tasks }))
 }
 
 /// The first host of a list such as `n[001,007-015],m2`, and whether there are others.
 fn first_host(list: &str) -> Result<(String, bool)> {
-    let (mut host, mut rest, mut others) = (String::new(), list, false);
+    let mut host = String::new();
+    let mut rest = list;
+    let mut others = false;
     while let Some((name, tail)) = rest.split_once('[').filter(|(name, _)| !name.contains(',')) {
         let (ranges, tail) = tail.split_once(']').unwrap_or_default();
         let first = ranges.split([',', '-']).next().unwrap_or_default();
@@ -40,7 +42,8 @@ fn first_host(list: &str) -> Result<(String, bool)> {
             bail!(Config, "{list:?} is not a list of hosts, such as n[001,007-015],m2");
         }
         host.extend([name, first]);
-        (rest, others) = (tail, others || first != ranges);
+        rest = tail;
+        others |= first != ranges;
     }
     host.extend(rest.split(',').next());
     Ok((root::host(&host)?, others || rest.contains(',')))

@@ -1,7 +1,8 @@
-//! The observer's side: asking the coordinator and every server, and piecing their answers together.
+//! The observer's side: asking the coordinator and every server, and piecing their answers
+//! together.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+
 use std::ops::Add;
 use std::time::Duration;
 
@@ -9,34 +10,42 @@ use super::inquiry;
 use crate::config::{Config, StartupPlan};
 use crate::error::{Error, Result};
 use crate::os::spawn;
-use crate::protocol::report::{Cause, Lane, Link, Part, Report, State, Table, Traffic, Wait};
-use crate::protocol::sample::{JobSnapshot, Sample, Samples};
+use crate::protocol::report::{
+    JobReport, LaneReport, LinkReport, MemberRole, MemberState, TableReport, Traffic, WaitCause,
+    WaitReport,
+};
+use crate::protocol::sample::{JobSnapshot, Sample, Samples, ServerContact};
 
 /// The servers that are asked side by side.
 const AT_ONCE: usize = 256;
 
-/// Two samples of one lane, a moment apart. The first is missing if the lane was slow to give it.
-type Pair = (Option<Sample>, Sample);
+/// Two samples of one lane, a moment apart.
+struct SamplePair {
+    /// Missing if the lane was slow to give it.
+    first: Option<Sample>,
+    second: Sample,
+}
 
 /// Looks at the job that `config` points to, with rates over `interval`.
 ///
 /// Each process has `timeout` to answer. Only the coordinator's silence is an error.
-pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<Report> {
+pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<JobReport> {
     config.check()?;
     let JobSnapshot { mut report, servers } =
-        inquiry::roll(&StartupPlan::new(config, None)?.root, config, timeout)?;
+        inquiry::snapshot(&StartupPlan::new(config, None)?.root, config, timeout)?;
     let mut lanes = BTreeMap::new();
     for batch in Vec::from_iter(servers).chunks(AT_ONCE) {
-        let ask = |(id, (nonce, addresses)): &(u32, (u64, Vec<SocketAddr>))| {
-            let (nonce, addresses, config) = (*nonce, addresses.clone(), config.clone());
-            let sample = move || inquiry::samples(nonce, &addresses, &config, timeout);
+        let ask = |(id, server): &(u32, ServerContact)| {
+            let server = server.clone();
+            let config = config.clone();
+            let sample = move || inquiry::samples(&server, &config, timeout);
             Ok((*id, spawn("status", move || sample_twice(sample, interval))?))
         };
         for (server, asking) in batch.iter().map(ask).collect::<Result<Vec<_>>>()? {
             match asking.join().unwrap_or_else(|panic| Err(Error::panicked("status", &*panic))) {
                 Ok(pairs) => {
                     for (lane, pair) in (0..).zip(pairs) {
-                        report.lanes.push(Lane { server, lane, answers: pair.is_some() });
+                        report.lanes.push(LaneReport { server, lane, answers: pair.is_some() });
                         lanes.extend(pair.map(|pair| ((server, lane), pair)));
                     }
                 }
@@ -53,22 +62,30 @@ pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<Re
 fn sample_twice(
     sample: impl Fn() -> Result<Samples>,
     interval: Duration,
-) -> Result<Vec<Option<Pair>>> {
+) -> Result<Vec<Option<SamplePair>>> {
     let first = sample()?;
     std::thread::sleep(interval);
-    Ok(first.into_iter().zip(sample()?).map(|(first, second)| Some((first, second?))).collect())
+    Ok(first
+        .into_iter()
+        .zip(sample()?)
+        .map(|(first, second)| Some(SamplePair { first, second: second? }))
+        .collect())
 }
 
-fn note_silence(report: &mut Report, server: u32, why: &Error) {
+fn note_silence(report: &mut JobReport, server: u32, why: &Error) {
     for member in &mut report.members {
-        if (member.role, member.rank) == (Part::Server, Some(server)) {
-            (member.state, member.why) = (State::Silent, Some(why.to_string()));
+        if (member.role, member.rank) == (MemberRole::Server, Some(server)) {
+            member.state = MemberState::Silent;
+            member.why = Some(why.to_string());
         }
     }
 }
 
-/// How fast a counter grew. One that the first sample lacks began at zero since.
-fn rate((first, second): &Pair, of: impl Fn(&Sample) -> Option<Traffic<u64>>) -> Traffic<f64> {
+/// How fast a counter grew. One that the first sample lacks counts from zero.
+fn rate(
+    SamplePair { first, second }: &SamplePair,
+    of: impl Fn(&Sample) -> Option<Traffic<u64>>,
+) -> Traffic<f64> {
     let Some(first) = first.as_ref().filter(|first| first.age < second.age) else {
         return Traffic::default();
     };
@@ -77,8 +94,8 @@ fn rate((first, second): &Pair, of: impl Fn(&Sample) -> Option<Traffic<u64>>) ->
     now.zip(then, |now, then| now.saturating_sub(then) as f64 / seconds)
 }
 
-fn links((server, lane): (u32, u32), pair: &Pair) -> impl Iterator<Item = Link> {
-    pair.1.links.iter().map(move |(number, link)| Link {
+fn links((server, lane): (u32, u32), pair: &SamplePair) -> impl Iterator<Item = LinkReport> {
+    pair.second.links.iter().map(move |(number, link)| LinkReport {
         worker: link.caller.rank,
         server,
         lane,
@@ -90,27 +107,28 @@ fn links((server, lane): (u32, u32), pair: &Pair) -> impl Iterator<Item = Link> 
 }
 
 /// Adds to a table what its lanes say, and returns whom its oldest open round waits for.
-fn fill(table: &mut Table, lanes: &BTreeMap<(u32, u32), Pair>) -> Option<Wait> {
+fn fill(table: &mut TableReport, lanes: &BTreeMap<(u32, u32), SamplePair>) -> Option<WaitReport> {
     let pairs = table.slices.iter().filter_map(|slice| lanes.get(&(slice.server, slice.lane)));
     let slices: Vec<_> =
-        pairs.filter_map(|pair| Some((pair, pair.1.slices.get(&table.id)?))).collect();
+        pairs.filter_map(|pair| Some((pair, pair.second.slices.get(&table.id)?))).collect();
     table.rounds = slices.iter().map(|(_, slice)| slice.rounds).min()?;
     let mut missing = BTreeSet::new();
     for (pair, slice) in slices {
         let rate = rate(pair, |sample| Some(sample.slices.get(&table.id)?.traffic));
         // One push reaches several slices, so their counts of pushes do not add up.
-        let pushes =
-            (table.total.pushes.max(slice.traffic.pushes), table.rate.pushes.max(rate.pushes));
-        table.total =
-            Traffic { pushes: pushes.0, ..table.total.zip(slice.traffic, u64::saturating_add) };
-        table.rate = Traffic { pushes: pushes.1, ..table.rate.zip(rate, f64::add) };
+        let pushes = table.total.pushes.max(slice.traffic.pushes);
+        table.total = Traffic { pushes, ..table.total.zip(slice.traffic, u64::saturating_add) };
+        let pushes = table.rate.pushes.max(rate.pushes);
+        table.rate = Traffic { pushes, ..table.rate.zip(rate, f64::add) };
         table.rule.clone_from(&slice.rule);
-        missing.extend(slice.missing.iter().filter(|_| slice.rounds == table.rounds));
+        if slice.rounds == table.rounds {
+            missing.extend(&slice.missing);
+        }
     }
-    (!missing.is_empty()).then(|| Wait {
-        what: Cause::Round,
+    (!missing.is_empty()).then(|| WaitReport {
+        what: WaitCause::Round,
         name: format!("round {} of {}", table.rounds.saturating_add(1), table.key),
-        role: Part::Worker,
+        role: MemberRole::Worker,
         ranks: missing.into_iter().collect(),
     })
 }

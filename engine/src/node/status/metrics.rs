@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::protocol::key::Key;
-use crate::protocol::report::{Cause, Report, Traffic};
+use crate::protocol::report::{JobReport, Traffic, WaitCause};
 use crate::protocol::sample::{Sample, Samples};
 
 /// Each metric's name after `rowire_`, and its help. Those that end in `_total` are counters.
@@ -27,27 +27,29 @@ const METRICS: &[(&str, &str)] = &[
 
 /// The value of each series, by name and labels.
 #[derive(Default)]
-struct Page(BTreeMap<String, BTreeMap<String, u64>>);
+struct MetricsPage(BTreeMap<String, BTreeMap<String, u64>>);
 
 /// `job` is given by the process that coordinates.
-pub(super) fn encode(job: Option<&Report>, lanes: &Samples) -> String {
-    let mut page = Page::default();
+pub(super) fn encode(job: Option<&JobReport>, lanes: &Samples) -> String {
+    let mut page = MetricsPage::default();
     if let Some(job) = job {
         for member in &job.members {
             page.add("members", &format!(r#"role="{}",state="{}""#, member.role, member.state), 1);
         }
-        let barriers = job.waits.iter().filter(|wait| wait.what == Cause::Barrier);
+        let barriers = job.waits.iter().filter(|wait| wait.what == WaitCause::Barrier);
         page.add("barrier_missing_workers", "", barriers.map(|wait| wait.ranks.len() as u64).sum());
     }
     for (lane, sample) in lanes.iter().enumerate() {
         let lane = format!(r#"lane="{lane}""#);
         page.add("lane_up", &lane, sample.is_some().into());
-        sample.iter().for_each(|sample| page.add_lane(&lane, sample));
+        if let Some(sample) = sample {
+            page.add_lane(&lane, sample);
+        }
     }
     page.text()
 }
 
-impl Page {
+impl MetricsPage {
     fn add(&mut self, name: &str, labels: &str, value: u64) {
         *self.0.entry(name.into()).or_default().entry(labels.into()).or_default() += value;
     }
@@ -55,7 +57,8 @@ impl Page {
     fn add_lane(&mut self, lane: &str, sample: &Sample) {
         for link in sample.links.values() {
             let nic = link.nic.as_deref().map(|nic| format!(r#",nic="{}""#, escape(nic)));
-            let (transport, nic) = (link.caller.transport, nic.unwrap_or_default());
+            let nic = nic.unwrap_or_default();
+            let transport = link.caller.transport;
             let labels = format!(r#"{lane},transport="{transport}"{nic}"#);
             self.add("links", &labels, 1);
             // Guests have no lasting name, and would make series without end.
@@ -91,10 +94,11 @@ impl Page {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             text += &format!("# HELP rowire_{name} {help}\n# TYPE rowire_{name} {kind}\n");
             for (labels, value) in series {
-                text += &match labels.is_empty() {
-                    true => format!("rowire_{name} {value}\n"),
-                    false => format!("rowire_{name}{{{labels}}} {value}\n"),
-                };
+                if labels.is_empty() {
+                    text += &format!("rowire_{name} {value}\n");
+                } else {
+                    text += &format!("rowire_{name}{{{labels}}} {value}\n");
+                }
             }
         }
         text
