@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::Table;
 use super::session::Session;
 use crate::error::{Error, Result, bail};
-use crate::protocol::table::{Shape, TableSpec};
+use crate::protocol::table::{DisplayShape, TableSpec};
 use crate::worker::borrow::{host_copy, packed};
 use crate::worker::op::{Action, OpSpec};
 use crate::worker::selection::Repeats;
@@ -259,11 +259,11 @@ pub(super) fn check_tensor(
         true if tensor.len() == len => Ok(()),
         false if shape.iter().eq(outer.iter().chain(inner)) => Ok(()),
         flat => {
-            let (found, wanted) = (Shape(shape), [outer, inner].concat());
+            let (found, wanted) = (DisplayShape(shape), [outer, inner].concat());
             let found =
                 if flat { format!("{} elements", tensor.len()) } else { format!("shape {found}") };
             let needs = if ids.is_some() { "these ids need" } else { "the table has" };
-            bail!(Shape, "{name} has {found}, but {needs} shape {}", Shape(&wanted))
+            bail!(Shape, "{name} has {found}, but {needs} shape {}", DisplayShape(&wanted))
         }
     }
 }

@@ -131,7 +131,7 @@ impl Store {
     pub fn init(&self, key: impl Into<Key>, init: Init<'_>) -> Result<Table> {
         let key = key.into();
         self.session
-            .in_turn(|| self.make(&key, &init))
+            .exclusively(|| self.make(&key, &init))
             .map_err(|error| error.within(format_args!("init of {key}")))?;
         self.table(key)
     }
@@ -140,7 +140,7 @@ impl Store {
         let (spec, book) = self.specify(key, init)?;
         let leads = self.rank().is_none_or(|rank| rank == 0);
         let purpose = Purpose::Init { spec, exist_ok: init.exist_ok, book: book.filter(|_| leads) };
-        if self.session.meet(purpose)? == Outcome::Done {
+        if self.session.collective(purpose)? == Outcome::Done {
             return Ok(());
         }
         if let Some(value) = init.value.clone().filter(|_| leads)
@@ -149,7 +149,7 @@ impl Store {
             self.session.withdraw();
             return Err(error);
         }
-        self.session.meet(Purpose::Publish).map(drop)
+        self.session.collective(Purpose::Publish).map(drop)
     }
 
     fn specify(&self, key: &Key, init: &Init<'_>) -> Result<(TableSpec, Option<Vec<u16>>)> {

@@ -1,6 +1,7 @@
-//! The public face: checks every argument, and turns calls into ops and meetings.
+//! The public face: checks every argument, and turns calls into ops and collectives.
 
 mod call;
+mod call_lock;
 mod init;
 mod pinned;
 mod server;
@@ -9,7 +10,6 @@ mod start;
 mod store;
 mod submit;
 mod table;
-mod turn;
 mod update;
 
 pub use call::Call;

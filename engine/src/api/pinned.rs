@@ -7,7 +7,7 @@ use rowire_transport::Memory;
 
 use super::Store;
 use crate::error::{Error, Result, bail};
-use crate::protocol::table::Shape;
+use crate::protocol::table::DisplayShape;
 
 /// A tensor in page-aligned memory: on huge pages, and locked in place, where the system allows.
 pub struct Pinned {
@@ -32,7 +32,7 @@ impl Store {
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Pinned> {
         let Some(len) = shape.iter().try_fold(dtype.size(), |len, &axis| len.checked_mul(axis))
         else {
-            bail!(Shape, "the shape {} is too large", Shape(shape));
+            bail!(Shape, "the shape {} is too large", DisplayShape(shape));
         };
         let memory = Memory::pinned(len)
             .map_err(|error| Error::io(format!("allocate {len} bytes"), error))?;

@@ -15,7 +15,7 @@ use crate::node::scheduler::SchedulerNode;
 use crate::node::server::ServerNode;
 use crate::protocol::control::ShardSpec;
 use crate::protocol::key::Key;
-use crate::protocol::table::Shape;
+use crate::protocol::table::DisplayShape;
 use crate::server::build::InitialShard;
 use crate::worker::borrow::{host_copy, packed};
 
@@ -70,7 +70,7 @@ impl<'a> Shard<'a> {
                 Shape,
                 "there are {} ids, but the values have shape {}",
                 ids.len(),
-                Shape(shape)
+                DisplayShape(shape)
             ),
         };
         groups.build(&ids, limit);
@@ -104,9 +104,9 @@ impl<'a> Shard<'a> {
 /// serving.join().unwrap()?;
 /// # Ok::<(), rowire::Error>(())
 /// ```
-pub struct Server(Duty);
+pub struct Server(ServerProcess);
 
-enum Duty {
+enum ServerProcess {
     Serve(Box<ServerNode>),
     Schedule(Box<SchedulerNode>),
 }
@@ -117,10 +117,10 @@ impl Server {
     pub fn bind(config: &Config) -> Result<Server> {
         config.check()?;
         Ok(Server(match config.assigned_role() {
-            role @ Some(Role::Scheduler) => Duty::Schedule(
+            role @ Some(Role::Scheduler) => ServerProcess::Schedule(
                 SchedulerNode::open(&StartupPlan::new(config, role)?, config)?.into(),
             ),
-            _ => Duty::Serve(
+            _ => ServerProcess::Serve(
                 ServerNode::open(&StartupPlan::new(config, Some(Role::Server))?, config)?.into(),
             ),
         }))
@@ -129,8 +129,8 @@ impl Server {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         match &self.0 {
-            Duty::Serve(host) => host.address,
-            Duty::Schedule(scheduler) => scheduler.address,
+            ServerProcess::Serve(server) => server.address,
+            ServerProcess::Schedule(scheduler) => scheduler.address,
         }
     }
 
@@ -141,9 +141,9 @@ impl Server {
 
     /// [`Server::run`], bringing rows of its own. A scheduler holds no rows, and ignores them.
     pub fn run_with(self, shards: &[Shard<'_>]) -> Result<()> {
-        let host = match self.0 {
-            Duty::Serve(host) => host,
-            Duty::Schedule(scheduler) => return scheduler.run(),
+        let server = match self.0 {
+            ServerProcess::Serve(server) => server,
+            ServerProcess::Schedule(scheduler) => return scheduler.run(),
         };
         let prepared = shards.iter().map(|shard| {
             shard.prepare().map_err(|e| e.within(format_args!("the shard of {}", shard.key)))
@@ -151,17 +151,17 @@ impl Server {
         let (specs, rest): (Vec<_>, Vec<_>) = prepared
             .map(|done| done.map(|(spec, groups, copy)| (spec, (groups, copy))))
             .collect::<Result<_>>()?;
-        let mut brought = BTreeMap::new();
+        let mut initial = BTreeMap::new();
         for (shard, (groups, copy)) in shards.iter().zip(&rest) {
             let rows = InitialShard {
                 values: packed(&shard.values, copy),
                 order: groups.places(0..groups.ids().len()),
             };
-            if brought.insert(shard.key.clone(), rows).is_some() {
+            if initial.insert(shard.key.clone(), rows).is_some() {
                 bail!(Invalid, "a server may bring only one shard of {}", shard.key);
             }
         }
-        host.run(specs, &brought)
+        server.run(specs, &initial)
     }
 }
 

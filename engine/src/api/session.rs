@@ -10,8 +10,8 @@ use rowire_transport::{ForkDetector, Registry};
 
 use super::Table;
 use super::call::OpSpecs;
-use super::start::Embedded;
-use super::turn::Turn;
+use super::call_lock::CallLock;
+use super::start::EmbeddedServer;
 use crate::config::Kind;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
@@ -57,16 +57,16 @@ pub(super) struct Session {
     pub reach: Reach,
     /// Held while a table is opened, so that it is opened once.
     opening: Mutex<()>,
-    embedded: Mutex<Option<Embedded>>,
+    embedded: Mutex<Option<EmbeddedServer>>,
     /// The rules of later tables that are given none: for floats, and for the rest.
     default_rules: Mutex<(Rule, Rule)>,
     may_push: AtomicBool,
     closed: AtomicBool,
     aborted: OnceLock<Error>,
     /// Held through a barrier of any kind, since an `init` is two of them with a write between.
-    meeting: Turn,
+    in_collective: CallLock,
     /// Held through `close`, so that a second one returns no sooner than the first.
-    closing: Turn,
+    closing: CallLock,
     fork: ForkDetector,
 }
 
@@ -76,7 +76,7 @@ impl Session {
         driver: Arc<WorkerDriver>,
         catalog: Arc<KnownTables>,
         reach: Reach,
-        embedded: Option<Embedded>,
+        embedded: Option<EmbeddedServer>,
         gpus: Arc<Gpus>,
     ) -> Arc<Session> {
         Arc::new(Session {
@@ -92,8 +92,8 @@ impl Session {
             default_rules: Mutex::default(),
             closed: false.into(),
             aborted: OnceLock::new(),
-            meeting: Turn::default(),
-            closing: Turn::default(),
+            in_collective: CallLock::default(),
+            closing: CallLock::default(),
             fork: ForkDetector::default(),
         })
     }
@@ -109,22 +109,22 @@ impl Session {
         Ok(())
     }
 
-    /// Runs `meetings` while no other thread holds any.
-    pub fn in_turn<T>(&self, meetings: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs `collectives` while no other thread holds any.
+    pub fn exclusively<T>(&self, collectives: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_process()?;
         self.driver.check_caller()?;
-        let Some(_turn) = self.meeting.take(&self.driver.timeouts)? else {
+        let Some(_guard) = self.in_collective.take(&self.driver.timeouts)? else {
             bail!(
                 Invalid,
                 "this thread is in the middle of a barrier, an init, a delete, a save or a load"
             );
         };
-        meetings()
+        collectives()
     }
 
-    pub fn meet(&self, purpose: Purpose) -> Result<Outcome> {
+    pub fn collective(&self, purpose: Purpose) -> Result<Outcome> {
         self.check_process()?;
-        self.driver.meet(Some(purpose))
+        self.driver.collective(Some(purpose))
     }
 
     /// Tells the coordinator that the table being made will not get its value.
@@ -134,7 +134,7 @@ impl Session {
 
     pub fn check_may_push(&self) -> Result<()> {
         if !self.may_push.load(Relaxed) {
-            self.meet(Purpose::MayPush)?;
+            self.collective(Purpose::MayPush)?;
             self.may_push.store(true, Relaxed);
         }
         Ok(())
@@ -143,18 +143,23 @@ impl Session {
     /// Workers make every change to the catalog together, but a guest may be behind.
     fn catch_up(&self) -> Result<()> {
         self.check_process()?;
-        self.identity.rank.map_or_else(|| self.meet(Purpose::CatchUp).map(drop), |_| Ok(()))
+        if self.identity.rank.is_none() {
+            self.collective(Purpose::CatchUp)?;
+        }
+        Ok(())
     }
 
     pub fn keys(&self) -> Result<Vec<Key>> {
-        self.catch_up().map(|()| self.catalog.keys())
+        self.catch_up()?;
+        Ok(self.catalog.keys())
     }
 
     pub fn find(&self, key: &Key) -> Result<Arc<TableState>> {
         self.catch_up()?;
-        self.catalog
-            .get(key)
-            .map_or_else(|| bail!(UnknownKey, "there is no table {key}; init it first"), Ok)
+        let Some(table) = self.catalog.get(key) else {
+            bail!(UnknownKey, "there is no table {key}; init it first")
+        };
+        Ok(table)
     }
 
     pub fn table_if_open(&self, key: &Key) -> Option<Arc<TableState>> {
@@ -262,7 +267,7 @@ impl Session {
         if self.closed.swap(true, Relaxed) {
             return Ok(());
         }
-        let left = match self.driver.meet(None) {
+        let left = match self.driver.collective(None) {
             // A guest's job may end before the guest does.
             Err(error) if error.kind() == ErrorKind::Closed => Ok(()),
             other => other.map(drop),
@@ -270,10 +275,10 @@ impl Session {
         let gave_up = left.as_ref().is_err_and(|error| {
             matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout)
         });
-        let served = self
-            .release()
-            .filter(|_| !gave_up)
-            .map_or(Ok(()), |embedded| embedded.finish(&self.aborted));
+        let served = match self.release() {
+            Some(embedded) if !gave_up => embedded.finish(&self.aborted),
+            _ => Ok(()),
+        };
         left.and(served)
     }
 
@@ -286,8 +291,8 @@ impl Session {
         let is_first = !self.closed.swap(true, Relaxed);
         self.driver.post(Command::Fail(why.clone()));
         if is_first {
-            // A meeting after the failure returns once the coordinator has been told.
-            self.driver.meet(None).ok();
+            // A collective after the failure returns once the coordinator has been told.
+            self.driver.collective(None).ok();
             if let Some(embedded) = self.release() {
                 embedded.abort(why);
             }
@@ -295,7 +300,7 @@ impl Session {
     }
 
     /// Frees all but the embedded server, which it returns.
-    fn release(&self) -> Option<Embedded> {
+    fn release(&self) -> Option<EmbeddedServer> {
         self.driver.stop();
         match &self.reach {
             Reach::Local(node) => node.close(),

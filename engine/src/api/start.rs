@@ -9,7 +9,7 @@ use rowire_gpu::Gpus;
 use super::Store;
 use super::session::{Identity, Reach, Session};
 use crate::config::{Config, Kind, Root, StartupPlan};
-use crate::error::{Result, Role, bail};
+use crate::error::{Error, Result, Role, bail};
 use crate::net::control_connection::ControlConnection;
 use crate::net::fabric::Fabric;
 use crate::net::{interfaces, search};
@@ -43,7 +43,7 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
         std::process::exit(0);
     }
     let mut plan = StartupPlan::new(config, Some(Role::Worker))?;
-    let embedded = plan.embeds.then(|| Embedded::start(&mut plan, config)).transpose()?;
+    let embedded = plan.embeds.then(|| EmbeddedServer::start(&mut plan, config)).transpose()?;
     let mode = Mode { sync, deterministic: config.deterministic };
     join(Some((kind, mode)), &plan, config, embedded)
 }
@@ -75,26 +75,26 @@ fn join(
     worker: Option<(Kind, Mode)>,
     plan: &StartupPlan,
     config: &Config,
-    embedded: Option<Embedded>,
+    embedded: Option<EmbeddedServer>,
 ) -> Result<Store> {
     // Only servers listen, but a wrong name is better heard from the first process that has it.
     interfaces::chosen(&plan.advertise)?;
     let fabric = Fabric::survey(config)?;
-    let mut line = search::find(&plan.root, config)?;
-    let part = match worker {
+    let mut control = search::find(&plan.root, config)?;
+    let join_as = match worker {
         Some((_, mode)) => JoinAs::Worker { rank: plan.rank, mode },
         None => JoinAs::Guest { job: config.job },
     };
-    let join = Join { workers: plan.workers, servers: plan.servers, part };
-    let welcome = line.join(join, &config.timeouts)?;
+    let join = Join { workers: plan.workers, servers: plan.servers, join_as };
+    let welcome = control.join(join, &config.timeouts)?;
     let catalog = Arc::<KnownTables>::default();
     let driver = WorkerDriver::new(config.timeouts.clone(), |driver| {
         welcome.tables.into_iter().for_each(|table| catalog.deliver(Notice::Create(table), driver));
-        let (listener, catalog, driver) = (line.clone(), catalog.clone(), driver.clone());
+        let (listener, catalog, driver) = (control.clone(), catalog.clone(), driver.clone());
         spawn("control", move || listen(&listener, &catalog, &driver))?;
-        Ok(Box::new(line.clone()))
+        Ok(Box::new(control.clone()))
     })?;
-    let seat = worker
+    let member = worker
         .zip(welcome.rank)
         .and_then(|((_, mode), rank)| RoundMember::of(rank, welcome.workers, mode));
     let (kind, servers) = (worker.map(|(kind, _)| kind), welcome.servers.len() as u32);
@@ -103,12 +103,12 @@ fn join(
         rank: welcome.rank,
         workers: welcome.workers,
         servers,
-        shared: seat.is_some(),
-        invitation: Some(line.invitation.to_string()),
+        shared: member.is_some(),
+        invitation: Some(control.invitation.to_string()),
     };
     let gpus = Gpus::new(config.deterministic);
     gpus.set_nearest(fabric.nearest());
-    let dialer = Dialer::new(welcome.servers, &line, (welcome.rank, seat), fabric, config);
+    let dialer = Dialer::new(welcome.servers, &control, welcome.rank, member, fabric, config);
     let reach = Reach::Remote(Mutex::new(Some(dialer.into())));
     let store = Store { session: Session::new(identity, driver, catalog, reach, embedded, gpus) };
     // A forced transport that cannot be had is an error now, not at some later call.
@@ -118,9 +118,9 @@ fn join(
     Ok(store)
 }
 
-fn listen(line: &ControlConnection, catalog: &KnownTables, driver: &WorkerDriver) {
+fn listen(control: &ControlConnection, catalog: &KnownTables, driver: &WorkerDriver) {
     loop {
-        let notice = line.receive();
+        let notice = control.receive();
         let last = matches!(notice, Notice::Ended(_));
         catalog.deliver(notice, driver);
         if last {
@@ -130,34 +130,34 @@ fn listen(line: &ControlConnection, catalog: &KnownTables, driver: &WorkerDriver
 }
 
 /// A server on a thread of a worker's process. Dropping it stops the server at once.
-pub(super) struct Embedded {
-    line: ControlConnection,
+pub(super) struct EmbeddedServer {
+    control: ControlConnection,
     ended: Receiver<Result<()>>,
     timeouts: Timeouts,
 }
 
-impl Embedded {
+impl EmbeddedServer {
     /// Starts the server whose id is the worker's rank, and points `plan` at its job.
-    fn start(plan: &mut StartupPlan, config: &Config) -> Result<Embedded> {
-        let mut host = ServerNode::open(plan, config)?;
+    fn start(plan: &mut StartupPlan, config: &Config) -> Result<EmbeddedServer> {
+        let mut server = ServerNode::open(plan, config)?;
         // Only the worker's own threads may be interrupted.
-        host.ignore_interrupts();
-        plan.root = Root::Invitation(host.line.invitation.clone());
-        let (line, (report, ended)) = (host.line.clone(), mpsc::channel());
-        spawn("server", move || report.send(host.run(Vec::new(), &BTreeMap::new())))?;
-        Ok(Embedded { line, ended, timeouts: config.timeouts.endless() })
+        server.ignore_interrupts();
+        plan.root = Root::Invitation(server.control.invitation.clone());
+        let (control, (report, ended)) = (server.control.clone(), mpsc::channel());
+        spawn("server", move || report.send(server.run(Vec::new(), &BTreeMap::new())))?;
+        Ok(EmbeddedServer { control, ended, timeouts: config.timeouts.endless() })
     }
 
     /// Stops the server for its worker's failure. A sync job ends on the worker's own word, which is
     /// given a moment to arrive; otherwise the server's going ends the job, with the same cause.
-    pub fn abort(mut self, why: crate::Error) {
+    pub fn abort(mut self, why: Error) {
         if self.ended.recv_timeout(std::time::Duration::from_millis(200)).is_err() {
-            self.line.send(Request::Quit(why));
+            self.control.send(Request::Quit(why));
         }
     }
 
     /// Serves until every worker has left, or ours has `aborted`.
-    pub fn finish(self, aborted: &OnceLock<crate::Error>) -> Result<()> {
+    pub fn finish(self, aborted: &OnceLock<Error>) -> Result<()> {
         let mut wait = self.timeouts.begin();
         loop {
             if let Some(why) = aborted.get() {
@@ -180,9 +180,9 @@ impl Embedded {
     }
 }
 
-impl Drop for Embedded {
+impl Drop for EmbeddedServer {
     fn drop(&mut self) {
-        self.line.hang_up();
+        self.control.hang_up();
         // Its port is free once it has reported. Only an updater that never returns takes long.
         self.ended.recv_timeout(std::time::Duration::from_secs(2)).ok();
     }

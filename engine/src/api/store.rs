@@ -95,7 +95,7 @@ impl Store {
     /// issued before it is visible to all.
     pub fn barrier(&self) -> Result<()> {
         self.session
-            .in_turn(|| self.session.meet(Purpose::Barrier))
+            .exclusively(|| self.session.collective(Purpose::Barrier))
             .map(drop)
             .map_err(|error| error.within("barrier"))
     }
@@ -105,7 +105,7 @@ impl Store {
         let key = key.into();
         self.session.find(&key)?;
         self.session
-            .in_turn(|| self.session.meet(Purpose::Delete(key.clone())))
+            .exclusively(|| self.session.collective(Purpose::Delete(key.clone())))
             .map(drop)
             .map_err(|error| error.within(format_args!("delete of {key}")))
     }
@@ -160,10 +160,10 @@ impl Store {
             Ok(folder) => folder.components().collect(),
             Err(why) => bail!(Invalid, "{folder:?} is not the name of a folder: {why}"),
         };
-        let meet = || self.session.meet(purpose(Folder(folder.into()))).map(drop);
-        self.session.in_turn(|| match self.rank() {
-            None | Some(0) => self.session.driver.meter.show(doing, meet),
-            Some(_) => meet(),
+        let run = || self.session.collective(purpose(Folder(folder.into()))).map(drop);
+        self.session.exclusively(|| match self.rank() {
+            None | Some(0) => self.session.driver.meter.show(doing, run),
+            Some(_) => run(),
         })
     }
 
@@ -175,7 +175,7 @@ impl Store {
     /// its state, so this is also the learning-rate schedule.
     pub fn set_optimizer(&self, optimizer: impl Into<Optimizer>) -> Result<()> {
         let rule = Rule::Optimizer(optimizer.into().0);
-        rule.check(crate::DType::F32)?;
+        rule.check(rowire_kernels::DType::F32)?;
         self.set_default(rule, |table| {
             let has_optimizer = matches!(*lock(&table.rule), Rule::Optimizer(_));
             table.info.spec.dtype.is_float() && (!table.own_rule.load(Relaxed) || has_optimizer)
@@ -234,7 +234,7 @@ impl Store {
                 "only a pool of servers is shut down; a job ends when its workers have closed"
             );
         }
-        self.session.meet(Purpose::Shutdown)?;
+        self.session.collective(Purpose::Shutdown)?;
         self.close()
     }
 

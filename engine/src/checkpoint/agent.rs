@@ -35,7 +35,7 @@ pub(crate) trait LaneAccess: Sync {
 }
 
 pub(crate) struct CheckpointAgent<S> {
-    pub site: S,
+    pub lanes: S,
     pub(super) server: u32,
     open: Mutex<Option<OpenCheckpoint>>,
     progress: Mutex<TaskProgress>,
@@ -55,9 +55,9 @@ enum OpenCheckpoint {
 }
 
 impl<S: LaneAccess> CheckpointAgent<S> {
-    pub fn new(site: S, server: u32) -> CheckpointAgent<S> {
+    pub fn new(lanes: S, server: u32) -> CheckpointAgent<S> {
         CheckpointAgent {
-            site,
+            lanes,
             server,
             open: Mutex::default(),
             progress: Mutex::default(),
@@ -66,14 +66,14 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     /// Does a task, which may take long, and tells the coordinator how it went.
-    pub fn carry_out(&self, task: &CheckpointTask) {
+    pub fn run_task(&self, task: &CheckpointTask) {
         let done = Error::catching("a checkpoint", || self.attempt(task));
         let done = done.map(|report| {
             if let Some(report) = report {
                 self.report(report);
             }
         });
-        self.site.tell(Request::Done(done));
+        self.lanes.tell(Request::Done(done));
     }
 
     /// Makes the current task, and every later one, fail at its next block.
@@ -123,7 +123,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     fn report(&self, report: TaskReport) {
-        self.site.tell(Request::Report(report));
+        self.lanes.tell(Request::Report(report));
     }
 
     /// Adds to the work that there is to do.
@@ -151,7 +151,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
             let work = &work;
             let builder = || thread::Builder::new().name("rowire-disk".into());
             let spawn = |lane| builder().spawn_scoped(scope, move || work(lane));
-            let threads: Vec<_> = (0..self.site.lanes()).map(spawn).collect();
+            let threads: Vec<_> = (0..self.lanes.lanes()).map(spawn).collect();
             let results = threads.into_iter().map(|thread| {
                 let joined = thread.map_err(|error| Error::io("start a thread", error))?.join();
                 joined.unwrap_or_else(|panic| Err(Error::panicked("a checkpoint", &*panic)))

@@ -15,7 +15,7 @@ use super::reader::{CheckpointReader, IdReader, not_a_partition};
 use crate::error::{Error, Result, bail};
 use crate::protocol::checkpoint::Progress;
 use crate::protocol::key::Key;
-use crate::protocol::table::{Shape, TableSpec};
+use crate::protocol::table::{DisplayShape, TableSpec};
 
 /// A folder that [`Store::save`](crate::Store::save) wrote, read without a job.
 ///
@@ -83,7 +83,7 @@ impl Checkpoint {
         let mut progress = Progress { done: 0, total: spec.bytes() as u64 };
         let mut write = |values: &[u8]| {
             progress.done += values.len() as u64;
-            meter.note(progress);
+            meter.update(progress);
             if widens {
                 cpu::sum(spec.dtype, wide.resize(2 * values.len()), &[values], false);
             }
@@ -201,7 +201,7 @@ fn npy_header(spec: &TableSpec) -> Vec<u8> {
     // NumPy's code for a kind is the first letter of its name: bool, float, int or uint.
     let kind = &dtype.name()[..1];
     let size = dtype.size();
-    let shape = Shape(&spec.shape);
+    let shape = DisplayShape(&spec.shape);
     let fields = format!("{{'descr': '<{kind}{size}', 'fortran_order': False, 'shape': {shape}}}");
     let magic = b"\x93NUMPY\x01\x00";
     let mut fields = fields.into_bytes();

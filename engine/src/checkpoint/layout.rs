@@ -6,7 +6,7 @@ use rowire_kernels::DType;
 
 use crate::protocol::checkpoint::RuleState;
 use crate::protocol::table::{Rule, TableSpec};
-use crate::server::state::Array;
+use crate::server::saved_state::Array;
 
 /// A block of all arrays together stays in the cache, and holds up a lane for well under a
 /// millisecond.

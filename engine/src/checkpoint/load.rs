@@ -78,7 +78,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         for (number, SavedTable { spec, .. }) in reader.manifest.tables.iter().enumerate() {
             let mut spec = spec.clone();
             // A store-wide updater is code and was not saved, so the table takes this store's.
-            if matches!(&spec.rule, Rule::Named(name) if self.site.updaters().get(name).is_err())
+            if matches!(&spec.rule, Rule::Named(name) if self.lanes.updaters().get(name).is_err())
                 && !spec.own_rule
             {
                 spec.rule = Rule::Assign;
@@ -152,7 +152,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     /// Does all that can be refused, and changes no table that anyone knows of.
     pub(super) fn prepare(&self, load: &Load) -> Result<()> {
         for LoadTarget { table, .. } in load.targets.iter().filter(|target| !target.exists) {
-            let made = self.site.create(table);
+            let made = self.lanes.create(table);
             made.map_err(|error| error.within(format_args!("table {}", table.spec.key)))?;
             self.advance(0)?;
         }
@@ -169,7 +169,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     pub(super) fn overwrite(&self, load: &Load, replaced: &[TableId]) -> Result<()> {
-        replaced.iter().try_for_each(|&table| self.site.delete(table))?;
+        replaced.iter().try_for_each(|&table| self.lanes.delete(table))?;
         let overwritten = self.for_each_lane(|lane| {
             for part in load.parts(self.server, lane).filter(|part| part.exists) {
                 self.set_rule(&part, true)?;
@@ -185,14 +185,14 @@ impl<S: LaneAccess> CheckpointAgent<S> {
 
     pub(super) fn undo(&self, load: &Load) -> Result<()> {
         let mut made = load.targets.iter().filter(|target| !target.exists);
-        made.try_for_each(|target| self.site.delete(target.table.id))?;
+        made.try_for_each(|target| self.lanes.delete(target.table.id))?;
         self.free_spares(load)
     }
 
     fn free_spares(&self, load: &Load) -> Result<()> {
-        (0..self.site.lanes()).try_for_each(|lane| {
+        (0..self.lanes.lanes()).try_for_each(|lane| {
             let ids: Vec<_> = load.targets.iter().map(|target| target.table.id).collect();
-            self.site.on_lane(lane, move |lane| {
+            self.lanes.on_lane(lane, move |lane| {
                 for id in ids {
                     if let Some(slice) = lane.slice(id) {
                         slice.weights.free_spare();
@@ -206,8 +206,8 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     /// Makes sure that the slice can have its saved rule, and if `apply`, gives it that rule.
     fn set_rule(&self, part: &Arc<SliceToLoad>, apply: bool) -> Result<()> {
         let sent = part.clone();
-        let updaters = self.site.updaters().clone();
-        let set = self.site.on_lane(part.lane, move |lane| {
+        let updaters = self.lanes.updaters().clone();
+        let set = self.lanes.on_lane(part.lane, move |lane| {
             let slice = lane.slice(sent.table.id).ok_or_else(deleted)?;
             if apply {
                 slice.restart(sent.table.clone(), &sent.state, &updaters)
@@ -307,7 +307,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     /// Writes all arrays between two of the lane's frames. The rows are those that `batch` lists,
     /// or else the range of `block`.
     fn deliver(&self, part: Arc<SliceToLoad>, block: Block, batch: RowBatch) -> Result<RowBatch> {
-        self.site.on_lane(part.lane, move |lane| {
+        self.lanes.on_lane(part.lane, move |lane| {
             let weights = lane.slice_under(&part.table, &part.state)?;
             let layout = &part.layout;
             for (field, packed) in layout.fields.iter().zip(&batch.fields) {

@@ -20,7 +20,7 @@ impl ProgressMeter {
         self.updates.load(Relaxed)
     }
 
-    pub fn note(&self, Progress { done, total }: Progress) {
+    pub fn update(&self, Progress { done, total }: Progress) {
         self.updates.fetch_add(1, Relaxed);
         if let Some(bar) = &*lock(&self.bar) {
             bar.set_length(total);

@@ -44,7 +44,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
     }
 
     fn parts(&self, lane: u32, ids: Vec<TableId>) -> Result<Vec<Arc<SliceToSave>>> {
-        self.site.on_lane(lane, move |lane| {
+        self.lanes.on_lane(lane, move |lane| {
             let parts = ids.into_iter().enumerate().filter_map(|(number, id)| {
                 let slice = lane.slice(id)?;
                 let state = slice.rule_state();
@@ -116,7 +116,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
             let part = part.clone();
             let mut copies = buffers.take().unwrap_or_default();
             // The lane copies all arrays between two frames, so each row is in step with its state.
-            let copies = buffers.insert(self.site.on_lane(lane, move |lane| {
+            let copies = buffers.insert(self.lanes.on_lane(lane, move |lane| {
                 let weights = lane.slice_under(&part.table, &part.state)?;
                 for (field, copy) in part.layout.fields.iter().zip(&mut copies) {
                     let span = part.layout.span(field, &block);

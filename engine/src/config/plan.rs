@@ -46,7 +46,7 @@ pub(crate) struct StartupPlan {
     /// A worker's rank or a server's id. A worker's embedded server has its rank as its id.
     pub rank: Option<u32>,
     pub workers: Option<u32>,
-    /// Embedded servers count too.
+    /// EmbeddedServer servers count too.
     pub servers: Option<u32>,
     /// This process runs the coordinator.
     pub coordinates: bool,

@@ -10,7 +10,7 @@ use crate::protocol::checkpoint::LoadTarget;
 use crate::protocol::key::Key;
 use crate::protocol::limits::check_room_for_table;
 use crate::protocol::placement::{Home, Placement};
-use crate::protocol::table::{Shape, Spread, TableId, TableInfo, TableSpec};
+use crate::protocol::table::{DisplayShape, Spread, TableId, TableInfo, TableSpec};
 
 /// Below this, another slice costs more in messages than it gains in bandwidth.
 const SMALLEST_SLICE: usize = 512 << 10;
@@ -145,7 +145,12 @@ fn describe(id: TableId, spec: TableSpec, placement: Placement, workers: usize) 
 /// Refuses to let a table that exists stand for one of another dtype or shape.
 pub(super) fn check_alike(old: &TableSpec, new: &TableSpec) -> Result<()> {
     if (old.dtype, &old.shape) != (new.dtype, &new.shape) {
-        bail!(KeyExists, "the table exists, as {} of shape {}", old.dtype, Shape(&old.shape));
+        bail!(
+            KeyExists,
+            "the table exists, as {} of shape {}",
+            old.dtype,
+            DisplayShape(&old.shape)
+        );
     }
     Ok(())
 }

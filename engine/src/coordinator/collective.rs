@@ -146,7 +146,7 @@ impl Coordinator {
 
     pub(super) fn answer(&mut self, callers: &[(MemberId, u64)], result: &Result<Outcome>) {
         for &(member, id) in callers {
-            self.tell(member, Notice::Met { id, result: result.clone() });
+            self.tell(member, Notice::CollectiveDone { id, result: result.clone() });
         }
     }
 

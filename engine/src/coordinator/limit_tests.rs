@@ -16,18 +16,18 @@ fn pool(lanes: u32) -> Coordinator {
     let mut pool = Coordinator::new(1, 0, 1);
     let endpoint = Endpoint::nowhere(lanes);
     let server = JoinAs::Server { id: Some(0), endpoint, shards: Vec::new() };
-    for (member, part) in [(SERVER, server), (GUEST, JoinAs::Guest { job: None })] {
-        pool.handle(member, "", Request::Join(Join { workers: None, servers: None, part }));
+    for (member, join_as) in [(SERVER, server), (GUEST, JoinAs::Guest { job: None })] {
+        pool.handle(member, "", Request::Join(Join { workers: None, servers: None, join_as }));
     }
     pool
 }
 
 fn call(pool: &mut Coordinator, purpose: Purpose) -> Result<()> {
-    pool.handle(GUEST, "", Request::Meet { id: 0, purpose, pushed: Default::default() });
+    pool.handle(GUEST, "", Request::Collective { id: 0, purpose, pushed: Default::default() });
     loop {
         match pool.poll().expect("every collective is answered") {
             (SERVER, _) => pool.handle(SERVER, "", Request::Done(Ok(()))),
-            (_, Notice::Met { result, .. }) => return result.map(drop),
+            (_, Notice::CollectiveDone { result, .. }) => return result.map(drop),
             (_, Notice::Ended(result)) => return result,
             _ => {}
         }

@@ -90,7 +90,7 @@ impl Coordinator {
 
     pub(super) fn join(&mut self, from: MemberId, address: &str, join: Join) -> Result<()> {
         self.check_join(from, &join)?;
-        let (role, rank, address) = match &join.part {
+        let (role, rank, address) = match &join.join_as {
             JoinAs::Worker { rank, mode } => {
                 self.mode = Some(*mode);
                 (Some(Role::Worker), *rank, address.to_owned())
@@ -103,7 +103,7 @@ impl Coordinator {
         };
         self.members.insert(
             from,
-            JobMember { role, rank: None, address, unranked: Some(join.part), welcomed: false },
+            JobMember { role, rank: None, address, unranked: Some(join.join_as), welcomed: false },
         );
         if let Some(rank) = rank {
             self.assign_rank(from, rank);
@@ -135,7 +135,7 @@ impl Coordinator {
                 bail!(Config, "this process has {name}={theirs}, but the job has {name}={ours}");
             }
         }
-        let (role, rank, count) = match join.part {
+        let (role, rank, count) = match join.join_as {
             JoinAs::Guest { job } if job.is_some_and(|job| job != self.job) => {
                 return Err(job_ended());
             }
@@ -164,7 +164,7 @@ impl Coordinator {
                 if role == Role::Worker
                     && self.workers[rank as usize].presence.member().is_none() =>
             {
-                bail!(Closed, "worker {rank} has left the job, and its part has ended")
+                bail!(Closed, "worker {rank} has left the job, and its join_as has ended")
             }
             Some(rank) => bail!(Config, "another process has joined the job as {role} {rank}"),
             None if free.is_empty() => {

@@ -77,7 +77,7 @@ impl Coordinator {
                 }
             }
             _ if self.ended.is_some() || !self.members.contains_key(&from) => return,
-            (Request::Meet { id, purpose, pushed }, _) => {
+            (Request::Collective { id, purpose, pushed }, _) => {
                 self.arrive(rank, Arrival { member: from, id, purpose, pushed });
             }
             (Request::Withdraw, _) => self.confirm_withdrawal(from, rank),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::error::{Result, bail};
 use crate::protocol::control::{Purpose, ShardSpec};
-use crate::protocol::table::{Shape, Source, Spread, TableSpec};
+use crate::protocol::table::{DisplayShape, Source, Spread, TableSpec};
 
 /// One `Init` for each key among the shards of server 0, server 1, and so on.
 pub(super) fn assemble(by_server: Vec<Vec<ShardSpec>>) -> Result<Vec<Purpose>> {
@@ -23,8 +23,9 @@ pub(super) fn assemble(by_server: Vec<Vec<ShardSpec>>) -> Result<Vec<Purpose>> {
 fn table(shards: &[(u16, ShardSpec)]) -> Result<Purpose> {
     const NOBODY: u16 = u16::MAX;
     let (first_server, first) = &shards[0];
-    let describe =
-        |shard: &ShardSpec| format!("{} rows of shape {}", shard.dtype, Shape(&shard.row_shape));
+    let describe = |shard: &ShardSpec| {
+        format!("{} rows of shape {}", shard.dtype, DisplayShape(&shard.row_shape))
+    };
     let mut book = vec![NOBODY; shards.iter().map(|(_, shard)| shard.ids.len()).sum()];
     for (server, shard) in shards {
         let (ours, theirs) = (describe(first), describe(shard));

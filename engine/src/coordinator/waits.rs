@@ -37,7 +37,7 @@ impl Coordinator {
             return;
         }
         // All are found before any is told, since each side of a deadlock is the other's obstacle.
-        let mut doomed = Vec::new();
+        let mut impossible = Vec::new();
         // For each table, the last round that all the stopped workers have pushed.
         let mut reached = FxHashMap::default();
         for (waiter, worker) in self.workers.iter().enumerate() {
@@ -52,17 +52,17 @@ impl Coordinator {
                 }
                 let obstacle =
                     stopped.iter().find_map(|&rank| self.obstacle(waiter, rank, table, round));
-                doomed.extend(obstacle.map(|(round, error)| (waiter, table, round, error)));
+                impossible.extend(obstacle.map(|(round, error)| (waiter, table, round, error)));
             }
         }
-        for (waiter, table, round, error) in doomed {
+        for (waiter, table, round, error) in impossible {
             if error.kind() == ErrorKind::Deadlock {
                 self.fail_collective(&error);
                 self.workers[waiter].pushed_by_barrier = None;
             }
             self.workers[waiter].waits.remove(&table);
             if let Some(member) = self.workers[waiter].presence.member() {
-                self.tell(member, Notice::Doomed { table, round, error });
+                self.tell(member, Notice::RoundImpossible { table, round, error });
             }
         }
         let absences = self.workers.iter().filter_map(|worker| match &worker.presence {

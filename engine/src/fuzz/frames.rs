@@ -20,7 +20,7 @@ use crate::server::lane::Lane;
 
 const DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::I8, DType::Bool];
 const SHAPES: [[usize; 2]; 4] = [[8, 4], [3, 5], [4, 0], [0, 4]];
-/// Three have seats in shared rounds, and each push of the last is a round.
+/// Three have places in shared rounds, and each push of the last is a round.
 const CLIENTS: usize = 4;
 
 /// In a piece's first byte, beside the number of its sender: that client gets no credit for now.
@@ -47,8 +47,8 @@ pub fn frames(bytes: &[u8]) -> bool {
         let sent = pieces.iter().filter(|&piece| sender(piece) == rank);
         let stream: Vec<u8> = sent.flat_map(|piece| &piece[1..]).copied().collect();
         let link = Recording { stream: stream[..].into(), ..Recording::default() };
-        let seat = RoundMember { rank: rank as u32, workers: 3, ordered: setup & 0x80 != 0 };
-        let client = lane.connect((rank < 3).then_some(seat));
+        let member = RoundMember { rank: rank as u32, workers: 3, ordered: setup & 0x80 != 0 };
+        let client = lane.connect((rank < 3).then_some(member));
         Some((client, link.gate.clone(), Channel::new(Box::new(link))))
     });
     for piece in pieces {

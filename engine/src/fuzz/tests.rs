@@ -19,7 +19,7 @@ use crate::{Adam, Config, DType, Init};
 
 const SEEDS: u64 = 5000;
 
-/// Gives `read` what `make` makes, damaged more often than not. Both verdicts must be common, or
+/// Gives `read` what `make` makes, damaged more often than not. Both outcomes must be common, or
 /// the inputs would prove little.
 fn survives(target: &str, read: fn(&[u8]) -> bool, make: impl Fn(&mut Rng) -> Vec<u8>) {
     let corpus = std::env::var_os("ROWIRE_CORPUS").map(|folder| Path::new(&folder).join(target));

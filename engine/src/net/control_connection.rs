@@ -80,7 +80,7 @@ impl ControlConnection {
 
     /// Joins the job, and waits to be let in.
     pub fn join(&mut self, join: Join, timeouts: &Timeouts) -> Result<Welcome> {
-        let is_server = matches!(join.part, JoinAs::Server { .. });
+        let is_server = matches!(join.join_as, JoinAs::Server { .. });
         self.send(Request::Join(join));
         let mut timer = timeouts.begin();
         let mut context = format!("joining the job at {}", self.remote);

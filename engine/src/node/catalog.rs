@@ -34,22 +34,25 @@ impl KnownTables {
                 return;
             }
             Notice::Counted(id) => {
-                let tables = lock(&self.0);
-                let named = tables.values().filter(|table| table.info.id == *id);
-                return named.for_each(|table| table.counted.store(true, Relaxed));
+                if let Some(table) = lock(&self.0).values().find(|table| table.info.id == *id) {
+                    table.counted.store(true, Relaxed);
+                }
+                return;
             }
             Notice::Reloaded { key, rule, own_rule } => {
-                return self.get(key).into_iter().for_each(|table| {
+                if let Some(table) = self.get(key) {
                     lock(&table.rule).clone_from(rule);
                     table.own_rule.store(*own_rule, Relaxed);
                     table.counted.fetch_or(rule.counts_empty_rounds(), Relaxed);
-                });
+                }
+                return;
             }
-            Notice::Progress(progress) => return driver.meter.note(*progress),
-            Notice::Delete(id) => lock(&self.0).retain(|_, table| {
-                table.deleted.fetch_or(table.info.id == *id, Relaxed);
-                table.info.id != *id
-            }),
+            Notice::Progress(progress) => return driver.meter.update(*progress),
+            Notice::Delete(id) => {
+                for (_, table) in lock(&self.0).extract_if(|_, table| table.info.id == *id) {
+                    table.deleted.store(true, Relaxed);
+                }
+            }
             _ => {}
         }
         driver.post(Command::Notice(notice));

@@ -188,7 +188,7 @@ fn coordinate(
     ended: &OnceLock<Result<()>>,
     writing: &Mutex<WriteState>,
 ) {
-    let guest = Join { workers: None, servers: None, part: JoinAs::Guest { job: None } };
+    let guest = Join { workers: None, servers: None, join_as: JoinAs::Guest { job: None } };
     coordinator.handle(OWN_MEMBER, "this process", Request::Join(guest));
     let mut connections = HashMap::new();
     for event in inbox {

@@ -90,7 +90,8 @@ impl Dialer {
     pub fn new(
         mut servers: Vec<Endpoint>,
         connection: &ControlConnection,
-        (rank, round_member): (Option<u32>, Option<RoundMember>),
+        rank: Option<u32>,
+        round_member: Option<RoundMember>,
         fabric: Fabric,
         config: &Config,
     ) -> Dialer {
@@ -156,7 +157,7 @@ impl Dialer {
             self.heartbeat.call(address, &hello, silent).map_err(unreachable)?;
             self.watched.insert(address);
         }
-        let nic = channel.nic().map(|nic| nic.name().to_owned()).zip(channel.meter().cloned());
+        let nic = channel.nic().map(|nic| nic.name().to_owned()).zip(channel.counters().cloned());
         let route = self.opened.len();
         self.opened.insert(home, OpenLink { route, transport, why, nic });
         driver.post(Command::Route(Route::new(channel, peer, Some(grant))));
@@ -287,12 +288,12 @@ impl Dialer {
                 info.transport = opened.transport;
                 info.why = opened.why.clone();
             }
-            if let Some((nic, meter)) = &opened.nic {
+            if let Some((nic, counters)) = &opened.nic {
                 nics.insert(&**nic);
-                info.traffic.work_requests += meter.work_requests.get();
-                info.traffic.doorbells += meter.doorbells.get();
-                info.traffic.copied_bytes += meter.copied.get();
-                info.traffic.in_place_bytes += meter.in_place.get();
+                info.traffic.work_requests += counters.work_requests.get();
+                info.traffic.doorbells += counters.doorbells.get();
+                info.traffic.copied_bytes += counters.copied.get();
+                info.traffic.in_place_bytes += counters.in_place.get();
             }
         }
         info.nic = (!nics.is_empty()).then(|| Vec::from_iter(nics).join(","));

@@ -91,8 +91,8 @@ fn coordinator_of_two() -> Coordinator {
     let mut coordinator = Coordinator::new(0, 1, 1);
     let server = JoinAs::Server { id: Some(0), endpoint: Endpoint::nowhere(1), shards: Vec::new() };
     let worker = JoinAs::Worker { rank: Some(0), mode: Mode { sync: false, deterministic: false } };
-    for (member, part) in [(SERVER, server), (WORKER, worker)] {
-        let join = Join { workers: None, servers: None, part };
+    for (member, join_as) in [(SERVER, server), (WORKER, worker)] {
+        let join = Join { workers: None, servers: None, join_as };
         coordinator.handle(member, HERE, Request::Join(join));
     }
     coordinator
@@ -103,7 +103,7 @@ struct LocalControl(Arc<CheckpointAgent<LocalServer>>);
 
 impl Control for LocalControl {
     fn send(&mut self, request: Request) {
-        self.0.site.handle(WORKER, request);
+        self.0.lanes.handle(WORKER, request);
     }
 
     fn hang_up(&mut self) {
@@ -136,7 +136,7 @@ impl LocalServer {
                 (_, Notice::Delete(table)) => self.delete(table),
                 // On a thread of its own, so that the caller can be interrupted.
                 (_, Notice::Task(task)) if let Some(agent) = self.agent.upgrade() => {
-                    match spawn("checkpoint", move || agent.carry_out(&task)) {
+                    match spawn("checkpoint", move || agent.run_task(&task)) {
                         Ok(_) => continue,
                         Err(error) => Err(error),
                     }

@@ -38,7 +38,7 @@ pub(crate) struct ServerNode {
     lanes: LaneThreads,
     routes: Arc<AcceptorRoutes>,
     /// The connection to the coordinator.
-    pub line: ControlConnection,
+    pub control: ControlConnection,
     /// Where it listens; at the root, if it coordinates.
     pub address: SocketAddr,
     advertised: Vec<SocketAddr>,
@@ -165,7 +165,7 @@ impl ServerNode {
             _coordinator: coordinator,
             lanes,
             routes,
-            line: control,
+            control,
             address,
             advertised,
             plan: plan.clone(),
@@ -188,9 +188,9 @@ impl ServerNode {
             result = Err(error.clone());
         }
         if let Err(error) = &result {
-            self.line.send(Request::Quit(error.clone()));
+            self.control.send(Request::Quit(error.clone()));
         }
-        self.line.hang_up();
+        self.control.hang_up();
         result
     }
 
@@ -211,8 +211,8 @@ impl ServerNode {
                 .map_or(Ok(Vec::new()), |fabric| fabric.rails.clone()),
             lanes: self.routes.lanes.len() as u32,
         };
-        let welcome = self.line.join(
-            Join { workers, servers, part: JoinAs::Server { id, endpoint, shards } },
+        let welcome = self.control.join(
+            Join { workers, servers, join_as: JoinAs::Server { id, endpoint, shards } },
             timeouts,
         )?;
         // The plan may lack the number of workers, which only the coordinator must be given.
@@ -226,7 +226,7 @@ impl ServerNode {
             let agent = &agent;
             let mut timer = timeouts.begin();
             let ended = loop {
-                let done = match self.line.next(&mut timer) {
+                let done = match self.control.next(&mut timer) {
                     Ok(Some(Notice::Create(table))) => {
                         self.create(id, &table, initial.get(&table.spec.key))
                     }
@@ -234,7 +234,7 @@ impl ServerNode {
                     // A task gets a thread, so that this one stays free to hear of the job's end.
                     Ok(Some(Notice::Task(task))) => {
                         let thread = std::thread::Builder::new().name("rowire-checkpoint".into());
-                        match thread.spawn_scoped(scope, move || agent.carry_out(&task)) {
+                        match thread.spawn_scoped(scope, move || agent.run_task(&task)) {
                             Ok(_) => continue,
                             Err(error) => Err(Error::io("start a thread", error)),
                         }
@@ -243,7 +243,7 @@ impl ServerNode {
                     Ok(_) => continue,
                     Err(error) => break Err(error),
                 };
-                agent.site.tell(Request::Done(done));
+                agent.lanes.tell(Request::Done(done));
             };
             agent.stop();
             ended
@@ -346,6 +346,6 @@ impl LaneAccess for JoinedServer<'_> {
     }
 
     fn tell(&self, request: Request) {
-        self.server.line.clone().send(request);
+        self.server.control.clone().send(request);
     }
 }

@@ -54,8 +54,8 @@ impl Channel {
         self.nic.as_ref().map(|(nic, _)| nic)
     }
 
-    pub fn meter(&self) -> Option<&Arc<NicCounters>> {
-        self.nic.as_ref().map(|(_, meter)| meter)
+    pub fn counters(&self) -> Option<&Arc<NicCounters>> {
+        self.nic.as_ref().map(|(_, counters)| counters)
     }
 
     pub fn one_sided(&mut self) -> io::Result<&mut dyn OneSided> {
@@ -63,7 +63,7 @@ impl Channel {
     }
 
     fn count_copy(&self, len: usize) {
-        if let Some(counters) = self.meter() {
+        if let Some(counters) = self.counters() {
             counters.copied.add(len);
         }
     }

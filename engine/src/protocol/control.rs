@@ -20,13 +20,13 @@ pub(crate) type Rounds = std::collections::BTreeMap<TableId, u64>;
 pub(crate) enum Request {
     Join(Join),
     /// A worker has come to a collective, having pushed so many rounds. A guest's is served alone.
-    Meet {
+    Collective {
         id: u64,
         purpose: Purpose,
         pushed: Rounds,
     },
-    /// Gives up the last `Meet`, and any table that was waiting for its initial value. A worker's
-    /// barrier still gets its `Met`, which says whether it had been passed.
+    /// Gives up the last `Collective`, and any table that was waiting for its initial value. A worker's
+    /// barrier still gets its `CollectiveDone`, which says whether it had been passed.
     Withdraw,
     /// The rounds that blocked calls wait for. If one of those calls is a barrier, `pushed` is all
     /// that the worker will push before it.
@@ -60,13 +60,13 @@ pub(crate) enum Notice {
     Delete(TableId),
     /// From now on, every slice of the table is to hear of every push.
     Counted(TableId),
-    /// Answers the `Meet` that had this id.
-    Met {
+    /// Answers the `Collective` that had this id.
+    CollectiveDone {
         id: u64,
         result: Result<Outcome>,
     },
     /// This round of the table and all later ones cannot complete.
-    Doomed {
+    RoundImpossible {
         table: TableId,
         round: u64,
         error: Error,
@@ -97,7 +97,7 @@ pub(crate) struct Join {
     /// The job's size, as far as the member was told it.
     pub workers: Option<u32>,
     pub servers: Option<u32>,
-    pub part: JoinAs,
+    pub join_as: JoinAs,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -98,7 +98,7 @@ impl TableSpec {
         let elements =
             self.shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis.max(1)));
         if elements.is_none_or(|elements| elements > MOST_ELEMENTS) {
-            bail!(Shape, "the shape {} is too large", Shape(&self.shape));
+            bail!(Shape, "the shape {} is too large", DisplayShape(&self.shape));
         }
         if self.mean && !self.dtype.is_float() {
             bail!(DType, "a mean needs a floating-point table, not {}", self.dtype);
@@ -116,7 +116,7 @@ impl TableSpec {
         let facts = |spec: &TableSpec| {
             [
                 ("key", spec.key.to_string()),
-                ("shape", Shape(&spec.shape).to_string()),
+                ("shape", DisplayShape(&spec.shape).to_string()),
                 ("dtype", spec.dtype.to_string()),
                 ("device", spec.context.to_string()),
                 ("initial values", format!("{:?}", spec.source)),
@@ -215,9 +215,9 @@ pub(crate) fn deleted() -> crate::Error {
 }
 
 /// Prints a shape as NumPy does.
-pub(crate) struct Shape<'a>(pub &'a [usize]);
+pub(crate) struct DisplayShape<'a>(pub &'a [usize]);
 
-impl fmt::Display for Shape<'_> {
+impl fmt::Display for DisplayShape<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let axes: Vec<String> = self.0.iter().map(usize::to_string).collect();
         write!(f, "({}{})", axes.join(", "), if axes.len() == 1 { "," } else { "" })

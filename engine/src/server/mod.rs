@@ -8,7 +8,7 @@ mod client;
 pub(crate) mod lane;
 mod remote_read;
 mod round;
+pub(crate) mod saved_state;
 mod slice;
-pub(crate) mod state;
 mod storage;
 pub(crate) mod weights;

@@ -147,7 +147,7 @@ impl<'a> Cluster<'a> {
         (0..job.programs.len()).for_each(|rank| cluster.start_worker(rank, 0));
         for (id, &lanes) in (0..).zip(&job.lanes) {
             let endpoint = Endpoint::nowhere(lanes);
-            let part = JoinAs::Server { id: Some(id), endpoint, shards: Vec::new() };
+            let join_as = JoinAs::Server { id: Some(id), endpoint, shards: Vec::new() };
             cluster.request(id as usize, join(part));
         }
         // A process that dies before it has joined is only one that is late.
@@ -175,14 +175,14 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn seat(&self, rank: usize) -> Option<RoundMember> {
+    fn member_of(&self, rank: usize) -> Option<RoundMember> {
         RoundMember::of(rank as u32, self.job.programs.len() as u32, self.job.mode)
     }
 
     fn start_worker(&mut self, rank: usize, first_step: usize) {
         let process = self.workers.len();
         let mut worker = Worker::new(process, rank, first_step);
-        let part = JoinAs::Worker { rank: Some(rank as u32), mode: self.job.mode };
+        let join_as = JoinAs::Worker { rank: Some(rank as u32), mode: self.job.mode };
         worker.scheduler.requests.push_back(join(part));
         self.newcomers
             .extend([Actor::Worker, Actor::Requests, Actor::Notices].map(|of| of(process)));
@@ -192,8 +192,9 @@ impl<'a> Cluster<'a> {
                 link::pair(self.job.ring, [worker.awake.clone(), awake.clone()]);
             let server = Peer { role: Role::Server, rank: home.server, address: String::new() };
             worker.scheduler.handle(Command::Route(Route::new(near, server, None)));
-            let seat = self.seat(rank);
-            let port = Port { lane, client: self.lanes[lane].connect(seat), channel: far, awake };
+            let member_of = self.member_of(rank);
+            let port =
+                Port { lane, client: self.lanes[lane].connect(member_of), channel: far, awake };
             let pipe = self.pipes.len();
             self.newcomers.extend([
                 Actor::Port(self.ports.len()),
@@ -253,7 +254,7 @@ impl<'a> Cluster<'a> {
             if self.deaths.is_empty() && worker.next >= job.tables.len()
                 && self.workers[leader].next <= job.tables.len() + step);
         let worker = &mut self.workers[process];
-        // The verdict on a server that is really dead may come too late.
+        // The cause on a server that is really dead may come too late.
         let killed = |peer: &Peer| {
             self.deaths
                 .iter()
@@ -394,7 +395,7 @@ impl<'a> Cluster<'a> {
                 self.lanes[lane].reader(info.id).filter(|_| self.job.maps && random.bool()),
             )
         };
-        let (slices, shared) = (lanes.map(remote).collect(), self.seat(0).is_some());
+        let (slices, shared) = (lanes.map(remote).collect(), self.member_of(0).is_some());
         let (worker, table) = (&mut self.workers[process], TableState::new(info));
         worker.tables.insert(table.info.spec.key.clone(), table.clone());
         worker.scheduler.handle(Command::Open(Queue::new(table, slices, shared)));
@@ -428,6 +429,6 @@ impl<'a> Cluster<'a> {
     }
 }
 
-fn join(part: JoinAs) -> Request {
-    Request::Join(Join { workers: None, servers: None, part })
+fn join(join_as: JoinAs) -> Request {
+    Request::Join(Join { workers: None, servers: None, join_as })
 }

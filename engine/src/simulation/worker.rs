@@ -62,7 +62,7 @@ pub struct Worker {
     pub next: usize,
     /// The step with which it goes on after the inits.
     pub first_step: usize,
-    /// A link has failed. As a driver does, it waits for the coordinator's verdict.
+    /// A link has failed. As a driver does, it waits for the coordinator's cause.
     pub broken: Option<Error>,
     pub records: BTreeMap<Ticket, Record>,
     blocked_on: BTreeSet<Ticket>,
@@ -130,24 +130,26 @@ impl Worker {
         let (ticket, program) = (self.next as Ticket, &job.programs[rank]);
         let mut record =
             Record { process, rank, step, began: now, ended: None, pulled: Vec::new() };
-        let (mail, blocks) = match step.map(|step| program.get(step)) {
-            None => (Some(Command::Meet(ticket, Some(init(job, self.next)))), true),
+        let (command, blocks) = match step.map(|step| program.get(step)) {
+            None => (Some(Command::Collective(ticket, Some(init(job, self.next)))), true),
             Some(Some(Step::Call(call))) => {
                 (Some(Command::Op(self.op(job, &mut record, call))), call.blocks)
             }
             Some(Some(Step::Barrier)) => {
-                (Some(Command::Meet(ticket, Some(Purpose::Barrier))), true)
+                (Some(Command::Collective(ticket, Some(Purpose::Barrier))), true)
             }
             Some(Some(Step::Wait | Step::Trail(_))) => (None, false),
-            Some(None) if step == Some(program.len()) => (Some(Command::Meet(ticket, None)), true),
+            Some(None) if step == Some(program.len()) => {
+                (Some(Command::Collective(ticket, None)), true)
+            }
             Some(None) => return false,
         };
         self.next += 1;
-        match mail {
-            Some(mail) => {
+        match command {
+            Some(command) => {
                 self.records.insert(ticket, record);
                 self.blocked_on.extend(blocks.then_some(ticket));
-                self.scheduler.handle(mail);
+                self.scheduler.handle(command);
             }
             None => self.blocked_on = self.unfinished().collect(),
         }

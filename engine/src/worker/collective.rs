@@ -1,4 +1,5 @@
-//! The worker's side of a barrier and of closing: drain, flush, and then tell the coordinator.
+//! The worker's side of a collective, which is a barrier of any kind, and of closing: drain, flush,
+//! and then tell the coordinator.
 
 use super::Ticket;
 use super::op::{Op, Sending};
@@ -19,32 +20,41 @@ pub(super) enum CollectiveStage {
     Arrived,
 }
 
+/// What a collective waits for in an op.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Awaited {
+    Nothing,
+    Sending,
+    End,
+}
+
 pub(super) struct Collective {
     pub ticket: Ticket,
     number: u64,
     pub stage: CollectiveStage,
-    /// Taken on arrival. `None` from the start if the store is closing.
+    /// CallGuard on arrival. `None` from the start if the store is closing.
     purpose: Option<Purpose>,
     pub closes: bool,
     /// Closing found that a round of ours cannot complete.
-    pub doomed: Option<Error>,
+    pub impossible: Option<Error>,
     is_barrier: bool,
     /// The timeout that it ends with, unless it was passed before the coordinator heard of that.
     overdue: Option<Error>,
 }
 
 impl Collective {
-    /// Whether it must wait for what `op` sends, and for what it pulls.
-    pub fn waits_for(&self, op: &Op) -> (bool, bool) {
+    /// How far `op` must have come before this can go on.
+    pub fn waits_for(&self, op: &Op) -> Awaited {
+        if op.number > self.number || self.stage != CollectiveStage::Draining {
+            return Awaited::Nothing;
+        }
+        // A write or a rule counts as sent only when it has been confirmed, which ends its op.
+        let needs_confirmation = op.action.is_some() && !op.pushes();
         match self.purpose {
-            _ if op.number > self.number || self.stage != CollectiveStage::Draining => {
-                (false, false)
-            }
-            None | Some(Purpose::Delete(_) | Purpose::Load(_) | Purpose::Shutdown) => (true, true),
-            Some(Purpose::CatchUp | Purpose::MayPush) => (false, false),
-            Some(_) => {
-                (op.sending != Sending::Done || !(op.pushes() || op.action.is_none()), false)
-            }
+            None | Some(Purpose::Delete(_) | Purpose::Load(_) | Purpose::Shutdown) => Awaited::End,
+            Some(Purpose::CatchUp | Purpose::MayPush) => Awaited::Nothing,
+            Some(_) if op.sending != Sending::Done || needs_confirmation => Awaited::Sending,
+            Some(_) => Awaited::Nothing,
         }
     }
 
@@ -54,15 +64,20 @@ impl Collective {
     }
 
     fn is_drained(&self, queue: &Queue) -> bool {
-        let applied = !self.closes || self.doomed.is_some() || queue.has_applied(queue.rounds);
+        let applied = !self.closes || self.impossible.is_some() || queue.has_applied(queue.rounds);
         applied
             && self.held_round(queue).is_none()
-            && queue.ops.iter().all(|op| !self.waits_for(op).0)
+            && queue.ops.iter().all(|op| self.waits_for(op) == Awaited::Nothing)
     }
 }
 
 impl OpScheduler {
-    pub(super) fn call_meeting(&mut self, ticket: Ticket, number: u64, purpose: Option<Purpose>) {
+    pub(super) fn begin_collective(
+        &mut self,
+        ticket: Ticket,
+        number: u64,
+        purpose: Option<Purpose>,
+    ) {
         if let Some(refusal) = self.refusal.clone() {
             return self.finished.push(Finished { ticket, result: Err(refusal), op: None });
         }
@@ -71,18 +86,18 @@ impl OpScheduler {
             // Said at once, so that nobody waits for us while we wait for them.
             self.requests.push_back(Request::Leave { pushed: self.pushed(), gone: false });
             self.refusal = Some(closed());
-            while !self.meetings.is_empty() {
-                self.end_meeting(0, Err(closed()));
+            while !self.collectives.is_empty() {
+                self.end_collective(0, Err(closed()));
             }
         }
-        self.meetings.push_back(Collective {
+        self.collectives.push_back(Collective {
             ticket,
             number,
             stage: CollectiveStage::Draining,
             is_barrier: matches!(purpose, Some(Purpose::Barrier)),
             purpose,
             closes,
-            doomed: None,
+            impossible: None,
             overdue: None,
         });
     }
@@ -92,29 +107,29 @@ impl OpScheduler {
         pushed.map(|(&table, queue)| (table, queue.rounds)).collect()
     }
 
-    /// Says whether the first meeting moved on.
-    pub(super) fn advance_meeting(&mut self) -> bool {
-        let Some(meeting) = self.meetings.front_mut() else { return false };
-        match meeting.stage {
+    /// Says whether the first collective moved on.
+    pub(super) fn advance_collective(&mut self) -> bool {
+        let Some(collective) = self.collectives.front_mut() else { return false };
+        match collective.stage {
             CollectiveStage::Draining
-                if self.queues.values().all(|queue| meeting.is_drained(queue)) =>
+                if self.queues.values().all(|queue| collective.is_drained(queue)) =>
             {
                 for route in self.routes.iter_mut().filter(|route| route.unsettled > 0) {
                     route.post(Frame::Flush);
                 }
-                meeting.stage = CollectiveStage::Flushing;
+                collective.stage = CollectiveStage::Flushing;
             }
             CollectiveStage::Flushing if !self.routes.iter().any(Route::is_flushing) => {
-                meeting.stage = CollectiveStage::Arrived;
-                let (id, purpose, doomed) =
-                    (meeting.number, meeting.purpose.take(), meeting.doomed.take());
+                collective.stage = CollectiveStage::Arrived;
+                let (id, purpose, impossible) =
+                    (collective.number, collective.purpose.take(), collective.impossible.take());
                 match purpose {
-                    Some(purpose) => self.requests.push_back(Request::Meet {
+                    Some(purpose) => self.requests.push_back(Request::Collective {
                         id,
                         purpose,
                         pushed: self.pushed(),
                     }),
-                    None => self.depart(doomed),
+                    None => self.depart(impossible),
                 }
             }
             _ => return false,
@@ -122,66 +137,64 @@ impl OpScheduler {
         true
     }
 
-    fn depart(&mut self, doomed: Option<Error>) {
-        let unraised = self.queues.values().find_map(|queue| {
-            Some(
-                queue
-                    .table
-                    .take_failure()?
-                    .within(format_args!("table {}", queue.table.info.spec.key)),
-            )
+    fn depart(&mut self, impossible: Option<Error>) {
+        let unraised = self.queues.values().find_map(|Queue { table, .. }| {
+            let failure = table.take_failure()?;
+            Some(failure.within(format_args!("table {}", table.info.spec.key)))
         });
         self.requests.push_back(Request::Leave { pushed: self.pushed(), gone: true });
-        self.end_meeting(0, doomed.or(unraised).map_or(Ok(Outcome::Done), Err));
+        self.end_collective(0, impossible.or(unraised).map_or(Ok(Outcome::Done), Err));
         self.fail(closed());
     }
 
-    pub(super) fn met(&mut self, id: u64, result: Result<Outcome>) {
-        if let Some(meeting) = self.meetings.front_mut().filter(|meeting| meeting.number == id) {
-            let result = result.map_err(|error| match meeting.overdue.take() {
+    pub(super) fn collective_done(&mut self, id: u64, result: Result<Outcome>) {
+        if let Some(collective) =
+            self.collectives.front_mut().filter(|collective| collective.number == id)
+        {
+            let result = result.map_err(|error| match collective.overdue.take() {
                 Some(timeout) if error.kind() == ErrorKind::Interrupted => timeout,
                 _ => error,
             });
-            self.end_meeting(0, result);
+            self.end_collective(0, result);
         }
     }
 
-    pub(super) fn cancel_meeting(&mut self, ticket: Ticket, error: &Error) {
-        let Some(index) = self.meetings.iter().position(|meeting| meeting.ticket == ticket) else {
+    pub(super) fn cancel_collective(&mut self, ticket: Ticket, error: &Error) {
+        let Some(index) =
+            self.collectives.iter().position(|collective| collective.ticket == ticket)
+        else {
             return;
         };
-        let meeting = &mut self.meetings[index];
-        if meeting.closes {
+        let collective = &mut self.collectives[index];
+        if collective.closes {
             return self.fail(error.clone());
-        } else if meeting.stage == CollectiveStage::Arrived {
+        } else if collective.stage == CollectiveStage::Arrived {
             self.requests.push_back(Request::Withdraw);
             // Only the coordinator knows whether the others have passed it. If they have and it
             // failed here, a second try would leave this worker a barrier behind. An interrupt
             // cannot wait for that, since success would swallow it.
-            if meeting.is_barrier && error.kind() == ErrorKind::Timeout {
-                meeting.overdue = Some(error.clone());
+            if collective.is_barrier && error.kind() == ErrorKind::Timeout {
+                collective.overdue = Some(error.clone());
                 return;
             }
         }
-        self.end_meeting(index, Err(error.clone()));
+        self.end_collective(index, Err(error.clone()));
     }
 
     /// Ends a barrier whose withdrawal the coordinator has not answered.
-    pub(super) fn give_up_meeting(&mut self, ticket: Ticket) {
-        let meeting = self.meetings.front_mut().filter(|meeting| meeting.ticket == ticket);
-        if let Some(timeout) = meeting.and_then(|meeting| meeting.overdue.take()) {
+    pub(super) fn give_up_collective(&mut self, ticket: Ticket) {
+        let collective =
+            self.collectives.front_mut().filter(|collective| collective.ticket == ticket);
+        if let Some(timeout) = collective.and_then(|collective| collective.overdue.take()) {
             let doubt = format!("{timeout}; the coordinator is silent, so it may have counted");
-            self.end_meeting(0, Err(Error::new(timeout.kind(), doubt)));
+            self.end_collective(0, Err(Error::new(timeout.kind(), doubt)));
         }
     }
 
-    pub(super) fn end_meeting(&mut self, index: usize, result: Result<Outcome>) {
-        let ended = self.meetings.remove(index);
-        self.finished.extend(ended.map(|meeting| Finished {
-            ticket: meeting.ticket,
-            result,
-            op: None,
-        }));
+    pub(super) fn end_collective(&mut self, index: usize, result: Result<Outcome>) {
+        if let Some(Collective { ticket, .. }) = self.collectives.remove(index) {
+            self.finished.push(Finished { ticket, result, op: None });
+        }
     }
 }
 
@@ -209,16 +222,16 @@ mod tests {
             let server = JoinAs::Server { id: Some(0), endpoint, shards: Vec::new() };
             let mode = Mode { sync: true, deterministic: false };
             let worker = |rank| JoinAs::Worker { rank: Some(rank), mode };
-            for (member, part) in [(SERVER, server), (0, worker(0)), (1, worker(1))] {
-                let join = Join { workers: None, servers: None, part };
+            for (member, join_as) in [(SERVER, server), (0, worker(0)), (1, worker(1))] {
+                let join = Join { workers: None, servers: None, join_as };
                 coordinator.handle(member, "", Request::Join(join));
             }
             Job(coordinator, Default::default())
         }
 
         fn arrive(&mut self, rank: usize) {
-            self.1[rank].handle(Command::Meet(TICKET, Some(Purpose::Barrier)));
-            while self.1[rank].advance_meeting() {}
+            self.1[rank].handle(Command::Collective(TICKET, Some(Purpose::Barrier)));
+            while self.1[rank].advance_collective() {}
             self.deliver(rank);
         }
 
@@ -227,7 +240,7 @@ mod tests {
                 self.0.handle(rank as u64, "", request);
             }
             while let Some((member, notice)) = self.0.poll() {
-                if let Notice::Met { .. } = notice {
+                if let Notice::CollectiveDone { .. } = notice {
                     self.1[member as usize].handle(Command::Notice(notice));
                 }
             }

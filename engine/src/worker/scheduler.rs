@@ -20,18 +20,23 @@ use crate::error::{Error, ErrorKind, Result, job_ended};
 use crate::protocol::control::{Notice, Outcome, Purpose, Request};
 use crate::protocol::table::{TableId, deleted};
 
-/// A step turns from sending to receiving after this much. Ops up to this size count as small.
-const TURN: usize = 64 << 10;
+/// Once a step has moved this much, it leaves the remaining tables to the next, which receives first.
+const BYTES_PER_STEP: usize = 64 << 10;
+/// Ops up to this size go before larger ones of the same priority, which they hardly delay.
+const SMALL_OP: usize = 64 << 10;
 
 /// Everything that the scheduler is told.
-#[allow(clippy::large_enum_variant, reason = "nearly all mail is ops, which must not allocate")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly all commands are ops, which must not allocate"
+)]
 pub(crate) enum Command {
     /// Routes are numbered in the order in which they come.
     Route(Route),
     Open(Queue),
     Op(Op),
     /// `None` closes the store.
-    Meet(Ticket, Option<Purpose>),
+    Collective(Ticket, Option<Purpose>),
     Notice(Notice),
     /// A thread is blocked on the ticket, or no longer is.
     Watch(Ticket, bool),
@@ -45,7 +50,7 @@ pub(crate) enum Command {
     Fail(Error),
 }
 
-/// An op or a meeting that has ended, and touches no buffer any more.
+/// An op or a collective that has ended, and touches no buffer any more.
 pub(crate) struct Finished {
     pub ticket: Ticket,
     pub result: Result<Outcome>,
@@ -84,7 +89,7 @@ pub(crate) struct OpScheduler {
     unsorted: bool,
     /// Failed ops of deleted tables, which end when no NIC has their tensors any more.
     stranded: Vec<Op>,
-    pub(super) meetings: VecDeque<Collective>,
+    pub(super) collectives: VecDeque<Collective>,
     pub(super) stalls: Stalls,
     next_number: u64,
     /// Why no more calls are taken.
@@ -95,11 +100,13 @@ pub(crate) struct OpScheduler {
 }
 
 impl OpScheduler {
-    pub fn handle(&mut self, mail: Command) {
+    pub fn handle(&mut self, command: Command) {
         self.next_number += 1;
-        match mail {
+        match command {
             Command::Op(op) => self.submit(op),
-            Command::Meet(ticket, purpose) => self.call_meeting(ticket, self.next_number, purpose),
+            Command::Collective(ticket, purpose) => {
+                self.begin_collective(ticket, self.next_number, purpose)
+            }
             _ if self.failure.is_some() => {}
             Command::Route(route) => self.routes.push(route),
             Command::Open(queue) if queue.table.deleted.load(Relaxed) => {}
@@ -111,7 +118,7 @@ impl OpScheduler {
             Command::Inquire(ticket) => self.inquire(ticket),
             Command::Cancel(ticket, error) => self.cancel(ticket, &self.stalls.explain(error)),
             Command::GiveUp(ticket, error) => {
-                self.give_up_meeting(ticket);
+                self.give_up_collective(ticket);
                 let mut ops = self.queues.values().flat_map(|queue| &queue.ops);
                 if ops.any(|op| op.ticket == ticket && op.sending != Sending::Done) {
                     self.fail(error.within("the store was given up in the middle of a send"));
@@ -143,10 +150,61 @@ impl OpScheduler {
         }
     }
 
+    /// Receives, sends and flushes once. Says whether anything moved; an error is a broken link.
+    pub fn step(&mut self, helper: &mut Helper) -> Result<bool> {
+        let mut busy = false;
+        for index in 0..self.routes.len() {
+            self.routes[index].channel.begin_pass();
+            if self.routes[index].is_expecting() {
+                busy |= self.receive(index).map_err(|error| self.routes[index].lost(error))?;
+            }
+        }
+        busy |= self.advance(helper)?;
+        busy |= self.advance_collective();
+        for route in &mut self.routes {
+            busy |= route.flush().map_err(|error| route.lost(error))?;
+        }
+        if !self.stranded.is_empty() {
+            self.end_stranded();
+        }
+        if !busy {
+            busy = self.fail_rounds_of_departed();
+        }
+        self.report_stalls(busy);
+        Ok(busy)
+    }
+
+    /// Advances the queues that have ops, the most urgent first. Says whether anything moved.
+    fn advance(&mut self, helper: &mut Helper) -> Result<bool> {
+        let OpScheduler { routes, queues, active, finished, .. } = self;
+        if std::mem::take(&mut self.unsorted) {
+            active.sort_unstable_by_key(|id| {
+                let ops = &queues[id].ops;
+                let priority = ops.iter().map(|op| op.priority).max();
+                (Reverse(priority), ops.front().map(|op| (op.bytes() > SMALL_OP, op.number)))
+            });
+        }
+        let (mut moved, mut index) = (0, 0);
+        while moved < BYTES_PER_STEP
+            && let Some(queue) = active.get(index).and_then(|id| queues.get_mut(id))
+        {
+            moved += queue
+                .advance(routes, helper, |op| finished.push_mut(Finished::of(op)).result.is_ok())?;
+            if queue.ops.is_empty() {
+                active.remove(index);
+            } else {
+                index += 1;
+            }
+        }
+        Ok(moved > 0)
+    }
+
     fn notice(&mut self, notice: Notice) {
         match notice {
-            Notice::Met { id, result } => self.met(id, result),
-            Notice::Doomed { table, round, error } => self.doom(table, round, &error),
+            Notice::CollectiveDone { id, result } => self.collective_done(id, result),
+            Notice::RoundImpossible { table, round, error } => {
+                self.fail_round(table, round, &error)
+            }
             Notice::Departed { peer, pushed } => self.stalls.departed.push((peer, pushed)),
             Notice::Missing(who) => self.stalls.report(format!("a barrier waits for {who}")),
             Notice::Delete(table) => self.remove(table, &deleted()),
@@ -175,14 +233,18 @@ impl OpScheduler {
 
     fn cancel(&mut self, ticket: Ticket, error: &Error) {
         self.abort_where(error, |_, op| op.ticket == ticket);
-        self.cancel_meeting(ticket, error);
+        self.cancel_collective(ticket, error);
     }
 
     /// Fails ops from the last to the first, since failing one renumbers the rounds after it.
-    pub(super) fn abort_where(&mut self, error: &Error, condemned: impl Fn(TableId, &Op) -> bool) {
+    pub(super) fn abort_where(
+        &mut self,
+        error: &Error,
+        is_affected: impl Fn(TableId, &Op) -> bool,
+    ) {
         for (&id, queue) in &mut self.queues {
             for index in (0..queue.ops.len()).rev() {
-                if condemned(id, &queue.ops[index]) {
+                if is_affected(id, &queue.ops[index]) {
                     queue.abort(index, error.clone());
                 }
             }
@@ -206,8 +268,8 @@ impl OpScheduler {
         }
         self.refusal = Some(error.clone());
         self.failure = Some(error.clone());
-        while !self.meetings.is_empty() {
-            self.end_meeting(0, Err(error.clone()));
+        while !self.collectives.is_empty() {
+            self.end_collective(0, Err(error.clone()));
         }
     }
 
@@ -218,61 +280,12 @@ impl OpScheduler {
     /// Whether it needs more steps, even if no call is waiting.
     pub fn has_work(&self) -> bool {
         !self.active.is_empty()
-            || !self.meetings.is_empty()
+            || !self.collectives.is_empty()
             || self.routes.iter().any(Route::is_busy)
     }
 
-    /// Receives, sends and flushes once. Says whether anything moved; an error is a broken link.
-    pub fn step(&mut self, helper: &mut Helper) -> Result<bool> {
-        let mut busy = false;
-        for index in 0..self.routes.len() {
-            self.routes[index].channel.begin_pass();
-            if self.routes[index].is_expecting() {
-                busy |= self.receive(index).map_err(|error| self.routes[index].lost(error))?;
-            }
-        }
-        busy |= self.advance(helper)?;
-        busy |= self.advance_meeting();
-        for route in &mut self.routes {
-            busy |= route.flush().map_err(|error| route.lost(error))?;
-        }
-        if !self.stranded.is_empty() {
-            self.end_stranded();
-        }
-        if !busy {
-            busy = self.doom_deserted();
-        }
-        self.report_stalls(busy);
-        Ok(busy)
-    }
-
-    fn advance(&mut self, helper: &mut Helper) -> Result<bool> {
-        let OpScheduler { routes, queues, active, finished, .. } = self;
-        if std::mem::take(&mut self.unsorted) {
-            // Small ops go before large ones of the same priority, which they hardly delay.
-            active.sort_unstable_by_key(|id| {
-                let ops = &queues[id].ops;
-                let priority = ops.iter().map(|op| op.priority).max();
-                (Reverse(priority), ops.front().map(|op| (op.bytes() > TURN, op.number)))
-            });
-        }
-        let (mut moved, mut index) = (0, 0);
-        while moved < TURN
-            && let Some(queue) = active.get(index).and_then(|id| queues.get_mut(id))
-        {
-            moved += queue
-                .advance(routes, helper, |op| finished.push_mut(Finished::of(op)).result.is_ok())?;
-            if queue.ops.is_empty() {
-                active.remove(index);
-            } else {
-                index += 1;
-            }
-        }
-        Ok(moved > 0)
-    }
-
     /// Whether, since the last call, an op was found waiting for a GPU.
-    pub fn take_polling(&mut self) -> bool {
+    pub fn take_awaits_gpu(&mut self) -> bool {
         let mut awaits_gpu = false;
         for id in &self.active {
             for op in self.queues.get_mut(id).into_iter().flat_map(|queue| &mut queue.ops) {

@@ -1,7 +1,8 @@
 //! Waits that take long: saying whom they wait for, and ending those that never can end.
 
 use super::Ticket;
-use super::collective::CollectiveStage;
+use super::collective::{Awaited, CollectiveStage};
+use super::op::Op;
 use super::scheduler::OpScheduler;
 use crate::error::{Error, ErrorKind, Peer, Role, name_all};
 use crate::protocol::control::{Request, Rounds};
@@ -13,8 +14,10 @@ use crate::protocol::table::TableId;
 pub(super) struct Stalls {
     /// The tickets that threads have been blocked on for a while.
     watched: Vec<Ticket>,
-    /// What the coordinator was last told.
-    reported: (Rounds, bool),
+    /// The rounds that the coordinator was last told we wait for.
+    reported: Rounds,
+    /// It was also told that those waits keep us from a barrier.
+    reported_barrier: bool,
     /// A thread has stopped waiting since, so that may no longer be true.
     outdated: bool,
     /// The last finding of an inquiry.
@@ -27,7 +30,9 @@ impl Stalls {
     pub fn watch(&mut self, ticket: Ticket, watched: bool) {
         if watched {
             // Not when a watch ends: a timeout is explained after that.
-            self.finding.take_if(|_| self.watched.is_empty());
+            if self.watched.is_empty() {
+                self.finding = None;
+            }
             self.watched.push(ticket);
         } else if let Some(index) = self.watched.iter().position(|&other| other == ticket) {
             self.watched.swap_remove(index);
@@ -63,27 +68,29 @@ impl Stalls {
 impl OpScheduler {
     /// The unapplied rounds that these tickets wait for.
     fn waits(&self, tickets: &[Ticket]) -> Rounds {
-        let meeting = self
-            .meetings
-            .front()
-            .filter(|m| tickets.contains(&m.ticket) && m.stage == CollectiveStage::Draining);
-        let waits = self.queues.iter().filter_map(|(&table, queue)| {
-            let of_ops =
-                queue.ops.iter().map(|op| match meeting.map(|meeting| meeting.waits_for(op)) {
-                    _ if tickets.contains(&op.ticket) => op.round_to_finish(),
-                    Some((_, true)) => op.round_to_finish(),
-                    Some((true, _)) => op.round_to_send(),
-                    _ => 0,
-                });
-            let of_meeting =
-                meeting.and_then(|meeting| match meeting.closes && meeting.doomed.is_none() {
-                    true => Some(queue.rounds),
-                    false => meeting.held_round(queue).map(|round| round - 1),
-                });
-            let round = of_ops.chain(of_meeting).max()?;
-            (queue.shared && !queue.has_applied(round)).then_some((table, round))
+        let collective = self.collectives.front().filter(|collective| {
+            tickets.contains(&collective.ticket) && collective.stage == CollectiveStage::Draining
         });
-        waits.collect()
+        let of_op = |op: &Op| match collective.map(|collective| collective.waits_for(op)) {
+            _ if tickets.contains(&op.ticket) => op.round_to_finish(),
+            Some(Awaited::End) => op.round_to_finish(),
+            Some(Awaited::Sending) => op.round_to_send(),
+            Some(Awaited::Nothing) | None => 0,
+        };
+        let mut waits = Rounds::new();
+        for (&table, queue) in self.queues.iter().filter(|(_, queue)| queue.shared) {
+            let of_collective = match collective {
+                Some(close) if close.closes && close.impossible.is_none() => Some(queue.rounds),
+                Some(collective) => collective.held_round(queue).map(|round| round - 1),
+                None => None,
+            };
+            if let Some(round) = queue.ops.iter().map(of_op).chain(of_collective).max()
+                && !queue.has_applied(round)
+            {
+                waits.insert(table, round);
+            }
+        }
+        waits
     }
 
     /// Keeps the coordinator told of what blocked threads wait for, so that it can see deadlocks.
@@ -94,58 +101,61 @@ impl OpScheduler {
             return;
         }
         let waits = self.waits(&self.stalls.watched);
-        let draining = self
-            .meetings
-            .front()
-            .is_some_and(|m| m.stage == CollectiveStage::Draining && !m.closes);
-        let (heading, (known, was_heading)) =
-            (draining && !waits.is_empty(), &self.stalls.reported);
-        let news = waits.iter().any(|(table, round)| known.get(table) != Some(round));
-        if news || heading != *was_heading || (outdated && waits != *known) {
-            self.requests.push_back(Request::Stalled {
-                waits: waits.clone(),
-                pushed: heading.then(|| self.pushed()),
-            });
-            self.stalls.reported = (waits, heading);
+        let first = self.collectives.front();
+        let before_barrier = !waits.is_empty()
+            && first.is_some_and(|first| first.stage == CollectiveStage::Draining && !first.closes);
+        let reported = &self.stalls.reported;
+        if waits.iter().any(|(table, round)| reported.get(table) != Some(round))
+            || before_barrier != self.stalls.reported_barrier
+            || (outdated && waits != *reported)
+        {
+            let pushed = before_barrier.then(|| self.pushed());
+            self.requests.push_back(Request::Stalled { waits: waits.clone(), pushed });
+            self.stalls.reported = waits;
+            self.stalls.reported_barrier = before_barrier;
         }
     }
 
     /// Fails ops that need a worker that has left, even if no thread is blocked on them. Says
     /// whether it found any.
-    pub(super) fn doom_deserted(&mut self) -> bool {
-        let deserted = self.stalls.departed.iter().find_map(|(peer, pushed)| {
-            self.active.iter().find_map(|table| {
-                let (queue, round) =
-                    (&self.queues[table], pushed.get(table).unwrap_or(&0).saturating_add(1));
-                queue.ops.iter().find(|op| op.round_to_finish() >= round)?;
-                let key = &queue.table.info.spec.key;
-                let what = format!("has left without pushing round {round} of {key}");
-                Some((*table, round, Error::lost(peer, what)))
-            })
-        });
-        deserted.map(|(table, round, error)| self.doom(table, round, &error)).is_some()
+    pub(super) fn fail_rounds_of_departed(&mut self) -> bool {
+        for (peer, pushed) in &self.stalls.departed {
+            for &table in &self.active {
+                let queue = &self.queues[&table];
+                let round = pushed.get(&table).unwrap_or(&0).saturating_add(1);
+                if queue.ops.iter().any(|op| op.round_to_finish() >= round) {
+                    let key = &queue.table.info.spec.key;
+                    let what = format!("has left without pushing round {round} of {key}");
+                    let error = Error::lost(peer, what);
+                    self.fail_round(table, round, &error);
+                    return true;
+                }
+            }
+        }
+        false
     }
 
     /// Fails all that waits for `round` of `table`, or a later one.
-    pub(super) fn doom(&mut self, table: TableId, round: u64, error: &Error) {
-        let blocks = |meeting: &super::collective::Collective| {
-            self.waits(&[meeting.ticket]).get(&table).is_some_and(|&waited| waited >= round)
-        };
-        let blocked = self.meetings.front().is_some_and(blocks);
+    pub(super) fn fail_round(&mut self, table: TableId, round: u64, error: &Error) {
+        let blocks_collective = self.collectives.front().is_some_and(|collective| {
+            self.waits(&[collective.ticket]).get(&table).is_some_and(|&waited| waited >= round)
+        });
         self.abort_where(error, |id, op| id == table && op.round_to_finish() >= round);
         // The coordinator has dropped this wait, and must hear of it again if it recurs.
-        self.stalls.reported.0.remove(&table);
-        match self.meetings.front_mut().filter(|_| blocked) {
-            Some(meeting) if meeting.closes => meeting.doomed = Some(error.clone()),
-            Some(_) => self.end_meeting(0, Err(error.clone())),
-            None => {}
+        self.stalls.reported.remove(&table);
+        if blocks_collective && let Some(collective) = self.collectives.front_mut() {
+            if collective.closes {
+                collective.impossible = Some(error.clone());
+            } else {
+                self.end_collective(0, Err(error.clone()));
+            }
         }
     }
 
     /// Asks whoever knows whom `ticket` is waiting for.
     pub(super) fn inquire(&mut self, ticket: Ticket) {
         if self
-            .meetings
+            .collectives
             .front()
             .is_some_and(|m| m.ticket == ticket && m.stage == CollectiveStage::Arrived)
         {

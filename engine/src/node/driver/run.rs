@@ -53,10 +53,10 @@ impl WorkerDriver {
     }
 
     /// Runs a collective, which is a barrier of some kind, or with `None` leaves the job.
-    pub fn meet(&self, purpose: Option<Purpose>) -> Result<Outcome> {
+    pub fn collective(&self, purpose: Option<Purpose>) -> Result<Outcome> {
         let mut shared = self.lock_for_call()?;
         let ticket = shared.issue_ticket(1);
-        shared.commands.push(Command::Meet(ticket, purpose));
+        shared.commands.push(Command::Collective(ticket, purpose));
         self.wait_for_result(shared, ticket)
     }
 
@@ -225,7 +225,7 @@ impl WorkerDriver {
 
     /// Blocks until a link is ready, another thread notifies us, or `timeout` is over.
     fn sleep_on_links(&self, scheduler: &mut OpScheduler, timeout: Option<Duration>) {
-        let timeout = if scheduler.take_polling() { Some(GPU_POLL_INTERVAL) } else { timeout };
+        let timeout = if scheduler.take_awaits_gpu() { Some(GPU_POLL_INTERVAL) } else { timeout };
         // SeqCst: pairs with `notify_owner`.
         self.owner_asleep.store(true, SeqCst);
         // `None` if a link is ready already.

@@ -35,7 +35,7 @@ fn the_timeout_runs_from_the_last_progress() {
     let timeouts = Timeouts { timeout, interrupt: Some(Arc::new(hook)) };
     let driver =
         slot.get_or_init(|| WorkerDriver::new(timeouts, |_| Ok(Box::new(SilentControl))).unwrap());
-    let error = driver.meet(Some(Purpose::CatchUp)).unwrap_err();
+    let error = driver.collective(Some(Purpose::CatchUp)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Timeout);
     assert!(began.elapsed() > timeout * 3 / 2, "it gave up while there was progress");
     driver.post(Command::Fail(error));

@@ -8,16 +8,16 @@ use crate::lock;
 use crate::os::timeouts::Timeouts;
 
 #[derive(Default)]
-pub(super) struct Turn {
+pub(super) struct CallLock {
     holder: Mutex<Option<ThreadId>>,
     free: Condvar,
 }
 
-pub(super) struct Taken<'a>(&'a Turn);
+pub(super) struct CallGuard<'a>(&'a CallLock);
 
-impl Turn {
-    /// Waits for the turn. `None` means that this thread has it already.
-    pub fn take(&self, timeouts: &Timeouts) -> Result<Option<Taken<'_>>> {
+impl CallLock {
+    /// Waits for the lock. `None` means that this thread has it already.
+    pub fn take(&self, timeouts: &Timeouts) -> Result<Option<CallGuard<'_>>> {
         let (mut wait, this) = (timeouts.begin(), thread::current().id());
         loop {
             let is_others = |holder: &mut Option<ThreadId>| holder.is_some_and(|id| id != this);
@@ -28,7 +28,7 @@ impl Turn {
             );
             let (mut holder, late) = waited.unwrap_or_else(PoisonError::into_inner);
             if !late.timed_out() {
-                return Ok(holder.replace(this).is_none().then(|| Taken(self)));
+                return Ok(holder.replace(this).is_none().then(|| CallGuard(self)));
             }
             drop(holder);
             wait.check()?;
@@ -36,7 +36,7 @@ impl Turn {
     }
 }
 
-impl Drop for Taken<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         *lock(&self.0.holder) = None;
         self.0.free.notify_all();
