@@ -1,12 +1,11 @@
 //! Buffers that are made for transfers.
 
 use rowire::Pinned;
-use rowire::foreign::{DLDataType, DLDevice, DLTensor};
+use rowire::foreign::{DLDataType, DLDevice, DLTensor, read_shape};
 
 use crate::argument::{free, hand_out, place};
 use crate::status::{RowireStatus, guard};
 use crate::store::RowireStore;
-use crate::tensor;
 
 /// Host memory that links can use in place.
 pub struct RowireBuffer(#[expect(dead_code, reason = "it is held only to be dropped")] Pinned);
@@ -25,7 +24,8 @@ pub unsafe extern "C" fn rowire_empty(
     // SAFETY: the header's rule for pointers. Lengths are 64 bits, and came from signed ones.
     guard(|| unsafe {
         hand_out(buffer, "buffer", || {
-            let (store, shape) = (RowireStore::read(store)?, tensor::shape(shape, ndim)?);
+            let store = RowireStore::read(store)?;
+            let shape = read_shape(shape, ndim)?;
             let tensor = place(tensor, "tensor")?;
             let pinned = store.empty(&shape, dtype.dtype()?)?;
             tensor.write(DLTensor {

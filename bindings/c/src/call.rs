@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use rowire::foreign::DLTensor;
+use rowire::foreign::{DLTensor, ForeignRequest};
 
 use crate::argument::{Growing, array, required};
-use crate::request::Request;
+use crate::request;
 use crate::status::{Result, RowireStatus, guard};
 use crate::store::{RowireStore, with_store};
 use crate::table::RowireTable;
@@ -75,20 +75,23 @@ unsafe fn run(
     operands: &[RowireOperand],
     options: *const RowireOptions,
 ) -> Result<()> {
-    // SAFETY: our caller's promise.
-    let options = (!options.is_null()).then(|| unsafe { RowireOptions::read(options, "options") });
-    let (stream, priority, callback) = match options.transpose()? {
-        None => (null_mut(), 0, None),
-        Some(it) => (it.stream, it.priority, it.callback.map(|call| Callback(call, it.user_data))),
-    };
+    let (mut stream, mut priority, mut callback) = (null_mut(), 0, None);
+    if !options.is_null() {
+        // SAFETY: our caller's promise.
+        let options = unsafe { RowireOptions::read(options, "options") }?;
+        stream = options.stream;
+        priority = options.priority;
+        callback = options.callback.map(|function| Callback(function, options.user_data));
+    }
     // SAFETY: our caller's promise, which lasts until we return or the callback begins.
-    let request = unsafe { Request::new(operands, stream, priority) }?;
-    Ok(match callback {
-        None => store.run(request.calls()),
-        Some(callback) => {
-            store.start_then((), |()| request.calls().collect(), |(), result| callback.call(result))
-        }
-    }?)
+    let mut request = unsafe { request::import(operands, stream, priority) }?;
+    let Some(callback) = callback else { return Ok(store.run(request.calls())?) };
+    let then = |request: ForeignRequest, result| {
+        // The callback may free the tensors that the request describes.
+        drop(request);
+        callback.call(result);
+    };
+    Ok(store.start_then(request, |request| request.calls().collect(), then)?)
 }
 
 /// [`run`] on one table.

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use rowire::foreign::{DLDataType, DLDevice, DLTensor};
+use rowire::foreign::{DLDataType, DLDevice, DLTensor, ForeignTensor, read_shape};
 use rowire::{Fill, Init, Partition, Reduce};
 
 use crate::argument::{Growing, hand_out};
@@ -10,7 +10,7 @@ use crate::rule::{self, RowireRule};
 use crate::status::{Result, RowireStatus, bail, guard};
 use crate::store::RowireStore;
 use crate::table::{RowireKey, RowireTable};
-use crate::tensor::{self, Described};
+use crate::tensor;
 
 /// Every element is fill_args[0].
 pub const ROWIRE_FILL_CONSTANT: i32 = 0;
@@ -77,18 +77,19 @@ unsafe impl Growing for RowireInit {
 impl RowireInit {
     /// # Safety
     ///
-    /// The header's rules for pointers and for buffers.
-    unsafe fn describe(&self) -> Result<Init<'_>> {
+    /// The header's rule for pointers.
+    unsafe fn describe<'a>(
+        &self,
+        value: Option<&'a ForeignTensor>,
+        book: Option<&'a ForeignTensor>,
+    ) -> Result<Init<'a>> {
         // SAFETY: our caller's promise.
-        let (value, book, update, shape) = unsafe {
-            (
-                Described::optional(self.value, self.stream, "init->value")?,
-                Described::optional(self.book, self.stream, "init->book")?,
-                (!self.rule.is_null()).then(|| rule::update(self.rule)).transpose()?,
-                tensor::shape(self.shape, self.ndim)?,
-            )
-        };
-        let (fill, has_dtype) = (self.fill()?, self.dtype.bits != 0);
+        let update =
+            if self.rule.is_null() { None } else { Some(unsafe { rule::update(self.rule) }?) };
+        // SAFETY: our caller's promise.
+        let shape = unsafe { read_shape(self.shape, self.ndim) }?;
+        let fill = self.fill()?;
+        let has_dtype = self.dtype.bits != 0;
         let mut init = match value {
             None if has_dtype => Init::zeros(&shape, self.dtype.dtype()?).fill(fill),
             None => bail!(ROWIRE_BAD_ARGUMENT, "init needs a value, or else a shape and a dtype"),
@@ -129,7 +130,7 @@ impl RowireInit {
         }
     }
 
-    fn partition(&self, book: Option<Described>) -> Result<Partition<'_>> {
+    fn partition<'a>(&self, book: Option<&'a ForeignTensor>) -> Result<Partition<'a>> {
         match (self.partition, book) {
             (ROWIRE_PARTITION_AUTO, None) => Ok(Partition::Auto),
             (ROWIRE_PARTITION_RANGE, None) => Ok(Partition::Range),
@@ -160,8 +161,13 @@ pub unsafe extern "C" fn rowire_init(
     // SAFETY: the header's rules for pointers and for buffers.
     guard(|| unsafe {
         hand_out(table, "table", || {
-            let (store, init) = (RowireStore::read(store)?, RowireInit::read(init, "init")?);
-            Ok(RowireTable { table: store.init(key.read()?, init.describe()?)?, store })
+            let store = RowireStore::read(store)?;
+            let init = RowireInit::read(init, "init")?;
+            let key = key.read()?;
+            let value = tensor::import_optional(init.value, init.stream, "init->value")?;
+            let book = tensor::import_optional(init.book, init.stream, "init->book")?;
+            let table = store.init(key, init.describe(value.as_ref(), book.as_ref())?)?;
+            Ok(RowireTable { table, store })
         })
     })
 }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use rowire::foreign::BadDescription;
 use rowire::{ErrorKind, Role};
 
 /// How a call ended. A later library may add more, so treat all but ROWIRE_OK as failures.
@@ -103,6 +104,15 @@ impl From<rowire::Error> for Failure {
         };
         let peer = error.peer().map(|peer| (peer.role, peer.rank));
         Failure { peer, ..Failure::new(status, &error.to_string()) }
+    }
+}
+
+impl From<BadDescription> for Failure {
+    fn from(bad: BadDescription) -> Failure {
+        match bad {
+            BadDescription::Unsupported(error) => error.into(),
+            malformed => Failure::new(RowireStatus::ROWIRE_BAD_ARGUMENT, &malformed.to_string()),
+        }
     }
 }
 

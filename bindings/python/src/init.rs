@@ -5,7 +5,7 @@ use rowire::{Context, Init, Key, Partition, Reduce};
 
 use crate::Object;
 use crate::error::{Result, bail};
-use crate::tensor::{Imported, parse_dtype};
+use crate::tensor::{Imported, import_input, parse_dtype};
 
 /// The arguments of `Store.init`. Without a value, Python has seen to a shape and a dtype.
 #[derive(FromPyObject)]
@@ -37,7 +37,7 @@ impl Description<'_> {
         let dtype = self.dtype.as_deref().map(parse_dtype).transpose()?;
         let mut init = match (&self.value, &self.shape) {
             (Some(given), shape) => {
-                let value = value.insert(Imported::input(given, dtype, None)?).view();
+                let value = value.insert(import_input(given, dtype, None)?).view();
                 if let Some(dtype) = dtype.filter(|&dtype| dtype != value.dtype()) {
                     bail!(DType, "the value is {}, but dtype is {dtype}; cast it", value.dtype());
                 }
@@ -70,9 +70,7 @@ impl Description<'_> {
                 Ok(other) => {
                     bail!(Invalid, r#"partition is "range", "hash" or a book, not {other:?}"#)
                 }
-                Err(_) => {
-                    Partition::Book(book.insert(Imported::input(partition, None, None)?).view())
-                }
+                Err(_) => Partition::Book(book.insert(import_input(partition, None, None)?).view()),
             });
         }
         Ok(init.reduce(if self.mean { Reduce::Mean } else { Reduce::Sum }).exist_ok(self.exist_ok))

@@ -7,7 +7,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::init::Update;
 use crate::interpreter::without_gil;
-use crate::tensor::Imported;
+use crate::tensor::{Imported, import_ids, import_input};
 use crate::{Object, key};
 
 /// Runs a server that brings these `rowire.Shard`s, each with its key, until its job ends.
@@ -30,14 +30,17 @@ impl Shard {
     fn import(key: &Object<'_>, shard: &Object<'_>) -> Result<Shard> {
         let key = key::read(key)?;
         let named = |error: Error| error.within(format_args!("the shard of {key}"));
-        let values = Imported::input(&shard.getattr("values")?, None, None).map_err(named)?;
-        let ids = Imported::ids(&shard.getattr("ids")?, None, None).map_err(named)?;
+        let values = import_input(&shard.getattr("values")?, None, None).map_err(named)?;
+        let ids = import_ids(&shard.getattr("ids")?, None, None).map_err(named)?;
         let update = shard.getattr("update")?.extract::<Option<Update>>()?.map(Into::into);
         Ok(Shard { key, values, ids, update })
     }
 
     fn view(&self) -> rowire::Shard<'_> {
         let shard = rowire::Shard::new(&self.key, self.values.view(), self.ids.view());
-        self.update.clone().into_iter().fold(shard, rowire::Shard::update)
+        match &self.update {
+            Some(update) => shard.update(update.clone()),
+            None => shard,
+        }
     }
 }

@@ -11,7 +11,7 @@ use crate::init::{Description, Optimizer};
 use crate::interpreter::{Lent, drop_without_gil, without_gil};
 use crate::pending::Pending;
 use crate::pinned::Pinned;
-use crate::request::{Arguments, Request};
+use crate::request::{self, Arguments, Request};
 use crate::tensor::parse_dtype;
 use crate::{Object, key, updater};
 
@@ -30,7 +30,7 @@ impl Store {
     }
 
     fn run<'py>(&self, key: &Object<'py>, arguments: Arguments<'_, 'py>) -> Result<Object<'py>> {
-        let (mut request, result) = Request::of_keys(key, |key| self.find(key), arguments)?;
+        let (mut request, result) = request::of_keys(key, |key| self.find(key), arguments)?;
         self.execute(key.py(), &mut request).map(|()| result)
     }
 
@@ -40,7 +40,7 @@ impl Store {
         arguments: Arguments<'_, 'py>,
     ) -> Result<Pending> {
         let (this, arguments) = (store.get(), Arguments { is_async: true, ..arguments });
-        let (request, result) = Request::of_keys(key, |key| this.find(key), arguments)?;
+        let (request, result) = request::of_keys(key, |key| this.find(key), arguments)?;
         let start = || this.0.start(Lent(request), |request| request.0.calls().collect());
         let started = without_gil(key.py(), start)?;
         Ok(Pending::new(started, result.unbind(), store.clone().unbind()))

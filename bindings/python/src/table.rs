@@ -7,7 +7,7 @@ use pyo3::types::{PyEllipsis, PySlice, PyTuple};
 
 use crate::error::{Result, bail};
 use crate::interpreter::Process;
-use crate::request::{Arguments, Request};
+use crate::request::{self, Arguments};
 use crate::store::Store;
 use crate::{Object, key, lock};
 
@@ -48,7 +48,7 @@ impl Table {
             bail!(DType, "table {} takes one index, of its rows, and no tuple", table.key());
         }
         let ids = if is_everything(index, table.len())? { None } else { Some(index) };
-        let (mut request, result) = Request::of_table(py, table, Arguments { ids, ..arguments })?;
+        let (mut request, result) = request::of_table(py, table, Arguments { ids, ..arguments })?;
         store.get().execute(py, &mut request).map(|()| result)
     }
 }

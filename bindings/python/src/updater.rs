@@ -10,7 +10,7 @@ use rowire::{Context, Rows, Tensor, UpdaterResult};
 use crate::error::{Result, bail};
 use crate::interpreter::{unless_interruption, visit};
 use crate::key;
-use crate::tensor::Imported;
+use crate::tensor::import_input;
 
 /// `adapter` is a `rowire._updaters.Adapter`.
 pub fn calling(adapter: Py<PyAny>) -> impl Fn(Rows<'_>) -> UpdaterResult + Send + Sync + 'static {
@@ -37,7 +37,7 @@ fn call(py: Python<'_>, adapter: &Py<PyAny>, mut rows: Rows<'_>) -> Result<()> {
     let arguments = (key, axes, dtype.name(), pushed, stored, ids);
     let stored = adapter.call_method1(intern!(py, "on_host"), arguments)?;
     // Imported only now: an updater may have given its tensor other memory, with `stored.data = x`.
-    let stored = Imported::input(&stored, None, None)?;
+    let stored = import_input(&stored, None, None)?;
     let changed = stored.view();
     if (changed.shape(), changed.dtype(), changed.context())
         != (shape, dtype, rows.pushed.context())
@@ -45,7 +45,9 @@ fn call(py: Python<'_>, adapter: &Py<PyAny>, mut rows: Rows<'_>) -> Result<()> {
         bail!(Shape, "the stored rows must keep their shape, dtype and device");
     }
     // SAFETY: the engine lends an updater plain bytes, which are never read as Rust's bools.
-    unsafe { rows.stored.as_mut_bytes() }.into_iter().for_each(|bytes| changed.pack(bytes));
+    if let Some(bytes) = unsafe { rows.stored.as_mut_bytes() } {
+        changed.pack(bytes);
+    }
     Ok(())
 }
 

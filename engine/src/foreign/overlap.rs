@@ -10,10 +10,10 @@ use crate::error::{Result, bail};
 
 /// The tensors of calls that run together, each call with its own number.
 #[derive(Default)]
-pub struct Overlaps<'a>(SmallVec<[Span<'a>; 4]>);
+pub(super) struct Overlaps<'a>(SmallVec<[Footprint<'a>; 4]>);
 
-/// CUDA gives the host and all GPUs one address space.
-struct Span<'a> {
+/// The memory that one tensor reaches. CUDA gives the host and all GPUs one address space.
+struct Footprint<'a> {
     addresses: Range<usize>,
     call: usize,
     /// The table that it is pulled from, if it is an output.
@@ -25,22 +25,27 @@ struct Span<'a> {
 impl<'a> Overlaps<'a> {
     /// Adds an input. The engine has its own copy of a strided one, which may so lie anywhere.
     pub fn input(&mut self, call: usize, tensor: &Tensor<'_>) {
-        self.0.extend(Span::of(call, tensor, None).filter(|span| !span.is_strided));
+        if let Some(footprint) = Footprint::of(call, tensor, None)
+            && !footprint.is_strided
+        {
+            self.0.push(footprint);
+        }
     }
 
     /// Adds an output of a pull from `table`.
     pub fn output(&mut self, call: usize, tensor: &Tensor<'_>, table: &'a Table) {
-        self.0.extend(Span::of(call, tensor, Some(table)));
+        self.0.extend(Footprint::of(call, tensor, Some(table)));
     }
 
     /// An output must be apart from every other tensor, or exactly an input of its own call.
     pub fn check(mut self) -> Result<()> {
-        self.0.sort_unstable_by_key(|span| span.addresses.start);
-        for (index, span) in self.0.iter().enumerate() {
+        self.0.sort_unstable_by_key(|footprint| footprint.addresses.start);
+        for (index, footprint) in self.0.iter().enumerate() {
             let later = self.0[index + 1..].iter();
-            let mut touching = later.take_while(|other| other.addresses.start < span.addresses.end);
-            if let Some(other) = touching.find(|other| !span.may_overlap(other))
-                && let Some(table) = span.output_of.or(other.output_of)
+            let mut touching =
+                later.take_while(|other| other.addresses.start < footprint.addresses.end);
+            if let Some(other) = touching.find(|other| !footprint.may_overlap(other))
+                && let Some(table) = footprint.output_of.or(other.output_of)
             {
                 bail!(
                     Invalid,
@@ -53,13 +58,14 @@ impl<'a> Overlaps<'a> {
     }
 }
 
-impl<'a> Span<'a> {
+impl<'a> Footprint<'a> {
     /// From a tensor's lowest element to its highest, unless it has none.
-    fn of(call: usize, tensor: &Tensor<'_>, output_of: Option<&'a Table>) -> Option<Span<'a>> {
+    fn of(call: usize, tensor: &Tensor<'_>, output_of: Option<&'a Table>) -> Option<Footprint<'a>> {
         if tensor.is_empty() {
             return None;
         }
-        let (first, size) = (tensor.as_ptr().addr(), tensor.dtype().size());
+        let first = tensor.as_ptr().addr();
+        let size = tensor.dtype().size();
         let (below, above) = match tensor.strides() {
             None => (0, ((tensor.len() - 1) * size) as isize),
             Some(strides) => (tensor.shape().iter().zip(strides))
@@ -71,14 +77,15 @@ impl<'a> Span<'a> {
             _ => tensor.strides().is_some(),
         };
         let addresses = first.wrapping_add_signed(below)..first.wrapping_add_signed(above) + size;
-        Some(Span { addresses, call, output_of, is_strided })
+        Some(Footprint { addresses, call, output_of, is_strided })
     }
 
-    fn may_overlap(&self, other: &Span<'_>) -> bool {
+    fn may_overlap(&self, other: &Footprint<'_>) -> bool {
         match (self.output_of.is_some(), other.output_of.is_some()) {
             (false, false) => true,
             (true, true) => self.is_strided && other.is_strided,
             _ if self.is_strided || other.is_strided => self.call == other.call,
+            // A push and a pull in place.
             _ => self.call == other.call && self.addresses == other.addresses,
         }
     }

@@ -1,19 +1,19 @@
 //! The arguments of a push, a pull or a write, imported and ready for the engine.
 
-mod entry;
+mod call;
 mod lists;
-mod overlap;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use rowire::{Call, Table};
+use rowire::Table;
+use rowire::foreign::{ForeignCall, ForeignRequest};
 use smallvec::{SmallVec, smallvec};
 
-use self::entry::Entry;
 use crate::Object;
 use crate::error::Result;
+use crate::tensor::Owner;
 
-/// What is asked of one table or, before [`Request::of_keys`] takes it apart, of a list of them.
+/// What is asked of one table or, before [`of_keys`] takes it apart, of a list of them.
 #[derive(Clone, Copy, Default)]
 pub struct Arguments<'a, 'py> {
     /// A tensor to push, or a list of them.
@@ -45,56 +45,48 @@ impl<'a, 'py> Arguments<'a, 'py> {
     }
 }
 
-/// One entry for each key. No output overlaps another tensor in a way that the engine forbids.
-#[derive(Default)]
-pub struct Request(SmallVec<[Entry; 1]>);
+/// One call for each key.
+pub type Request = ForeignRequest<Owner>;
 
-impl Request {
-    /// The request, and what the call is to return.
-    pub fn of_table<'py>(
-        py: Python<'py>,
-        table: Table,
-        arguments: Arguments<'_, 'py>,
-    ) -> Result<(Request, Object<'py>)> {
-        let mut request = Request(smallvec![Entry::new(table)]);
-        let result = request.0[0].import(py, arguments)?;
-        overlap::check(&request.0)?;
-        Ok((request, result))
-    }
+/// The request, and what the Python call is to return.
+pub fn of_table<'py>(
+    py: Python<'py>,
+    table: Table,
+    arguments: Arguments<'_, 'py>,
+) -> Result<(Request, Object<'py>)> {
+    let mut calls: SmallVec<[_; 1]> = smallvec![ForeignCall::new(table, arguments.priority)];
+    let result = call::import(py, &mut calls[0], arguments)?;
+    Ok((Request::new(calls)?, result))
+}
 
-    /// [`Request::of_table`] for a key or a list of keys, whose tables `find` gives.
-    pub fn of_keys<'py>(
-        keys: &Object<'py>,
-        find: impl Fn(&Object<'py>) -> Result<Table>,
-        arguments: Arguments<'_, 'py>,
-    ) -> Result<(Request, Object<'py>)> {
-        let py = keys.py();
-        let Some(keys) = lists::items(keys) else {
-            return Request::of_table(py, find(keys)?, arguments);
+/// [`of_table`] for a key or a list of keys, whose tables `find` gives.
+pub fn of_keys<'py>(
+    keys: &Object<'py>,
+    find: impl Fn(&Object<'py>) -> Result<Table>,
+    arguments: Arguments<'_, 'py>,
+) -> Result<(Request, Object<'py>)> {
+    let py = keys.py();
+    let Some(keys) = lists::items(keys) else { return of_table(py, find(keys)?, arguments) };
+    let values = lists::for_each_key(arguments.value, keys.len(), "value")?;
+    let outs = lists::for_each_key(arguments.out, keys.len(), "out")?;
+    let ids = lists::ids_for_each_key(arguments.ids, keys.len())?;
+    let mut calls = SmallVec::with_capacity(keys.len());
+    let results = PyList::empty(py);
+    for (index, key) in keys.iter().enumerate() {
+        let arguments = Arguments {
+            value: values.get(index),
+            ids: ids.get(index).filter(|ids| !ids.is_none()),
+            out: outs.get(index),
+            ..arguments
         };
-        let values = lists::for_each_key(arguments.value, keys.len(), "value")?;
-        let outs = lists::for_each_key(arguments.out, keys.len(), "out")?;
-        let ids = lists::ids_for_each_key(arguments.ids, keys.len())?;
-        let (mut entries, results) = (SmallVec::with_capacity(keys.len()), PyList::empty(py));
-        for (index, key) in keys.iter().enumerate() {
-            let given = |item: &&Object<'py>| !item.is_none();
-            let (ids, out) = (ids.get(index).filter(given), outs.get(index));
-            let mut entry = Entry::new(find(key)?);
-            let arguments = Arguments { value: values.get(index), ids, out, ..arguments };
-            results.append(entry.import(py, arguments)?)?;
-            entries.push(entry);
-        }
-        overlap::check(&entries)?;
-        let result = match arguments.out {
-            Some(out) => out.clone(),
-            None if arguments.pulls => results.into_any(),
-            None => py.None().into_bound(py),
-        };
-        Ok((Request(entries), result))
+        let mut call = ForeignCall::new(find(key)?, arguments.priority);
+        results.append(call::import(py, &mut call, arguments)?)?;
+        calls.push(call);
     }
-
-    pub fn calls(&mut self) -> impl Iterator<Item = Call<'_>> {
-        // SAFETY: our entries have passed `overlap::check`.
-        self.0.iter_mut().map(|entry| unsafe { entry.call() })
-    }
+    let result = match arguments.out {
+        Some(out) => out.clone(),
+        None if arguments.pulls => results.into_any(),
+        None => py.None().into_bound(py),
+    };
+    Ok((Request::new(calls)?, result))
 }

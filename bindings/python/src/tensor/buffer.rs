@@ -5,9 +5,10 @@ use std::ptr::NonNull;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use rowire::{Context, DType};
+use rowire::DType;
+use rowire::foreign::MemoryAccess;
 
-use super::{Access, Imported, Owner, axes};
+use super::{Imported, Owner};
 use crate::Object;
 use crate::error::{Result, bail, type_name};
 
@@ -44,12 +45,17 @@ pub fn is_offered(object: &Object<'_>) -> bool {
 
 /// `None` if the elements are byte-swapped.
 pub fn import(object: &Object<'_>) -> Result<Option<Imported>> {
+    import_as(object, DType::U16)
+}
+
+/// [`import`], but unsigned 16-bit integers are taken to be the bits of `of_u16`, which is as wide.
+fn import_as(object: &Object<'_>, of_u16: DType) -> Result<Option<Imported>> {
+    assert_eq!(of_u16.size(), DType::U16.size());
     let export = match Export::of(object) {
         Ok(export) => export,
         // The protocol has no code for it, so NumPy lends it only as integers.
         Err(_) if dtype_name(object).as_deref() == Some("bfloat16") => {
-            let bits = import(&object.call_method1("view", ("uint16",))?)?;
-            return Ok(bits.map(|bits| Imported { dtype: DType::BF16, ..bits }));
+            return import_as(&object.call_method1("view", ("uint16",))?, DType::BF16);
         }
         Err(why) => bail!(DType, "this {} does not lend its elements ({why})", type_name(object)),
     };
@@ -70,16 +76,28 @@ pub fn import(object: &Object<'_>) -> Result<Option<Imported>> {
         bail!(DType, "no table holds {name}");
     };
     let Some(shape) = shape else { bail!(Shape, "this {} has no shape", type_name(object)) };
-    Ok(Some(Imported {
-        data: view.buf.cast(),
-        dtype,
-        context: Context::Cpu,
-        stream: 0,
-        shape: shape.iter().map(|&len| len as usize).collect(),
-        strides: strides.map(Into::into),
-        access: if view.readonly == 0 { Access::Writable } else { Access::ReadOnly },
-        _owner: Owner::Buffer(export),
+    let shape = shape.iter().map(|&len| len as usize).collect();
+    let dtype = if dtype == DType::U16 { of_u16 } else { dtype };
+    let access = if view.readonly == 0 { MemoryAccess::Writable } else { MemoryAccess::ReadOnly };
+    // SAFETY: the exporter described these elements, and keeps them while we hold its export. As
+    // for any native code that releases the GIL, the user leaves them alone during a call.
+    Ok(Some(unsafe {
+        Imported::on_host(view.buf.cast(), dtype, shape, strides, access, Owner::Buffer(export))
     }))
+}
+
+/// An exporter's list of one number for each axis, which may be null if there are none.
+///
+/// # Safety
+///
+/// Unless it is null, `first` must point to `ndim` numbers that last for `'a`.
+unsafe fn axes<'a>(first: *const isize, ndim: i32) -> Option<&'a [isize]> {
+    match usize::try_from(ndim).ok()? {
+        0 => Some(&[]),
+        _ if first.is_null() => None,
+        // SAFETY: our caller's promise.
+        ndim => Some(unsafe { std::slice::from_raw_parts(first, ndim) }),
+    }
 }
 
 /// The dtype of a code of the `struct` module, whose integers vary in size.

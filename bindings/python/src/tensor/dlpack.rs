@@ -8,10 +8,10 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use pyo3::{ffi, intern};
-use rowire::foreign::DLTensor;
+use rowire::foreign::{BadDescription, DLTensor, MemoryAccess};
 use rowire::{Context, ErrorKind};
 
-use super::{Access, Imported, Owner, axes};
+use super::{Imported, Owner};
 use crate::Object;
 use crate::error::{Error, Result, bail, type_name};
 
@@ -86,8 +86,9 @@ pub fn import(object: &Object<'_>, stream: Option<&Object<'_>>) -> Result<Option
             },
         },
     };
-    let tensor = describe(managed)?;
-    match tensor.context {
+    // SAFETY: 0 is the legacy default stream, which always exists.
+    let tensor = unsafe { describe(managed, 0) }?;
+    match tensor.context() {
         // That export was ordered with no stream.
         Context::Cuda(device) => from_gpu(object, device, stream).map(Some),
         _ => Ok(Some(tensor)),
@@ -117,7 +118,9 @@ fn from_gpu(object: &Object<'_>, device: u32, stream: Option<&Object<'_>>) -> Re
     let arguments = (object, device, stream.map(Bound::as_unbound));
     let stream: usize = gpu.call_method1(intern!(py, "choose_stream"), arguments)?.extract()?;
     let managed = gpu.call_method1(intern!(py, "export"), (object, stream)).and_then(open);
-    Ok(Imported { stream, ..describe(managed.map_err(|why| refusal(object, why))?)? })
+    let managed = managed.map_err(|why| refusal(object, why))?;
+    // SAFETY: the stream is the caller's or its framework's, and outlasts the call that names it.
+    unsafe { describe(managed, stream) }
 }
 
 /// The error for an export that raised `why`.
@@ -164,14 +167,11 @@ fn through_capsule(object: &Object<'_>) -> PyResult<Option<Managed>> {
 
 fn open(capsule: Object<'_>) -> PyResult<Managed> {
     let capsule = capsule.cast_into::<PyCapsule>()?;
-    Ok(match capsule.is_valid_checked(Some(c"dltensor")) {
-        true => Managed::Legacy(consume(&capsule, c"dltensor", c"used_dltensor")?),
-        false => Managed::Versioned(consume(
-            &capsule,
-            c"dltensor_versioned",
-            c"used_dltensor_versioned",
-        )?),
-    })
+    if capsule.is_valid_checked(Some(c"dltensor")) {
+        consume(&capsule, c"dltensor", c"used_dltensor").map(Managed::Legacy)
+    } else {
+        consume(&capsule, c"dltensor_versioned", c"used_dltensor_versioned").map(Managed::Versioned)
+    }
 }
 
 /// Renames the capsule, so that it no longer calls the deleter.
@@ -188,40 +188,34 @@ fn consume<T>(
     }
 }
 
-fn describe(managed: Managed) -> Result<Imported> {
+/// # Safety
+///
+/// `stream` must be as [`rowire::Tensor::on_stream`] asks.
+unsafe fn describe(managed: Managed, stream: usize) -> Result<Imported> {
     // SAFETY: the structure lasts until its deleter runs, and we read past `version` only if it is
     // one that we know.
     let (tensor, flags) = unsafe {
         match managed {
-            Managed::Legacy(it) => (&it.as_ref().tensor, 0),
+            Managed::Legacy(it) => (it.as_ref().tensor, 0),
             Managed::Versioned(it) => match (*it.as_ptr()).version {
-                [MAJOR, _] => (&it.as_ref().tensor, it.as_ref().flags),
+                [MAJOR, _] => (it.as_ref().tensor, it.as_ref().flags),
                 [major, _] => {
                     bail!(DType, "the tensor is of DLPack {major}, and Rowire reads {MAJOR}")
                 }
             },
         }
     };
-    let (dtype, context) = (tensor.dtype.dtype()?, tensor.device.context()?);
-    // SAFETY: each is null or has `ndim` numbers, which last until the deleter runs.
-    let (shape, strides) =
-        unsafe { (axes(tensor.shape, tensor.ndim), axes(tensor.strides, tensor.ndim)) };
-    let Some(shape) = shape.filter(|shape| !tensor.data.is_null() || shape.contains(&0)) else {
-        bail!(DType, "the tensor has no memory of its own");
+    let access = match flags {
+        _ if flags & IS_COPIED != 0 => MemoryAccess::Copied,
+        _ if flags & READ_ONLY != 0 => MemoryAccess::ReadOnly,
+        _ => MemoryAccess::Writable,
     };
-    let in_bytes = |&stride: &i64| (stride as isize).wrapping_mul(dtype.size() as isize);
-    Ok(Imported {
-        data: tensor.data.wrapping_add(tensor.byte_offset as usize),
-        dtype,
-        context,
-        stream: 0,
-        shape: shape.iter().map(|&len| len as usize).collect(),
-        strides: strides.map(|strides| strides.iter().map(in_bytes).collect()),
-        access: match flags {
-            _ if flags & IS_COPIED != 0 => Access::Copied,
-            _ if flags & READ_ONLY != 0 => Access::ReadOnly,
-            _ => Access::Writable,
-        },
-        _owner: Owner::DLPack(managed),
-    })
+    // SAFETY: the exporter described these elements, and keeps them until the deleter runs. As for
+    // any native code that releases the GIL, the user leaves them alone during a call.
+    match unsafe { Imported::from_dlpack(&tensor, stream, access, Owner::DLPack(managed)) } {
+        Ok(tensor) => Ok(tensor),
+        Err(BadDescription::Unsupported(error)) => Err(error.into()),
+        Err(BadDescription::Null(_)) => bail!(DType, "the tensor has no memory of its own"),
+        Err(BadDescription::Malformed(why)) => bail!(Shape, "{why}"),
+    }
 }

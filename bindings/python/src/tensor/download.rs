@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyTuple};
 use rowire_gpu::Gpus;
 
-use super::{Imported, arrays, dlpack};
+use super::{arrays, dlpack, import_input};
 use crate::Object;
 use crate::error::{Result, bail};
 use crate::interpreter::without_gil;
@@ -21,7 +21,7 @@ pub fn to_host<'py>(tensor: &Object<'py>, stream: Option<&Object<'py>>) -> Resul
     if dlpack::gpu_of(tensor).is_none() {
         return Ok(tensor.clone());
     }
-    let imported = Imported::input(tensor, None, stream)?;
+    let imported = import_input(tensor, None, stream)?;
     let view = imported.view();
     let bytes = match view.as_bytes() {
         Some(bytes) => PyByteArray::new(py, bytes),

@@ -1,0 +1,142 @@
+//! Calls on foreign tensors: described one tensor at a time, checked together, and then made.
+
+use smallvec::SmallVec;
+
+use super::ForeignTensor;
+use super::overlap::Overlaps;
+use crate::error::Result;
+use crate::{Call, Table};
+
+/// What is asked of one table: a [`Call`] that owns its tensors.
+///
+/// The tensors are on the heap: moving them about costs more than allocating does.
+pub struct ForeignCall<Owner = ()> {
+    table: Table,
+    priority: i32,
+    operands: Vec<ForeignOperand<Owner>>,
+    /// Apart from the operands, since several of them may share one list of ids.
+    ids: Vec<ForeignTensor<Owner>>,
+}
+
+/// Names a list of ids within the [`ForeignCall`] that it was added to.
+#[derive(Clone, Copy, Debug)]
+pub struct IdsIndex(usize);
+
+/// One input or output of a call.
+struct ForeignOperand<Owner> {
+    kind: OperandKind,
+    tensor: ForeignTensor<Owner>,
+    /// `None` for the whole table.
+    ids: Option<IdsIndex>,
+}
+
+#[derive(Clone, Copy)]
+enum OperandKind {
+    Push,
+    Write,
+    Pull,
+}
+
+impl<Owner> ForeignCall<Owner> {
+    /// A call with no tensors yet.
+    pub fn new(table: Table, priority: i32) -> Self {
+        ForeignCall { table, priority, operands: Vec::new(), ids: Vec::new() }
+    }
+
+    /// The table that it is made on.
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    /// Adds a list of ids, for inputs and outputs to name.
+    pub fn add_ids(&mut self, ids: ForeignTensor<Owner>) -> IdsIndex {
+        self.ids.push(ids);
+        IdsIndex(self.ids.len() - 1)
+    }
+
+    /// A list of ids that was added.
+    pub fn ids(&self, index: IdsIndex) -> &ForeignTensor<Owner> {
+        &self.ids[index.0]
+    }
+
+    /// Pushes `values` to the rows `ids`, or to the whole table.
+    pub fn push(&mut self, ids: Option<IdsIndex>, values: ForeignTensor<Owner>) {
+        self.operands.push(ForeignOperand { kind: OperandKind::Push, tensor: values, ids });
+    }
+
+    /// Writes `values` over the rows `ids`, or over the whole table.
+    pub fn write(&mut self, ids: Option<IdsIndex>, values: ForeignTensor<Owner>) {
+        self.operands.push(ForeignOperand { kind: OperandKind::Write, tensor: values, ids });
+    }
+
+    /// Pulls the rows `ids`, or the whole table, into `out`. Fails if that cannot be filled.
+    pub fn pull(&mut self, ids: Option<IdsIndex>, out: ForeignTensor<Owner>) -> Result<()> {
+        out.check_output()?;
+        self.operands.push(ForeignOperand { kind: OperandKind::Pull, tensor: out, ids });
+        Ok(())
+    }
+}
+
+/// Calls that run together. Each output is apart from every other tensor, or is exactly an input
+/// of its own call, which is then pushed and pulled in place.
+pub struct ForeignRequest<Owner = ()>(SmallVec<[ForeignCall<Owner>; 1]>);
+
+impl<Owner> ForeignRequest<Owner> {
+    /// Refuses outputs that share memory, which Rust's borrows would rule out for a Rust caller.
+    pub fn new(calls: SmallVec<[ForeignCall<Owner>; 1]>) -> Result<Self> {
+        let operands: usize = calls.iter().map(|call| call.operands.len()).sum();
+        if operands > 1 {
+            check_overlaps(&calls)?;
+        }
+        Ok(ForeignRequest(calls))
+    }
+
+    /// The engine's calls, which borrow the tensors.
+    #[allow(unsafe_code, reason = "only a whole request shows that an output has no alias")]
+    pub fn calls(&mut self) -> impl Iterator<Item = Call<'_>> {
+        self.0.iter_mut().map(|ForeignCall { table, priority, operands, ids: id_lists }| {
+            let id_lists = &*id_lists;
+            let mut call = table.call().priority(*priority);
+            for ForeignOperand { kind, tensor, ids } in operands {
+                let ids = ids.map(|index| id_lists[index.0].view());
+                call = match (*kind, ids) {
+                    (OperandKind::Push, None) => call.push(tensor.view()),
+                    (OperandKind::Push, Some(ids)) => call.push_rows(ids, tensor.view()),
+                    (OperandKind::Write, None) => call.write(tensor.view()),
+                    (OperandKind::Write, Some(ids)) => call.write_rows(ids, tensor.view()),
+                    (OperandKind::Pull, ids) => {
+                        // SAFETY: `pull` checked the output, `new` checked the overlaps, and
+                        // `&mut self` rules out a second set of calls. Ids may lie anywhere, since
+                        // the engine copies them before it writes.
+                        let out = unsafe { tensor.view_mut() };
+                        match ids {
+                            None => call.pull(out),
+                            Some(ids) => call.pull_rows(ids, out),
+                        }
+                    }
+                };
+            }
+            call
+        })
+    }
+}
+
+/// A request with no calls.
+impl<Owner> Default for ForeignRequest<Owner> {
+    fn default() -> Self {
+        ForeignRequest(SmallVec::new())
+    }
+}
+
+fn check_overlaps<Owner>(calls: &[ForeignCall<Owner>]) -> Result<()> {
+    let mut overlaps = Overlaps::default();
+    for (index, call) in calls.iter().enumerate() {
+        for ForeignOperand { kind, tensor, .. } in &call.operands {
+            match kind {
+                OperandKind::Push | OperandKind::Write => overlaps.input(index, &tensor.view()),
+                OperandKind::Pull => overlaps.output(index, &tensor.view(), &call.table),
+            }
+        }
+    }
+    overlaps.check()
+}
