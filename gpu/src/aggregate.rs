@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::SPLIT;
 use super::pool::Device;
-use super::work::{Placed, Work, devices_of, share};
+use super::work::{Placed, Work, check_pick, devices_of, share};
 use crate::nccl::Clique;
 
 /// One array, as its parts on one or more GPUs.
@@ -104,10 +104,12 @@ impl Work {
         source: &Placed,
         from: Pick<'_>,
     ) -> Result<Placed> {
-        let (device, all) = (&source.device, Rows::span(0..from.len()));
-        let (packed, from) =
-            (self.scratch(device, from.len() * dtype.size())?, self.rows(device, from)?);
-        // SAFETY: the spans are placed by us, and ids were checked against the tensor's rows.
+        check_pick(from, dtype, source.span)?;
+        let device = &source.device;
+        let all = Rows::span(0..from.len());
+        let packed = self.scratch(device, from.len() * dtype.size())?;
+        let from = self.rows(device, from)?;
+        // SAFETY: the spans are placed by us, and the rows were checked against the source.
         unsafe { self.on(device).copy(dtype, packed.span, all, source.span, from)? };
         Ok(packed)
     }
@@ -120,11 +122,15 @@ impl Work {
         width: usize,
         groups: &Groups,
     ) -> Result<Placed> {
-        let (device, count) = (&source.device, groups.ids().len());
+        let device = &source.device;
+        let count = groups.ids().len();
+        let places = groups.places(0..count);
+        check_pick(Pick::rows(places, width), dtype, source.span)?;
         let sums = self.scratch(device, count * width * dtype.summed().size())?;
-        let (places, starts) =
-            (self.list(device, groups.places(0..count))?, self.list(device, groups.starts())?);
-        // SAFETY: the spans are placed by us, and the groups were made from the rows' own ids.
+        let places = self.list(device, places)?;
+        let starts = self.list(device, groups.starts())?;
+        // SAFETY: the spans are placed by us, the starts are those of these places, and the places
+        // were checked against the source.
         unsafe { self.on(device).merge(dtype, sums.span, source.span, width, places, starts)? };
         Ok(sums)
     }

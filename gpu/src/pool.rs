@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use rowire_kernels::cuda::{DeviceMemory, Event, Gpu, HostMemory, Result, Visibility};
+use rowire_kernels::cuda::{CudaStream, DeviceMemory, Event, Gpu, HostMemory, Result, Visibility};
 
 use super::direct::Registry;
 use super::lock;
@@ -92,7 +92,7 @@ impl Device {
     }
 
     /// Has our stream wait for what is now queued on the caller's.
-    pub fn follow(&self, stream: usize) -> Result<()> {
+    pub fn follow(&self, stream: CudaStream<'_>) -> Result<()> {
         let event = self.event()?;
         self.gpu.follow(stream, &event)?;
         lock(&self.events).push(event);

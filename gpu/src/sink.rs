@@ -12,7 +12,7 @@ use super::aggregate::Pieces;
 use super::direct::{Lender, holder};
 use super::pool::Mark;
 use super::team::Team;
-use super::work::{Placed, Work, devices_of, ordinal_of, overlap, share, span_of};
+use super::work::{Placed, Work, check_pick, devices_of, ordinal_of, overlap, share, span_of};
 use super::{Gpus, SPLIT};
 use rowire_transport::one_sided::{Local, Nic};
 
@@ -82,7 +82,11 @@ impl GpuSink {
         if home.is_none() {
             gpus.up.prepare(&first.device)?;
         }
-        let scatter = places.row_ids().map(|_| work.rows(&first.device, places)).transpose()?;
+        let mut scatter = None;
+        if places.row_ids().is_some() {
+            check_pick(places, dtype, first.span)?;
+            scatter = Some(work.rows(&first.device, places)?);
+        }
         let team = gpus.teams.of(&devices_of(&copies));
         let splits = home.is_none() && scatter.is_none() && len >= SPLIT && team.is_some();
         let share = if splits { share(len, copies.len()) } else { 0 };
@@ -206,7 +210,7 @@ impl GpuSink {
         if let Some(to) = self.scatter {
             let (landed, all) =
                 (self.landing[0].span, Rows::span(0..first.span.len / self.dtype.size()));
-            // SAFETY: the spans live as long as `work`, and the places are the output's rows.
+            // SAFETY: the spans live as long as `work`, and `new` checked the places.
             unsafe { work.on(&first.device).copy(self.dtype, first.span, to, landed, all)? };
         }
         let (shared, len) = (self.share * copies.len(), first.span.len);

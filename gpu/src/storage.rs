@@ -290,7 +290,7 @@ impl GpuStorage {
                 TensorMut::from_raw(address(&stored), dtype, context, &shape, None),
             )
         };
-        let stream = views.0.stream();
+        let stream = views.0.cuda_stream();
         let keep = updater(views.0, views.1);
         // Whatever the updater queued must end before the scratch is read, or reused.
         device.follow(stream)?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rowire_kernels::cuda::{DeviceMemory, Error, HostMemory, Result, Rows, Span};
-use rowire_kernels::{Context, Pick, Tensor};
+use rowire_kernels::{Context, DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::Gpus;
@@ -106,7 +106,7 @@ impl Work {
             return Err(Error::new(format!("a tensor on {} is not on a GPU", tensor.context())));
         };
         let device = self.gpus.device(ordinal)?;
-        device.follow(tensor.stream())?;
+        device.follow(tensor.cuda_stream())?;
         Ok(device)
     }
 
@@ -277,6 +277,16 @@ pub(super) fn span_of(tensor: &Tensor<'_>) -> Option<Span> {
     let (address, size) = (tensor.as_ptr().addr(), tensor.dtype().size());
     let packed = tensor.strides().is_none() && address.is_multiple_of(size);
     packed.then_some(Span { address: address as u64, len: tensor.len() * size })
+}
+
+/// Refuses a pick that reaches beyond `array`. A kernel would not notice.
+pub(super) fn check_pick(pick: Pick<'_>, dtype: DType, array: Span) -> Result<()> {
+    let elements = array.len / dtype.size();
+    let end = pick.hull().end;
+    if end > elements && !pick.is_empty() {
+        return Err(Error::new(format!("cannot reach {end} elements into an array of {elements}")));
+    }
+    Ok(())
 }
 
 /// The GPUs of some pieces, ascending, each once.

@@ -7,6 +7,7 @@ use std::ops::Deref;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
+use crate::cuda::CudaStream;
 use crate::{DType, Element};
 
 /// Where a tensor's memory is.
@@ -38,7 +39,7 @@ pub struct Tensor<'a> {
     data: *mut u8,
     dtype: DType,
     context: Context,
-    stream: usize,
+    stream: CudaStream<'a>,
     flat: bool,
     shape: SmallVec<[usize; 4]>,
     /// In bytes. `None` for row-major order without gaps.
@@ -66,19 +67,26 @@ impl<'a> Tensor<'a> {
         strides: Option<&[isize]>,
     ) -> Tensor<'a> {
         let strides = strides.filter(|strides| !is_row_major(shape, strides, dtype)).map(Box::from);
-        let (data, shape) = (data.cast_mut(), SmallVec::from_slice(shape));
-        Tensor { data, dtype, context, stream: 0, flat: false, shape, strides, memory: PhantomData }
+        Tensor {
+            data: data.cast_mut(),
+            dtype,
+            context,
+            stream: CudaStream::LEGACY,
+            flat: false,
+            shape: SmallVec::from_slice(shape),
+            strides,
+            memory: PhantomData,
+        }
     }
 
     fn flat(data: *mut u8, dtype: DType, len: usize) -> Tensor<'a> {
-        let (context, shape) = (Context::Cpu, smallvec![len]);
         Tensor {
             data,
             dtype,
-            context,
-            stream: 0,
+            context: Context::Cpu,
+            stream: CudaStream::LEGACY,
             flat: true,
-            shape,
+            shape: smallvec![len],
             strides: None,
             memory: PhantomData,
         }
@@ -105,11 +113,18 @@ impl<'a> Tensor<'a> {
     ///
     /// The stream must exist while a call is being given the tensor.
     pub unsafe fn on_stream(self, stream: usize) -> Tensor<'a> {
-        Tensor { stream, ..self }
+        // SAFETY: our caller's promise. Rowire follows a stream only while it is given the tensor.
+        Tensor { stream: unsafe { CudaStream::from_raw(stream) }, ..self }
     }
 
     /// See [`Tensor::on_stream`].
     pub fn stream(&self) -> usize {
+        self.stream.handle()
+    }
+
+    /// The stream as [`Gpu::follow`](crate::cuda::Gpu::follow) takes it.
+    #[doc(hidden)]
+    pub fn cuda_stream(&self) -> CudaStream<'a> {
         self.stream
     }
 
@@ -259,7 +274,8 @@ impl<'a> TensorMut<'a> {
     ///
     /// As for [`Tensor::on_stream`].
     pub unsafe fn on_stream(self, stream: usize) -> TensorMut<'a> {
-        TensorMut(Tensor { stream, ..self.0 })
+        // SAFETY: our caller's promise.
+        TensorMut(unsafe { self.0.on_stream(stream) })
     }
 
     /// The elements, if they are `T`s in host memory, aligned and without gaps.

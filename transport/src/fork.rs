@@ -6,26 +6,20 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once};
 
-use rustix::mm::Advice;
-
 use crate::lock;
 use crate::memory::Mapping;
 
 /// Knows whether it is still in the process that made it.
 #[derive(Debug)]
 pub struct ForkDetector {
-    /// Holds a 1, which the kernel wipes in a child.
-    page: Option<Mapping>,
+    page: Option<WipedPage>,
     /// For systems that cannot wipe.
     process: u32,
 }
 
 impl Default for ForkDetector {
     fn default() -> ForkDetector {
-        let page =
-            Mapping::private(1).ok().filter(|page| page.advise(Advice::LinuxWipeOnFork).is_ok());
-        page.iter().for_each(|page| flag(page).store(1, Relaxed));
-        ForkDetector { page, process: std::process::id() }
+        ForkDetector { page: WipedPage::new(), process: std::process::id() }
     }
 }
 
@@ -33,15 +27,29 @@ impl ForkDetector {
     /// Whether this is a child of that process.
     pub fn is_forked(&self) -> bool {
         match &self.page {
-            Some(page) => flag(page).load(Relaxed) == 0,
+            Some(page) => page.flag().load(Relaxed) == 0,
             None => std::process::id() != self.process,
         }
     }
 }
 
-fn flag(page: &Mapping) -> &AtomicU8 {
-    // SAFETY: the page is readable and writable, and is touched only through this atomic.
-    unsafe { AtomicU8::from_ptr(page.as_ptr()) }
+/// A page that holds a 1, which the kernel wipes in a child.
+#[derive(Debug)]
+struct WipedPage(Mapping);
+
+impl WipedPage {
+    fn new() -> Option<WipedPage> {
+        let mut mapping = Mapping::private(1).ok()?;
+        mapping.wipe_on_fork().ok()?;
+        let page = WipedPage(mapping);
+        page.flag().store(1, Relaxed);
+        Some(page)
+    }
+
+    fn flag(&self) -> &AtomicU8 {
+        // SAFETY: `new` mapped the page readable and writable, and only this atomic touches it.
+        unsafe { AtomicU8::from_ptr(self.0.as_ptr()) }
+    }
 }
 
 /// The device and inode of the socket that each descriptor was when it was listed. An entry stays

@@ -43,7 +43,7 @@ impl Mapping {
                 mm::MprotectFlags::READ | mm::MprotectFlags::WRITE,
             )?
         };
-        whole.advise(Advice::LinuxHugepage).ok();
+        whole.prefer_huge_pages();
         Ok(whole)
     }
 
@@ -78,10 +78,10 @@ impl Mapping {
         len: usize,
         writable: bool,
     ) -> io::Result<()> {
-        assert!(at + len <= self.len);
+        assert!(at <= self.len && len <= self.len - at);
         // A file that is or could become too short would turn our reads into SIGBUS.
         let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-        if !sealed || (fs::fstat(file)?.st_size as usize) < offset + len {
+        if !sealed || (fs::fstat(file)?.st_size as usize) < offset.saturating_add(len) {
             return Err(io::Error::other("the shared memory is too short or not sealed"));
         }
         let access = if writable { READ_WRITE } else { ProtFlags::READ };
@@ -134,9 +134,16 @@ impl Mapping {
         unsafe { mm::mlock(self.at(0), self.len) }.is_ok()
     }
 
-    pub(crate) fn advise(&self, advice: Advice) -> io::Result<()> {
-        // SAFETY: the range is ours, and no advice that we give discards this process's data.
-        Ok(unsafe { mm::madvise(self.at(0), self.len, advice) }?)
+    /// Asks for huge pages. A system that has none refuses, which costs only speed.
+    fn prefer_huge_pages(&self) {
+        // SAFETY: the range is ours, and the advice leaves its contents alone.
+        unsafe { mm::madvise(self.at(0), self.len, Advice::LinuxHugepage) }.ok();
+    }
+
+    /// Has a forked child see zeros in place of these private pages.
+    pub(crate) fn wipe_on_fork(&mut self) -> io::Result<()> {
+        // SAFETY: the range is ours, and the advice leaves this process's contents alone.
+        Ok(unsafe { mm::madvise(self.at(0), self.len, Advice::LinuxWipeOnFork) }?)
     }
 
     fn at(&self, offset: usize) -> *mut libc::c_void {
@@ -221,5 +228,21 @@ impl DerefMut for Memory {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `&mut self` makes this the only borrow.
         unsafe { std::slice::from_raw_parts_mut(self.mapping.as_ptr(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_not_mapped_from_an_offset_that_wraps() {
+        let page = page_size();
+        let file = shared_file("rowire-test", page).unwrap();
+        let mut mapping = Mapping::reserve(page).unwrap();
+        let error = mapping.map(0, file.as_fd(), page.wrapping_neg(), page, false).unwrap_err();
+        assert!(error.to_string().contains("too short"), "{error}");
     }
 }

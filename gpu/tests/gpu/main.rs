@@ -1,5 +1,6 @@
 //! Transfers and collectives on GPUs. These tests run on real ones, or under `ci/stand-in/run`.
 
+mod bounds;
 mod direct;
 mod nccl;
 #[path = "../../../ci/stand-in/support.rs"]

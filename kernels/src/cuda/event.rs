@@ -5,10 +5,7 @@ use std::ptr;
 use cudarc::driver::sys::{CUevent, CUevent_flags};
 
 use super::driver::call;
-use super::{Gpu, Result};
-
-/// The handle of a context's legacy default stream.
-const LEGACY_STREAM: usize = 1;
+use super::{CudaStream, Gpu, Result};
 
 /// A point in a stream of one device. Until it is first recorded, it counts as done.
 #[derive(Debug)]
@@ -44,15 +41,11 @@ impl Gpu {
     }
 
     /// Makes later work on our stream wait for all that is now on `stream`, by way of `event`.
-    ///
-    /// `stream` is the handle of a live stream of this device: 0 and 1 mean the legacy default
-    /// stream, and 2 the calling thread's own.
-    pub fn follow(&self, stream: usize, event: &Event) -> Result<()> {
-        let stream = ptr::with_exposed_provenance_mut(stream.max(LEGACY_STREAM));
-        // SAFETY: our handles are borrowed from their owners, and `stream` is a framework's handle,
-        // which its owner vouched for along with the tensors on it.
+    /// The driver refuses a stream of another device.
+    pub fn follow(&self, stream: CudaStream<'_>, event: &Event) -> Result<()> {
+        // SAFETY: all three handles are borrowed from their owners.
         self.entered(|| unsafe {
-            call!(cuEventRecord(event.handle, stream))?;
+            call!(cuEventRecord(event.handle, stream.as_ptr()))?;
             call!(cuStreamWaitEvent(self.0.stream, event.handle, 0))
         })
     }

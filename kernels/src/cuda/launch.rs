@@ -44,7 +44,8 @@ impl Kernels {
             error.within("the kernels need compute capability 7.0 and a driver for CUDA 12")
         })?;
         let mut kernels = Kernels { module: Some(module), functions: HashMap::new() };
-        match kernels.find_all(module) {
+        // SAFETY: the module was just loaded.
+        match unsafe { kernels.find_all(module) } {
             Ok(()) => Ok(kernels),
             Err(error) => {
                 // SAFETY: nothing has been launched.
@@ -54,12 +55,15 @@ impl Kernels {
         }
     }
 
-    fn find_all(&mut self, module: CUmodule) -> Result<()> {
+    /// # Safety
+    ///
+    /// `module` must be loaded.
+    unsafe fn find_all(&mut self, module: CUmodule) -> Result<()> {
         let entries = PTX.split(".entry ").skip(1);
         for name in entries.filter_map(|entry| entry.split_once('(')?.0.rsplit_once('_')) {
             let symbol = CString::new(format!("{}_{}", name.0, name.1)).unwrap_or_default();
             let mut function = ptr::null_mut();
-            // SAFETY: the module is loaded, and the pointers are to locals.
+            // SAFETY: our caller's promise, and the pointers are to locals.
             unsafe { call!(cuModuleGetFunction(&mut function, module, symbol.as_ptr())) }?;
             self.functions.insert(name, function);
         }

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::{fs, ptr, thread};
 
-use rowire_kernels::cuda::{self, Gpu, Rows, Span};
+use rowire_kernels::cuda::{self, CudaStream, Gpu, Rows, Span};
 use rowire_kernels::{DType, Method, Optimizer, Tensor};
 
 use crate::support::{Machine, alone, driver_function};
@@ -38,7 +38,7 @@ fn the_callers_context_is_never_changed() {
     let use_a_gpu = || {
         let gpu = machine.gpu(machine.devices() - 1);
         let (memory, event) = (gpu.alloc(64).unwrap(), gpu.event().unwrap());
-        gpu.follow(0, &event).unwrap();
+        gpu.follow(CudaStream::LEGACY, &event).unwrap();
         gpu.alloc(usize::MAX / 4).unwrap_err();
         read(&gpu, memory.span());
     };
@@ -159,7 +159,8 @@ fn following_a_stream_waits_for_what_is_on_it() {
             let _entered = gpu.enter().unwrap();
             assert_eq!(fill(memory.span().address, value, LARGE, stream), 0);
         }
-        gpu.follow(stream, &event).unwrap();
+        // SAFETY: it is a default stream, or that of `side`.
+        gpu.follow(unsafe { CudaStream::from_raw(stream) }, &event).unwrap();
         assert!(read(&gpu, memory.span()) == vec![value; LARGE], "on stream {stream}");
     }
 }

@@ -81,21 +81,31 @@ impl Adapter {
     }
 
     /// Registers pages of this process.
-    pub fn region(&self, addresses: &Range<u64>, access: ibv_access_flags) -> io::Result<Region> {
-        let (Range { start, end }, access) = (addresses.clone(), access.0 | RELAXED_ORDERING);
+    ///
+    /// # Safety
+    ///
+    /// If `access` lets peers write, or lets a window be bound, any bytes may change at any time
+    /// while the region lives. Whatever is at the addresses must bear that.
+    pub unsafe fn region(&self, addresses: &Range<u64>, access: ibv_access_flags) -> io::Result<Region> {
+        let Range { start, end } = *addresses;
+        let access = access.0 | RELAXED_ORDERING;
         if end - start > self.limits.max_mr_size {
             let most = self.limits.max_mr_size;
             return Err(io::Error::other(format!("it registers at most {most} bytes at once")));
         }
-        // SAFETY: the kernel checks the addresses, and touches nothing at them.
-        self.own("ibv_reg_mr", unsafe {
-            let (domain, len) = (self.domain.as_ptr(), (end - start) as usize);
-            (self.verbs.ibv_reg_mr_iova2)(domain, start as _, len, start, access)
-        })
+        let len = (end - start) as usize;
+        // SAFETY: the kernel checks the addresses, and touches nothing at them. The region is new.
+        unsafe {
+            let made = (self.verbs.ibv_reg_mr_iova2)(self.domain.as_ptr(), start as _, len, start, access);
+            self.own("ibv_reg_mr", made)
+        }
     }
 
-    fn own(&self, verb: &str, region: *mut ibv_mr) -> io::Result<Region> {
-        // SAFETY: our callers have just made it, and a `Region` keeps the domain.
+    /// # Safety
+    ///
+    /// `region` must be what `verb` has just returned for our domain, and nobody else's.
+    unsafe fn own(&self, verb: &str, region: *mut ibv_mr) -> io::Result<Region> {
+        // SAFETY: our caller's promise, and the result keeps the domain.
         let object = unsafe { Owned::new(verb, region, self.verbs.ibv_dereg_mr, &self.fork)? };
         Ok(Region { object, _adapter: self.clone() })
     }
@@ -115,16 +125,24 @@ impl Nic for Adapter {
     }
 
     fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration> {
-        let (own, len) = (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, addresses.end - addresses.start);
+        let local_write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        let remote_read = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
+        let len = addresses.end - addresses.start;
         let region = match (pages, self.verbs.ibv_reg_dmabuf_mr) {
-            (Pages::Own, _) => self.region(&addresses, own),
-            (Pages::Readable, _) => self.region(&addresses, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
+            // SAFETY: this access lets no peer write.
+            (Pages::Own, _) => unsafe { self.region(&addresses, local_write) },
+            // SAFETY: nor does this one.
+            (Pages::Readable, _) => unsafe { self.region(&addresses, remote_read) },
             (Pages::DmaBuf(_), None) => Err(io::Error::other("libibverbs is too old for dma-buf")),
-            // SAFETY: the kernel checks the file and the length.
-            (Pages::DmaBuf(file), Some(register)) => self.own("ibv_reg_dmabuf_mr", unsafe {
-                let (file, access) = (file.as_raw_fd(), (own.0 | RELAXED_ORDERING) as i32);
-                register(self.domain.as_ptr(), 0, len as usize, addresses.start, file, access)
-            }),
+            (Pages::DmaBuf(file), Some(register)) => {
+                let domain = self.domain.as_ptr();
+                let access = (local_write.0 | RELAXED_ORDERING) as i32;
+                // SAFETY: the kernel checks the file and the length. The region is new.
+                unsafe {
+                    let made = register(domain, 0, len as usize, addresses.start, file.as_raw_fd(), access);
+                    self.own("ibv_reg_dmabuf_mr", made)
+                }
+            }
         };
         let region = region.map_err(|error| blame_lock_limit(error, len))?;
         let (local_key, remote_key) = region.keys();

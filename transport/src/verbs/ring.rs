@@ -49,7 +49,8 @@ impl Ring {
         [0, size].into_iter().try_for_each(|at| mapping.map(at, file.as_fd(), 0, size, true))?;
         mapping.populate()?;
         let start = mapping.as_ptr() as u64;
-        let region = adapter.region(&(start..start + size as u64), access)?;
+        // SAFETY: the mapping is ours, outlives the region, and is only ever read as plain bytes.
+        let region = unsafe { adapter.region(&(start..start + size as u64), access) }?;
         Ok(Ring { window: None, key: region.keys().0, region, mapping, size })
     }
 
