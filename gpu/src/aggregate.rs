@@ -26,12 +26,12 @@ impl Work {
     ) -> Result<Pieces> {
         let devices = devices_of(terms);
         let root = devices.iter().position(|device| Arc::ptr_eq(device, home));
-        if self.gpus.ordered
-            || !Clique::supports(dtype.summed())
-            || !self.join_team(self.gpus.teams.of(&devices))
-        {
+        let may_use_nccl = !self.gpus.ordered && Clique::supports(dtype.summed());
+        self.team = if may_use_nccl { self.gpus.teams.of(&devices) } else { None };
+        if self.team.is_none() {
             return Ok(smallvec![self.sum_on(dtype, terms.iter(), home)?]);
         }
+        // Each GPU first sums its own terms, and sends that.
         let mut sends = SmallVec::<[Span; 8]>::new();
         for device in &devices {
             let mut here = terms.iter().filter(|term| term.is_on(device));
@@ -42,14 +42,17 @@ impl Work {
                 _ => self.sum_on(dtype, here, device)?.span,
             });
         }
-        let (len, root) = (sends[0].len, root.unwrap_or(0));
+        // A split leaves an equal share on each GPU. The rest is reduced to the root.
+        let len = sends[0].len;
+        let root = root.unwrap_or(0);
         let each = if split && len >= SPLIT { share(len, devices.len()) } else { 0 };
         let scattered = each * devices.len();
-        let mut pieces = devices
-            .iter()
-            .filter(|_| each > 0)
-            .map(|device| self.scratch(device, each))
-            .collect::<Result<Pieces>>()?;
+        let mut pieces = Pieces::new();
+        if each > 0 {
+            for device in &devices {
+                pieces.push(self.scratch(device, each)?);
+            }
+        }
         let rest = self.scratch(&devices[root], len - scattered)?;
         let parts = |bytes: std::ops::Range<usize>| -> SmallVec<[Span; 8]> {
             sends.iter().map(|send| send.slice(bytes.clone())).collect()
@@ -80,18 +83,21 @@ impl Work {
         let len = terms.clone().next().map_or(0, |term| term.span.len);
         let sums = self.scratch(device, len / dtype.size() * dtype.summed().size())?;
         let foreign = terms.clone().any(|term| !term.is_on(device));
-        let visitor = self.scratch(device, if foreign { len } else { 0 })?;
-        let (mut batch, mut onto, mut terms) =
-            (SmallVec::<[Span; 8]>::new(), false, terms.peekable());
+        let buffer = self.scratch(device, if foreign { len } else { 0 })?;
+        let mut batch = SmallVec::<[Span; 8]>::new();
+        let mut onto = false;
+        let mut terms = terms.peekable();
         while let Some(term) = terms.next() {
             if !term.is_on(device) {
-                self.copy(&visitor, term)?;
+                self.copy(&buffer, term)?;
             }
-            batch.push(if term.is_on(device) { term.span } else { visitor.span });
+            batch.push(if term.is_on(device) { term.span } else { buffer.span });
+            // The batch is summed before the next term from elsewhere overwrites the buffer.
             if terms.peek().is_none_or(|next| !next.is_on(device)) {
                 // SAFETY: every span is placed by us, on this GPU.
                 unsafe { self.on(device).sum(dtype, sums.span, &batch, onto)? };
-                (batch, onto) = (SmallVec::new(), true);
+                batch.clear();
+                onto = true;
             }
         }
         Ok(sums)
@@ -150,8 +156,10 @@ impl Work {
             return self.merge(dtype, &joined, width, groups);
         }
         // Each tensor's repeats are merged where it is, so that fewer rows cross to `home`.
-        let (mut merged, mut distinct, mut own, mut ids) =
-            (Pieces::new(), Vec::new(), Groups::default(), ids);
+        let mut merged = Pieces::new();
+        let mut distinct = Vec::new();
+        let mut own = Groups::default();
+        let mut ids = ids;
         let limit = groups.ids().last().map_or(0, |last| last + 1);
         for tensor in tensors {
             let these;
@@ -167,8 +175,8 @@ impl Work {
 
     /// `parts`, laid end to end on `home`.
     fn join(&mut self, parts: &[Placed], home: &Arc<Device>) -> Result<Placed> {
-        let (joined, mut end) =
-            (self.scratch(home, parts.iter().map(|part| part.span.len).sum())?, 0);
+        let joined = self.scratch(home, parts.iter().map(|part| part.span.len).sum())?;
+        let mut end = 0;
         for part in parts {
             self.copy(&joined.slice(end..end + part.span.len), part)?;
             end += part.span.len;

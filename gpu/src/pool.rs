@@ -57,12 +57,12 @@ impl Device {
         take(&self.pinned, len, |size| self.gpu.alloc_host(size))
     }
 
-    /// Exactly `len` bytes, that will not come back.
+    /// Exactly `len` bytes, which are freed when dropped and never kept as a spare.
     pub fn allocate(&self, len: usize) -> Result<DeviceMemory> {
         allocate(&self.spare, || self.alloc(len))
     }
 
-    /// Tries again if memory runs out while NICs keep some that was freed.
+    /// If memory runs out, drops the registrations that still hold freed memory, and tries again.
     fn alloc(&self, len: usize) -> Result<DeviceMemory> {
         match self.gpu.alloc(len) {
             Err(error) if error.is_out_of_memory() && self.registry.sweep() => self.gpu.alloc(len),
@@ -99,7 +99,7 @@ impl Device {
         Ok(())
     }
 
-    /// Marks the end of what is now queued on our stream.
+    /// Records an event after what is now queued on our stream.
     pub fn mark(self: &Arc<Device>) -> Result<Mark> {
         let event = self.event()?;
         self.gpu.record(&event)?;
@@ -118,7 +118,9 @@ fn take<T>(spare: &Mutex<Spare<T>>, len: usize, new: impl Fn(usize) -> Result<T>
     if let Some(block) = lock(spare).take(size) {
         return Ok(block);
     }
-    allocate(spare, || new(size)).inspect(|_| lock(spare).count(size))
+    let block = allocate(spare, || new(size))?;
+    lock(spare).count(size);
+    Ok(block)
 }
 
 /// Tries `new` again if it runs out of memory and there are spare blocks to free.
@@ -133,9 +135,10 @@ fn allocate<T>(spare: &Mutex<Spare<T>>, new: impl Fn() -> Result<T>) -> Result<T
     })
 }
 
-/// A point in a GPU's stream.
+/// An event that was recorded on a GPU's stream. It returns to that GPU's spare events on drop.
 pub(super) struct Mark {
     device: Arc<Device>,
+    /// `None` only during the drop.
     event: Option<Event>,
 }
 
@@ -148,7 +151,7 @@ impl Mark {
         self.event.as_ref().map_or(Ok(()), Event::synchronize)
     }
 
-    /// Has another GPU's stream wait for this point.
+    /// Has another GPU's stream wait for this event.
     pub fn hold(&self, other: &Device) -> Result<()> {
         self.event.as_ref().map_or(Ok(()), |event| other.gpu.wait(event))
     }
@@ -161,5 +164,10 @@ impl Drop for Mark {
 }
 
 pub(super) fn all_passed(marks: &[Mark]) -> Result<bool> {
-    marks.iter().try_fold(true, |passed, mark| Ok(passed && mark.is_passed()?))
+    for mark in marks {
+        if !mark.is_passed()? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

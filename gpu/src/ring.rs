@@ -15,13 +15,16 @@ const SLOTS: usize = 32;
 
 pub(super) struct Slot {
     pub memory: HostMemory,
-    /// The copies that use it end here.
+    /// When these are done, so are the copies that use it.
     pub marks: SmallVec<[Mark; 2]>,
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.marks.iter().for_each(|mark| drop(mark.wait()));
+        for mark in &self.marks {
+            // A GPU that has failed copies no more.
+            mark.wait().ok();
+        }
     }
 }
 
@@ -45,10 +48,12 @@ impl Ring {
     pub fn take(&self) -> Result<Option<Slot>> {
         let mut slots = lock(&self.0);
         let Some(slots) = slots.as_mut() else { return Ok(None) };
-        let free = slots.front().map_or(Ok(false), |slot| all_passed(&slot.marks))?;
-        let mut slot = slots.pop_front_if(|_| free);
-        slot.iter_mut().for_each(|slot| slot.marks.clear());
-        Ok(slot)
+        let Some(oldest) = slots.front_mut() else { return Ok(None) };
+        if !all_passed(&oldest.marks)? {
+            return Ok(None);
+        }
+        oldest.marks.clear();
+        Ok(slots.pop_front())
     }
 
     /// Takes a slot back, even while copies still use it. One that is idle is still in the cache,

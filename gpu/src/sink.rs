@@ -1,4 +1,4 @@
-//! The values of a pull, taken up chunk by chunk and then spread over the outputs' GPUs.
+//! The values of a pull, uploaded chunk by chunk and then spread over the outputs' GPUs.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -32,9 +32,9 @@ pub struct GpuSink {
     scatter: Option<Rows>,
     /// The outputs that are not among `copies`.
     others: SmallVec<[Tensor<'static>; 1]>,
-    /// The team of the copies' GPUs. It is found early, since joining would hold up other calls.
+    /// The clique of the copies' GPUs. It is found early, since making one would hold up other calls.
     team: Option<Arc<Team>>,
-    spread: bool,
+    is_spread: bool,
     lender: Lender,
     /// The pieces of `landing` that have been offered to NICs.
     offered: SmallVec<[Offered; 1]>,
@@ -42,7 +42,7 @@ pub struct GpuSink {
 
 struct Offered {
     piece: usize,
-    /// Where the work that used its memory before ends, until that has passed.
+    /// The end of the earlier work that may use its memory. `None` once that is done.
     busy_until: Option<Mark>,
 }
 
@@ -60,13 +60,16 @@ impl GpuSink {
         places: Pick<'_>,
         home: Option<u32>,
     ) -> Result<GpuSink> {
-        let (mut work, len) = (Work::new(gpus), places.len() * dtype.size());
-        let (mut copies, mut others) = (Pieces::new(), SmallVec::<[_; 1]>::new());
+        let mut work = Work::new(gpus);
+        let len = places.len() * dtype.size();
+        let mut copies = Pieces::new();
+        let mut others = SmallVec::<[_; 1]>::new();
         for output in outputs {
             let device = work.follow(output)?;
-            match span_of(output).filter(|_| !copies.iter().any(|copy| copy.is_on(&device))) {
-                Some(span) => copies.push(Placed { device, span }),
-                None => others.push(output.clone()),
+            let has_copy = copies.iter().any(|copy| copy.is_on(&device));
+            match span_of(output) {
+                Some(span) if !has_copy => copies.push(Placed { device, span }),
+                _ => others.push(output.clone()),
             }
         }
         for ordinal in others.iter().filter_map(ordinal_of).chain(home) {
@@ -90,11 +93,12 @@ impl GpuSink {
         let team = gpus.teams.of(&devices_of(&copies));
         let splits = home.is_none() && scatter.is_none() && len >= SPLIT && team.is_some();
         let share = if splits { share(len, copies.len()) } else { 0 };
-        let shares = copies
-            .iter()
-            .enumerate()
-            .map(|(index, copy)| copy.slice(index * share..(index + 1) * share));
-        let mut landing: Pieces = shares.filter(|_| splits).collect();
+        let mut landing = Pieces::new();
+        if splits {
+            for (index, copy) in copies.iter().enumerate() {
+                landing.push(copy.slice(index * share..(index + 1) * share));
+            }
+        }
         landing.push(match scatter {
             Some(_) => work.scratch(&first.device, len)?,
             None => first.slice(share * copies.len()..len),
@@ -109,7 +113,7 @@ impl GpuSink {
             scatter,
             others,
             team,
-            spread: false,
+            is_spread: false,
             lender: Lender::default(),
             offered: SmallVec::new(),
         })
@@ -137,7 +141,7 @@ impl GpuSink {
         if device.visibility == Visibility::Unknown {
             return Ok(Poll::Ready(None));
         }
-        // SAFETY: the landing is ours alone once its mark has passed, and our caller keeps us.
+        // SAFETY: the landing is ours alone once its event is done, and our caller keeps us.
         let lent = unsafe { self.lender.lend(&self.work.gpus, &self.landing, bytes, nic) };
         let Some(local) = lent else { return Ok(Poll::Ready(None)) };
         let known = self.offered.iter().position(|offered| offered.piece == piece);
@@ -163,8 +167,8 @@ impl GpuSink {
             .try_for_each(|device| device.gpu.flush_remote_writes())
     }
 
-    /// Lets `fill` write the chunk that is these `bytes` of the arriving values, and sends it up if
-    /// `fill` returns true. Returns that, or `None` if the ring has no room now.
+    /// Lets `fill` write the chunk that is these `bytes` of the arriving values, and uploads it if
+    /// `fill` returns true. Returns what `fill` did, or `None` if the ring has no free slot now.
     pub fn put(
         &mut self,
         bytes: Range<usize>,
@@ -178,7 +182,7 @@ impl GpuSink {
         };
         let filled = fill(&mut slot.memory[..bytes.len()]);
         let sent = overlap(&self.landing, bytes).filter(|_| filled).try_for_each(|(at, piece)| {
-            // SAFETY: the piece lives as long as `work`, and the ring keeps the slot until its mark.
+            // SAFETY: the piece lives as long as `work`, and the ring keeps the slot until its event.
             let queued = unsafe {
                 self.work.on(&piece.device).upload(piece.span, &slot.memory[at..][..piece.span.len])
             };
@@ -191,7 +195,8 @@ impl GpuSink {
 
     /// Once all values have arrived, spreads them. Says whether every output is ready.
     pub fn finish(&mut self) -> Result<bool> {
-        if !std::mem::replace(&mut self.spread, true) {
+        if !self.is_spread {
+            self.is_spread = true;
             self.flush()?;
             self.offered.clear();
             self.spread()?;
@@ -205,20 +210,24 @@ impl GpuSink {
     }
 
     fn spread(&mut self) -> Result<()> {
-        let (work, copies, root) = (&mut self.work, &self.copies, self.root);
-        let (first, devices) = (&copies[root], devices_of(copies));
+        let GpuSink { work, copies, .. } = self;
+        let root = self.root;
+        let first = &copies[root];
+        let devices = devices_of(&*copies);
         if let Some(to) = self.scatter {
-            let (landed, all) =
-                (self.landing[0].span, Rows::span(0..first.span.len / self.dtype.size()));
+            let landed = self.landing[0].span;
+            let all = Rows::span(0..first.span.len / self.dtype.size());
             // SAFETY: the spans live as long as `work`, and `new` checked the places.
             unsafe { work.on(&first.device).copy(self.dtype, first.span, to, landed, all)? };
         }
-        let (shared, len) = (self.share * copies.len(), first.span.len);
+        let shared = self.share * copies.len();
+        let len = first.span.len;
         let parts = |bytes: Range<usize>| -> SmallVec<[Span; 8]> {
             copies.iter().map(|copy| copy.span.slice(bytes.clone())).collect()
         };
-        // If the team has failed in another call since, peer copies do its work.
-        if work.join_team(self.team.take().filter(|team| team.check().is_ok())) {
+        // If the clique has failed in another call since, peer copies do its work.
+        work.team = self.team.take().filter(|team| team.check().is_ok());
+        if work.team.is_some() {
             let shares: SmallVec<[Span; 8]> =
                 self.landing.iter().take(copies.len()).map(|piece| piece.span).collect();
             work.collective(&devices, |clique| {
@@ -240,15 +249,14 @@ impl GpuSink {
             })?;
         } else {
             // What landed in shares is first made whole at the root.
-            let mut elsewhere =
-                overlap(&self.landing, 0..shared).filter(|(_, piece)| !piece.is_on(&first.device));
-            elsewhere.try_for_each(|(at, piece)| {
-                work.copy(&first.slice(at..at + piece.span.len), &piece)
-            })?;
-            copies
-                .iter()
-                .filter(|copy| !copy.is_on(&first.device))
-                .try_for_each(|copy| work.copy(copy, first))?;
+            for (at, piece) in overlap(&self.landing, 0..shared) {
+                if !piece.is_on(&first.device) {
+                    work.copy(&first.slice(at..at + piece.span.len), &piece)?;
+                }
+            }
+            for copy in copies.iter().filter(|copy| !copy.is_on(&first.device)) {
+                work.copy(copy, first)?;
+            }
         }
         for output in &self.others {
             let here = copies

@@ -47,9 +47,10 @@ pub struct GpuSource {
     lender: Lender,
 }
 
+/// The state of one leg, which is the part of the values that goes to one slice.
 #[derive(Default)]
 struct Leg {
-    /// Its next chunks, without a gap, that are on their way down; with their lengths.
+    /// The slots and lengths of its next chunks, in order, whose downloads have been queued.
     coming: VecDeque<(Slot, usize)>,
     /// The NIC that has asked for its chunks.
     nic: Option<Arc<dyn Nic>>,
@@ -73,7 +74,8 @@ impl GpuSource {
         else {
             return Err(Error::new("there is nothing to send from a GPU"));
         };
-        let (device, mut work) = (gpus.device(ordinal)?, Work::new(gpus));
+        let device = gpus.device(ordinal)?;
+        let mut work = Work::new(gpus);
         if home.is_none() {
             gpus.down.prepare(&device)?;
         }
@@ -81,7 +83,8 @@ impl GpuSource {
         let admit = |tensor| unsafe { work.admit(tensor, Some(&device)) };
         let terms: Pieces = tensors.iter().map(admit).collect::<Result<_>>()?;
         let summed = terms.len() > 1 || matches!(selection, SourceRows::Merged { .. });
-        let (given, dtype) = (dtype, if summed { dtype.summed() } else { dtype });
+        let given = dtype;
+        let dtype = if summed { given.summed() } else { given };
         let mut pieces = match (selection, &terms[..]) {
             (SourceRows::Merged { groups, width, .. }, [only]) => {
                 smallvec![work.merge(given, only, width, groups)?]
@@ -97,7 +100,7 @@ impl GpuSource {
             pieces[0] = work.gather(dtype, &pieces[0], rows)?;
         }
         if home.is_some() {
-            // Also a single tensor moves to the table's context.
+            // A sum is on `home` already, but a single tensor may not be.
             pieces[0] = work.bring(pieces[0].clone(), &device)?;
         }
         work.seal()?;
@@ -130,18 +133,19 @@ impl GpuSource {
         bytes: Range<usize>,
         nic: &Arc<dyn Nic>,
     ) -> Option<Local> {
-        let Leg { coming, nic: asker } = grown_to(&mut self.legs, leg);
-        asker.get_or_insert_with(|| nic.clone());
+        let leg = grown_to(&mut self.legs, leg);
+        leg.nic.get_or_insert_with(|| nic.clone());
         // A NIC waits for no stream.
-        if !coming.is_empty() || !self.work.is_done().is_ok_and(|done| done) {
+        if !leg.coming.is_empty() || !self.work.is_done().is_ok_and(|done| done) {
             return None;
         }
         // SAFETY: the pieces live as long as we do, and nothing writes them any more.
         unsafe { self.lender.lend(&self.work.gpus, &self.pieces, bytes, nic) }
     }
 
-    /// The first of a leg's `remaining` chunks, if it has come down. Each is a range of the
-    /// values' bytes. The next few are started on their way, up to one that its NIC can read.
+    /// The first of a leg's `remaining` chunks, if it has been downloaded. Each is a range of the
+    /// values' bytes. It also starts the next few downloads, and stops at a chunk that the leg's NIC
+    /// can read in place.
     pub fn peek(
         &mut self,
         leg: usize,
@@ -159,7 +163,7 @@ impl GpuSource {
             let Some(slot) = self.work.gpus.down.take()? else { break };
             let (slot, _) = coming.push_back_mut((slot, bytes.len()));
             for (at, piece) in overlap(&self.pieces, bytes) {
-                // SAFETY: the piece lives as long as we do, and we wait for the mark before we go.
+                // SAFETY: the piece lives as long as we do, and we wait for the event before we go.
                 // The slot is not read or reused before it either.
                 let queued = unsafe {
                     piece.device.gpu.download(&mut slot.memory[at..][..piece.span.len], piece.span)
@@ -195,7 +199,9 @@ fn grown_to(legs: &mut Vec<Leg>, leg: usize) -> &mut Leg {
 impl Drop for GpuSource {
     fn drop(&mut self) {
         for leg in 0..self.legs.len() {
-            (0..self.legs[leg].coming.len()).for_each(|_| self.pop(leg));
+            while !self.legs[leg].coming.is_empty() {
+                self.pop(leg);
+            }
         }
     }
 }

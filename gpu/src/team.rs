@@ -14,7 +14,7 @@ use crate::nccl::Clique;
 /// How long GPUs that NCCL could not join are left to peer copies.
 const RETRY: Duration = Duration::from_secs(60);
 
-/// A clique, or the failure that ended it: all who were using it must hear of that.
+/// A clique that calls share, or the failure that ended it, which each of them must be told.
 pub(super) struct Team(Mutex<Result<Clique>>);
 
 impl Team {
@@ -25,43 +25,48 @@ impl Team {
     fn with(&self, call: impl FnOnce(&mut Clique) -> Result<()>) -> Result<()> {
         let mut clique = lock(&self.0);
         let result = clique.as_mut().map_err(|error| Error::clone(error)).and_then(call);
-        result.inspect_err(|error| *clique = Err(error.clone()))
+        if let Err(error) = &result {
+            *clique = Err(error.clone());
+        }
+        result
     }
 }
 
 type Ordinals = SmallVec<[u32; 8]>;
 
-/// For a set that NCCL could not join, when that was.
+/// The clique of each set of GPUs, or else the time at which NCCL last failed to make it.
 #[derive(Default)]
 pub(super) struct Teams(Mutex<BTreeMap<Ordinals, std::result::Result<Arc<Team>, Instant>>>);
 
 impl Teams {
-    /// The team of `devices`, which ascend. One that has failed is replaced. Joining can take
+    /// The clique of `devices`, which ascend. One that has failed is replaced. Making one can take
     /// seconds, so this is for the caller's thread.
     pub fn of(&self, devices: &[Arc<Device>]) -> Option<Arc<Team>> {
         if devices.len() < 2 {
             return None;
         }
-        let (mut teams, ordinals) =
-            (lock(&self.0), devices.iter().map(|device| device.ordinal()).collect());
+        let mut teams = lock(&self.0);
+        let ordinals = devices.iter().map(|device| device.ordinal()).collect();
         let logged = match teams.get(&ordinals) {
             Some(Ok(team)) if lock(&team.0).is_ok() => return Some(team.clone()),
             Some(Err(failed)) if failed.elapsed() < RETRY => return None,
             known => matches!(known, Some(Err(_))),
         };
         let gpus: Vec<_> = devices.iter().map(|device| device.gpu.clone()).collect();
-        let clique = Clique::new(&gpus).map_err(|why| {
-            if !logged {
-                tracing::info!("summing over GPUs by peer copies: {why}");
+        let team = match Clique::new(&gpus) {
+            Ok(clique) => Ok(Arc::new(Team(Mutex::new(Ok(clique))))),
+            Err(why) => {
+                if !logged {
+                    tracing::info!("summing over GPUs by peer copies: {why}");
+                }
+                Err(Instant::now())
             }
-            Instant::now()
-        });
-        let team = clique.map(|clique| Arc::new(Team(Mutex::new(Ok(clique)))));
+        };
         teams.insert(ordinals, team.clone());
         team.ok()
     }
 
-    /// Queues collectives. Teams share GPUs, and would deadlock if two threads' calls reached
+    /// Queues collectives. Cliques share GPUs, and would deadlock if two threads' calls reached
     /// those in different orders, so there is one lock for all.
     pub fn call(&self, team: &Team, call: impl FnOnce(&mut Clique) -> Result<()>) -> Result<()> {
         // Taken first: a free may be waiting for a failed collective, which `watch` must reach.
@@ -79,15 +84,17 @@ impl Teams {
         first.mark()?.hold(then)
     }
 
-    /// Aborts the teams that have failed. Until then their collectives hold up every stream that
+    /// Aborts the cliques that have failed. Until then their collectives hold up every stream that
     /// they are on, so whoever finds a GPU late calls this. Their own calls still get the error.
     pub fn watch(&self) {
         if let Ok(teams) = self.0.try_lock() {
-            teams.values().flatten().for_each(|team| drop(team.check()));
+            for team in teams.values().flatten() {
+                team.check().ok();
+            }
         }
     }
 
-    /// Waits until `marks` are passed or a GPU has failed, and keeps [watch](Teams::watch).
+    /// Waits until `marks` are done or a GPU has failed, and aborts failed cliques meanwhile.
     pub fn wait(&self, marks: &[Mark]) {
         while let Ok(false) = all_passed(marks) {
             self.watch();

@@ -17,7 +17,7 @@ const ALIGN: usize = 256;
 /// The most bytes of values that cross PCIe at once outside the rings.
 const PIECE: usize = 4 << 20;
 
-/// Bytes on a GPU, as they will be once its stream has got to now.
+/// Bytes on a GPU. They hold their values once the work now queued on its stream is done.
 #[derive(Clone)]
 pub(super) struct Placed {
     pub device: Arc<Device>,
@@ -39,33 +39,43 @@ pub(super) fn overlap(
     pieces: &[Placed],
     bytes: Range<usize>,
 ) -> impl Iterator<Item = (usize, Placed)> {
-    let starts = pieces
-        .iter()
-        .scan(0, |end, piece| Some((std::mem::replace(end, *end + piece.span.len), piece)));
-    starts.filter_map(move |(at, piece)| {
+    let mut next = 0;
+    pieces.iter().filter_map(move |piece| {
+        let at = next;
+        next += piece.span.len;
         let (start, end) = (bytes.start.max(at), bytes.end.min(at + piece.span.len));
         (start < end).then(|| (start - bytes.start, piece.slice(start - at..end - at)))
     })
 }
 
-/// Dropping it waits until the GPUs are done with it. So every [`Placed`] that it hands out stays
-/// valid for all that is queued through it, which is what the `unsafe` blocks of this folder rely on.
+/// The copies, kernels and collectives that one call has queued, with their scratch memory.
+///
+/// Dropping it waits until the GPUs are done with them. So every [`Placed`] that it hands out stays
+/// valid for all that is queued through it. That is what "placed by us" means in this crate.
 pub(super) struct Work {
     pub gpus: Arc<Gpus>,
-    /// The GPUs that were given work since `marks` were made.
+    /// The GPUs that were given work since `marks` were recorded.
     unmarked: SmallVec<[Arc<Device>; 4]>,
     marks: SmallVec<[Mark; 4]>,
     scratch: SmallVec<[(Arc<Device>, DeviceMemory); 4]>,
     pinned: SmallVec<[(Arc<Device>, HostMemory); 2]>,
     /// What is left of the memory that was lent to it.
     lent: Option<Placed>,
-    team: Option<Arc<Team>>,
+    /// The clique that takes its collectives, until they are done.
+    pub team: Option<Arc<Team>>,
 }
 
 impl Work {
     pub fn new(gpus: &Arc<Gpus>) -> Work {
-        let (unmarked, marks, scratch, pinned) = Default::default();
-        Work { gpus: gpus.clone(), unmarked, marks, scratch, pinned, lent: None, team: None }
+        Work {
+            gpus: gpus.clone(),
+            unmarked: SmallVec::new(),
+            marks: SmallVec::new(),
+            scratch: SmallVec::new(),
+            pinned: SmallVec::new(),
+            lent: None,
+            team: None,
+        }
     }
 
     /// Has scratch come from `memory`, as far as it fits.
@@ -154,7 +164,8 @@ impl Work {
             if index > 0 {
                 self.wait()?;
             }
-            let (gpu, pinned) = (self.on(device), &mut self.pinned[block].1[..part.len()]);
+            let gpu = self.on(device);
+            let pinned = &mut self.pinned[block].1[..part.len()];
             pinned.copy_from_slice(part);
             let at = index * piece;
             // SAFETY: both sides are ours, and the block is not touched again before a wait.
@@ -200,7 +211,9 @@ impl Work {
     pub fn download(&mut self, to: &mut [u8], from: &Placed) -> Result<()> {
         let block = self.pin(&from.device, to.len().min(PIECE))?;
         for (index, part) in to.chunks_mut(PIECE).enumerate() {
-            let (gpu, at, len) = (self.on(&from.device), index * PIECE, part.len());
+            let gpu = self.on(&from.device);
+            let at = index * PIECE;
+            let len = part.len();
             // SAFETY: `from` is placed by us, and the block is ours and is not read before the wait.
             unsafe {
                 gpu.download(&mut self.pinned[block].1[..len], from.span.slice(at..at + len))?
@@ -212,23 +225,19 @@ impl Work {
         Ok(())
     }
 
-    /// Has collectives go to `team`, and says whether there is one.
-    pub fn join_team(&mut self, team: Option<Arc<Team>>) -> bool {
-        self.team = team;
-        self.team.is_some()
-    }
-
-    /// Queues collectives on the team of `devices`.
+    /// Queues collectives on `team`, which is that of `devices`.
     pub fn collective(
         &mut self,
         devices: &[Arc<Device>],
         call: impl FnOnce(&mut Clique) -> Result<()>,
     ) -> Result<()> {
-        devices.iter().for_each(|device| _ = self.on(device));
+        for device in devices {
+            self.on(device);
+        }
         self.team.as_ref().map_or(Ok(()), |team| self.gpus.teams.call(team, call))
     }
 
-    /// Marks the end of what has been queued.
+    /// Records an event on each GPU, after what has been queued there.
     pub fn seal(&mut self) -> Result<()> {
         while let Some(device) = self.unmarked.last() {
             self.marks.push(device.mark()?);
@@ -244,7 +253,8 @@ impl Work {
         // Asked second: a collective that failed also ends.
         self.team.as_ref().map_or(Ok(()), |team| team.check())?;
         if done {
-            (self.marks, self.team) = (SmallVec::new(), None);
+            self.marks.clear();
+            self.team = None;
         } else {
             self.gpus.teams.watch();
         }
@@ -263,18 +273,25 @@ impl Work {
 impl Drop for Work {
     fn drop(&mut self) {
         if self.wait().is_err() {
-            // The team is aborted by now, so the streams drain. A GPU that has failed does no more.
+            // The clique is aborted by now, so the streams drain. A failed GPU does no more work.
             self.gpus.teams.wait(&self.marks);
-            self.unmarked.iter().for_each(|device| drop(device.gpu.synchronize()));
+            for device in &self.unmarked {
+                device.gpu.synchronize().ok();
+            }
         }
-        self.scratch.drain(..).for_each(|(device, memory)| device.give(memory));
-        self.pinned.drain(..).for_each(|(device, memory)| device.give_pinned(memory));
+        for (device, memory) in self.scratch.drain(..) {
+            device.give(memory);
+        }
+        for (device, memory) in self.pinned.drain(..) {
+            device.give_pinned(memory);
+        }
     }
 }
 
 /// A device tensor's memory, if it is aligned and without gaps.
 pub(super) fn span_of(tensor: &Tensor<'_>) -> Option<Span> {
-    let (address, size) = (tensor.as_ptr().addr(), tensor.dtype().size());
+    let address = tensor.as_ptr().addr();
+    let size = tensor.dtype().size();
     let packed = tensor.strides().is_none() && address.is_multiple_of(size);
     packed.then_some(Span { address: address as u64, len: tensor.len() * size })
 }

@@ -41,11 +41,13 @@ impl Fill {
             Fill::Uniform { low, high, .. } => low <= high && (high - low).is_finite(),
             Fill::Normal { mean, std, .. } => mean.is_finite() && std.is_finite() && std >= 0.0,
         };
-        match (dtype.is_float(), valid) {
-            (false, _) => Err(format!("a random fill needs a floating-point dtype, not {dtype}")),
-            (_, false) => Err(format!("{self:?} is not a distribution")),
-            _ => Ok(()),
+        if !dtype.is_float() {
+            return Err(format!("a random fill needs a floating-point dtype, not {dtype}"));
         }
+        if !valid {
+            return Err(format!("{self:?} is not a distribution"));
+        }
+        Ok(())
     }
 }
 

@@ -100,10 +100,12 @@ impl<'a> Tensor<'a> {
     /// The same elements in another shape; `None` if their number differs or the view has gaps.
     pub fn with_shape(mut self, shape: &[usize]) -> Option<Tensor<'a>> {
         let len = shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis))?;
-        (len == self.len() && self.strides.is_none()).then(|| {
-            (self.shape, self.flat) = (SmallVec::from_slice(shape), false);
-            self
-        })
+        if len != self.len() || self.strides.is_some() {
+            return None;
+        }
+        self.shape = SmallVec::from_slice(shape);
+        self.flat = false;
+        Some(self)
     }
 
     /// Says that the work which makes a device tensor is queued on this `CUstream` of its device.
@@ -204,7 +206,9 @@ impl<'a> Tensor<'a> {
         }
         assert_eq!(self.context, Context::Cpu, "only host tensors are walked");
         let strides = self.strides.as_deref().unwrap_or(&[]);
-        let (mut outer, mut run) = (self.shape.len(), self.dtype.size());
+        // The innermost axes that have no gaps make one run, and the `outer` ones are walked.
+        let mut outer = self.shape.len();
+        let mut run = self.dtype.size();
         while outer > 0 && strides.get(outer - 1).is_none_or(|&stride| stride == run as isize) {
             outer -= 1;
             run *= self.shape[outer];
@@ -304,7 +308,9 @@ impl<'a> TensorMut<'a> {
             let run = unsafe { std::slice::from_raw_parts_mut(to, at.len()) };
             run.copy_from_slice(&packed[at]);
             if self.0.dtype == DType::Bool {
-                run.iter_mut().for_each(|flag| *flag = u8::from(*flag != 0));
+                for flag in run {
+                    *flag = u8::from(*flag != 0);
+                }
             }
         });
     }

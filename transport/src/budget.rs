@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Deals out ring sizes. Rings get smaller as links get more, so their sum stays bounded.
+/// Grants ring sizes. The more links there are, the smaller their rings, so their sum stays bounded.
 #[derive(Debug)]
 pub struct Budget {
     /// Each grant holds a copy, which also counts them.

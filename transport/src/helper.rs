@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, TryLockError};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::thread::{self, Thread};
 
 use crossbeam_utils::CachePadded;
@@ -14,11 +14,12 @@ use crate::{Spinner, lock};
 #[derive(Debug, Default)]
 pub struct Helper {
     board: Arc<Board>,
-    /// Started on first use. The inner `None` means that there is no second core, or no thread.
-    thread: Option<Option<Thread>>,
+    /// Started on first use. It holds `None` if there is no second core, or no thread to be had.
+    thread: OnceLock<Option<Thread>>,
     spinner: Spinner,
 }
 
+/// What the owner and the helper thread share.
 #[derive(Debug, Default)]
 struct Board {
     /// The helper holds the lock for as long as it runs the task.
@@ -37,16 +38,9 @@ struct Task(Erased);
 unsafe impl Send for Task {}
 
 impl Helper {
-    /// One whose thread starts now, even if it has no core of its own.
-    pub fn started() -> Helper {
-        let board = Arc::default();
-        Helper { thread: Some(start(&board)), board, spinner: Spinner::default() }
-    }
-
     /// Calls `work` with each of `items`, here or on the helper, and returns when all are done.
     pub fn share<T>(&mut self, items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
-        let has_a_core = || thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
-        let thread = self.thread.get_or_insert_with(|| has_a_core().then(|| start(&self.board))?);
+        let thread = self.thread.get_or_init(|| start(&self.board));
         let Some(thread) = thread.as_ref().filter(|_| !self.spinner.is_crowded()) else {
             return items.for_each(work);
         };
@@ -70,11 +64,13 @@ impl Helper {
 impl Drop for Helper {
     fn drop(&mut self) {
         self.board.dismissed.store(true, Relaxed);
-        self.thread.iter().flatten().for_each(Thread::unpark);
+        if let Some(Some(thread)) = self.thread.get() {
+            thread.unpark();
+        }
     }
 }
 
-/// A task's time on the board.
+/// A task that the helper may take. Dropping this withdraws it, or waits until it has been run.
 struct Posting<'a> {
     board: &'a Board,
     spinner: &'a mut Spinner,
@@ -92,6 +88,9 @@ impl Drop for Posting<'_> {
 }
 
 fn start(board: &Arc<Board>) -> Option<Thread> {
+    if !thread::available_parallelism().is_ok_and(|cores| cores.get() > 1) {
+        return None;
+    }
     let board = board.clone();
     let spawned = thread::Builder::new().name("rowire-helper".into()).spawn(move || help(&board));
     Some(spawned.ok()?.thread().clone())

@@ -45,7 +45,7 @@ pub struct Registration {
     pub handle: Box<dyn Any + Send + Sync>,
 }
 
-/// Registered bytes of ours, on loan to a NIC.
+/// Registered bytes of ours, for a NIC to read or write in one transfer.
 #[derive(Debug)]
 pub struct Local {
     registration: Arc<Registration>,
@@ -109,7 +109,7 @@ pub trait OneSided {
     fn read(&mut self, from: RemoteAddress, to: Local) -> TransferId;
 
     /// Whether a transfer had ended at the last flush. If not, a sleep on the link ends when it has.
-    fn has_passed(&self, mark: TransferId) -> bool;
+    fn has_passed(&self, transfer: TransferId) -> bool;
 
     /// The link's counters.
     fn meter(&self) -> &Arc<NicCounters>;

@@ -11,7 +11,7 @@ use crate::memory::Mapping;
 use crate::one_sided::{Nic, Pages, Registration};
 use crate::{Memory, lock};
 
-/// What each NIC made of a mapping.
+/// A mapping's registration with each NIC.
 #[derive(Debug, Default)]
 pub(crate) struct Registrations(Mutex<Vec<Attempt>>);
 
@@ -29,11 +29,19 @@ impl Registrations {
         if let Some((_, known)) = attempts.iter().find(|(with, _)| Arc::ptr_eq(with, nic)) {
             return known.clone();
         }
-        let (len, name) = (addresses.end - addresses.start, nic.name());
-        let made = nic.register(addresses, pages).inspect_err(|error| {
-            tracing::warn!("{len} bytes will be copied, since {name} cannot register them: {error}")
-        });
-        attempts.push_mut((nic.clone(), made.ok().map(Arc::new))).1.clone()
+        let len = addresses.end - addresses.start;
+        let registration = match nic.register(addresses, pages) {
+            Ok(registration) => Some(Arc::new(registration)),
+            Err(error) => {
+                let name = nic.name();
+                tracing::warn!(
+                    "{len} bytes will be copied, since {name} cannot register them: {error}"
+                );
+                None
+            }
+        };
+        attempts.push((nic.clone(), registration.clone()));
+        registration
     }
 }
 
@@ -48,7 +56,8 @@ pub struct Registrable(Arc<Mapping>);
 impl Registry {
     /// Tells it of `memory`.
     pub fn add(&self, memory: &Memory) {
-        let (mut known, addresses) = (lock(&self.0), memory.mapping.addresses());
+        let mut known = lock(&self.0);
+        let addresses = memory.mapping.addresses();
         // Dead entries inside the new one would hide it. The rest are swept as the map doubles.
         let sweep = known.len().is_power_of_two();
         let within = if sweep { 0..u64::MAX } else { addresses.clone() };

@@ -56,8 +56,9 @@ struct Side {
     capacity: u64,
     own: u64,
     other: u64,
-    /// `own`, when it was last stored in the shared counter, and when a sleeper was last looked for.
+    /// `own` as it was last stored in the shared counter.
     published: u64,
+    /// `own` as it was when a sleeper was last looked for.
     announced: u64,
 }
 
@@ -80,16 +81,22 @@ impl Side {
     }
 
     fn publish(&mut self, counter: &Counter) {
-        if std::mem::replace(&mut self.published, self.own) != self.own {
+        if self.published != self.own {
+            self.published = self.own;
             // Release: pairs with the Acquire in `reserve` or `available`, so that our accesses to
             // these bytes come before the other side's.
             counter.position.store(self.own, Ordering::Release);
         }
     }
 
+    /// Publishes, and says whether the other side must be woken.
     fn flush(&mut self, counter: &Counter) -> bool {
         self.publish(counter);
-        std::mem::replace(&mut self.announced, self.own) != self.own && counter.take_watcher()
+        if self.announced == self.own {
+            return false;
+        }
+        self.announced = self.own;
+        counter.take_watcher()
     }
 }
 

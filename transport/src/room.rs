@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Less is not worth reading half a dozen files for, until it adds up.
+/// Smaller allocations are checked only once they add up to this: a check reads half a dozen files.
 const UNCHECKED: usize = 4 << 20;
-/// Kept free for those, and for stacks and sockets.
+/// Kept free for unchecked allocations, and for stacks and sockets.
 const MARGIN: usize = 16 << 20;
 const STEP: usize = 2 << 20;
 
@@ -34,17 +34,17 @@ const VERSIONS: [Names; 2] = [
     },
 ];
 
-/// Has `take` take `len` bytes, piece by piece, unless they do not fit. The tighter the fit, the
-/// smaller the pieces, since other threads and processes may be taking the same room.
+/// Calls `allocate` on `len` bytes, piece by piece, unless they do not fit. The tighter the fit, the
+/// smaller the pieces, since other threads and processes may be allocating too.
 pub(crate) fn take(
     len: usize,
-    mut take: impl FnMut(Range<usize>) -> io::Result<()>,
+    mut allocate: impl FnMut(Range<usize>) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut taken = 0;
     while taken < len {
         let spare = check_rest(len, taken)?;
         let end = len.min(taken + (spare / 256).next_multiple_of(STEP).clamp(STEP, 8 * STEP));
-        take(taken..end)?;
+        allocate(taken..end)?;
         taken = end;
     }
     Ok(())
@@ -55,13 +55,14 @@ pub(crate) fn check(len: usize) -> io::Result<()> {
     check_rest(len, 0).map(drop)
 }
 
-/// The room that would be left after the rest of `len` bytes.
+/// The memory that would be left after `len` bytes, of which some are `taken` already.
 fn check_rest(len: usize, taken: usize) -> io::Result<usize> {
     static ASKED: AtomicUsize = AtomicUsize::new(0);
     let is_due = len >= UNCHECKED || ASKED.fetch_add(len, Relaxed) + len >= UNCHECKED;
-    let Some((room, place)) = is_due.then(|| available(Path::new("/"))).flatten() else {
+    if !is_due {
         return Ok(usize::MAX);
-    };
+    }
+    let Some((room, place)) = available(Path::new("/")) else { return Ok(usize::MAX) };
     // The fraction is for page tables.
     let room = room.saturating_sub(MARGIN + len.min(room) / 256) + taken;
     if room >= len {
@@ -91,8 +92,8 @@ fn available(root: &Path) -> Option<(usize, &'static str)> {
 }
 
 fn room_in(group: &Path, names: &Names) -> Option<usize> {
-    let (limit, usage) =
-        (number(&group.join(names.limit), "")?, number(&group.join(names.usage), "")?);
+    let limit = number(&group.join(names.limit), "")?;
+    let usage = number(&group.join(names.usage), "")?;
     // Cached files count as used, but give way.
     let cache = names.cache.iter().filter_map(|name| number(&group.join("memory.stat"), name));
     Some(limit.saturating_sub(usage.saturating_sub(cache.sum())))

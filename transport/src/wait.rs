@@ -68,32 +68,35 @@ impl Doorbell {
 
 /// Decides whether an idle thread keeps polling, and when a busy one lets others run.
 ///
-/// Polling beats sleeping only while nobody else wants the core. So a poller offers the core now
-/// and then, and when busy threads take the offers, it sleeps at once for a while.
+/// Polling beats sleeping only while nobody else wants the core. So a poller calls `sched_yield` now
+/// and then, and times it. If yields keep handing the core to busy threads, the core is *crowded*,
+/// and for a while the poller sleeps without polling first.
 #[derive(Debug, Default)]
 pub struct Spinner {
     polls: u32,
     idle_since: Option<Instant>,
     crowded_until: Option<Instant>,
-    /// Rises with each offer that a busy thread takes, and falls with any other.
+    /// Rises with each yield that lets a busy thread run, and falls with any other.
     crowding: u32,
-    /// Counts down from the last offer that was taken. The system does not honour every one.
+    /// Counts down from the last yield that let another thread run. The system does not switch on
+    /// every one.
     sharing: u32,
     /// From when the thread may change cores again, if it ever may.
     may_move: Option<Instant>,
+    /// See [`Spinner::switch_time`].
     taken: Option<Duration>,
-    /// The passes that found work, and from when one of them may offer the core.
+    /// The passes that found work, and from when one of them may yield.
     passes: u32,
     next_break: Option<Instant>,
 }
 
 impl Spinner {
-    /// A reply from a peer that is awake comes sooner than this many offers would take, and so does
+    /// A reply from a peer that is awake comes sooner than this many yields would take, and so does
     /// an interpreter's next call.
     const BEFORE_OFFERING: u32 = 8;
     /// A few times the cost of sleeping and being woken.
     const LONGEST: Duration = Duration::from_micros(200);
-    /// An offer that takes this long went to a busy thread. A quick return is cheaper than a sleep.
+    /// A yield that takes this long let a busy thread run. A quick return is cheaper than a sleep.
     const KEPT: Duration = Duration::from_micros(100);
     const BETWEEN_BREAKS: Duration = Duration::from_micros(300);
     const BETWEEN_MOVES: Duration = Duration::from_millis(1);
@@ -107,7 +110,9 @@ impl Spinner {
 
     /// Starts a new wait.
     pub fn reset(&mut self) {
-        (self.polls, self.idle_since, self.passes) = (0, None, 0);
+        self.polls = 0;
+        self.idle_since = None;
+        self.passes = 0;
     }
 
     /// Whether busy threads have lately been waiting for this core.
@@ -115,17 +120,19 @@ impl Spinner {
         self.crowded_until.is_some_and(|until| Instant::now() < until)
     }
 
-    /// Notes that there was work. A long transfer offers its core now and then, or a short call that
+    /// Notes that there was work. A long transfer yields now and then, or a short call that
     /// shares the core would wait for the end of its time slice, several milliseconds away.
     pub fn worked(&mut self) {
-        (self.polls, self.idle_since, self.passes) = (0, None, self.passes.wrapping_add(1));
+        self.polls = 0;
+        self.idle_since = None;
+        self.passes = self.passes.wrapping_add(1);
         if !self.passes.is_multiple_of(4) {
             return;
         }
         let now = Instant::now();
         if self.next_break.is_none_or(|due| due <= now) {
             std::thread::yield_now();
-            // A thread that keeps the core for long gets few such gifts.
+            // If another thread kept the core for long, the next yield is put off for longer still.
             let away = now.elapsed();
             let pause = if away > 4 * Spinner::BETWEEN_BREAKS { 16 * away } else { away };
             self.next_break = Some(now + pause + Spinner::BETWEEN_BREAKS);
@@ -154,8 +161,8 @@ impl Spinner {
         true
     }
 
-    /// An offer that takes this long was taken. It is measured, since a system call can cost ten
-    /// times as much on one machine as on another.
+    /// A yield that takes this long let another thread run. It is measured, since a system call can
+    /// cost ten times as much on one machine as on another.
     fn taken(&mut self) -> Duration {
         let system_call = || {
             let start = Instant::now();
@@ -181,7 +188,8 @@ impl Spinner {
             leave_core().ok();
             // Where every core is crowded, moving does not help, and is tried less and less.
             let pause = Spinner::BETWEEN_MOVES * (1 + 4 * self.crowding);
-            (self.sharing, self.may_move) = (0, Some(now + away + pause));
+            self.sharing = 0;
+            self.may_move = Some(now + away + pause);
             self.reset();
         } else {
             self.sharing = 16;

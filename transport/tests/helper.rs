@@ -15,6 +15,11 @@ fn await_flag(flag: &AtomicBool) {
     }
 }
 
+/// With one core, a helper starts no thread.
+fn has_two_cores() -> bool {
+    thread::available_parallelism().is_ok_and(|cores| cores.get() > 1)
+}
+
 /// Shares two items, so that the helper is in `theirs` when the owner is in `ours`.
 fn with_both(ours: impl Fn() + Sync, theirs: impl Fn() + Sync) -> thread::Result<()> {
     let (owner, arrived) = (thread::current().id(), [(); 2].map(|()| AtomicBool::new(false)));
@@ -24,7 +29,7 @@ fn with_both(ours: impl Fn() + Sync, theirs: impl Fn() + Sync) -> thread::Result
         await_flag(&arrived[1 - side]);
         if side == 0 { ours() } else { theirs() }
     };
-    catch_unwind(AssertUnwindSafe(|| Helper::started().share(0..2, work)))
+    catch_unwind(AssertUnwindSafe(|| Helper::default().share(0..2, work)))
 }
 
 #[test]
@@ -41,6 +46,9 @@ fn every_item_is_done_once_whether_the_helper_is_awake_or_asleep() {
 
 #[test]
 fn the_owner_waits_for_the_helpers_item_even_when_it_panics() {
+    if !has_two_cores() {
+        return;
+    }
     for panics in [false, true] {
         let done = AtomicBool::new(false);
         let slowly = || {
@@ -54,6 +62,9 @@ fn the_owner_waits_for_the_helpers_item_even_when_it_panics() {
 
 #[test]
 fn a_panic_of_the_helper_reaches_the_owner() {
+    if !has_two_cores() {
+        return;
+    }
     let panic = with_both(|| (), || panic!("on purpose")).unwrap_err();
     assert_eq!(panic.downcast_ref(), Some(&"the helper thread panicked"));
 }

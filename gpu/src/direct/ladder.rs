@@ -1,4 +1,4 @@
-//! The ways to register a GPU's memory with a NIC, from the best.
+//! The ways to register a GPU's memory with a NIC, and trying them from the best to the worst.
 
 use std::fmt;
 use std::ops::Range;
@@ -16,6 +16,7 @@ const GPU_PAGE: u64 = 64 << 10;
 pub(super) enum Rung {
     DmaBuf,
     Peermem(String),
+    /// Not registered: the bytes pass through pinned host memory.
     Staged(String),
 }
 

@@ -1,4 +1,4 @@
-//! GPUDirect: lending GPU memory to a NIC, so that chunks skip the pinned rings.
+//! GPUDirect RDMA: a NIC reads and writes GPU memory itself, so chunks skip the pinned rings.
 
 mod ladder;
 mod registry;
@@ -13,14 +13,15 @@ use super::Gpus;
 use super::work::Placed;
 use rowire_transport::one_sided::{Local, Nic, Registration};
 
-/// The registrations of one call's memory. That stays allocated for the call, so each is looked up
-/// once, and the answer holds whatever the registry forgets meanwhile.
+/// The registrations of one call's memory. That memory stays allocated for the call, so each piece
+/// is looked up once for each NIC. The answer holds even if the cache evicts it meanwhile.
 #[derive(Default)]
 pub(super) struct Lender(SmallVec<[Known; 2]>);
 
 struct Known {
     piece: usize,
     nic: Arc<dyn Nic>,
+    /// `None` if the piece must be staged.
     registration: Option<Arc<Registration>>,
 }
 
@@ -40,19 +41,23 @@ impl Lender {
     ) -> Option<Local> {
         let (piece, offset) = holder(pieces, &bytes)?;
         let Placed { device, span } = &pieces[piece];
-        let is_it = |known: &Known| known.piece == piece && Arc::ptr_eq(&known.nic, nic);
-        if !self.0.iter().any(is_it) {
-            let near = gpus.is_near(device, nic.name());
-            let registration = near.then(|| device.registry.find(*span, nic)).flatten();
+        let is_match = |known: &Known| known.piece == piece && Arc::ptr_eq(&known.nic, nic);
+        if !self.0.iter().any(is_match) {
+            let registration = if gpus.is_near(device, nic.name()) {
+                device.registry.find(*span, nic)
+            } else {
+                None
+            };
             self.0.push(Known { piece, nic: nic.clone(), registration });
         }
-        let registration = self.0.iter().find(|known| is_it(known))?.registration.clone()?;
+        let registration = self.0.iter().find(|known| is_match(known))?.registration.clone()?;
         // SAFETY: our caller's promise.
         unsafe { Local::new(registration, span.address + offset as u64, bytes.len()) }
     }
 }
 
-/// Which of `pieces`, laid end to end, holds all of `bytes`, and from which of its own.
+/// Lays `pieces` end to end, and finds the one that holds all of `bytes`: its index, and the offset
+/// of the bytes within it.
 pub(super) fn holder(pieces: &[Placed], bytes: &Range<usize>) -> Option<(usize, usize)> {
     let mut offset = bytes.start;
     for (index, piece) in pieces.iter().enumerate() {

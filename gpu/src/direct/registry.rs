@@ -1,4 +1,4 @@
-//! The allocations of one GPU that NICs know, or have refused.
+//! A cache of one GPU's allocations that are registered with NICs, or that NICs have refused.
 
 use std::collections::VecDeque;
 use std::mem::{Discriminant, discriminant};
@@ -14,8 +14,8 @@ use rowire_transport::one_sided::{Nic, Registration};
 
 /// The most entries. Beyond it, the least recently used goes.
 const KEPT: usize = 1024;
-/// A registration keeps freed memory from its GPU, and nothing tells of a free. So a thread looks
-/// this often, while there are entries.
+/// A registration keeps a GPU from reusing memory that was freed, and CUDA does not report frees. So
+/// a thread checks this often for freed allocations, while there are entries.
 const SWEEP: Duration = Duration::from_millis(200);
 
 pub(crate) struct Registry {
@@ -27,7 +27,7 @@ pub(crate) struct Registry {
 struct State {
     /// From the least recently used.
     entries: VecDeque<Entry>,
-    /// The rungs that each NIC has reached. Each is logged once.
+    /// The paths that each NIC, by name, has taken so far. Each is logged once.
     reached: Vec<(String, Discriminant<Rung>)>,
     sweeping: bool,
 }
@@ -69,9 +69,10 @@ impl Registry {
             state.entries.pop_front();
         }
         if !state.sweeping {
-            let (registry, thread) = (Arc::downgrade(self), thread::Builder::new());
-            let spawned =
-                thread.name("rowire-sweeper".into()).spawn(move || keep_sweeping(&registry));
+            let registry = Arc::downgrade(self);
+            let spawned = thread::Builder::new()
+                .name("rowire-sweeper".into())
+                .spawn(move || keep_sweeping(&registry));
             state.sweeping = spawned.is_ok();
         }
         let (rung, registration) = climb(&self.gpu, &allocation, &**nic);

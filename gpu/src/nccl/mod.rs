@@ -13,7 +13,7 @@ use ranks::{Rank, Ranks};
 use rowire_kernels::DType;
 use rowire_kernels::cuda::{Error, Gpu, Result, Span};
 
-/// Some GPUs that NCCL has joined.
+/// An NCCL communicator clique: one communicator for each of some GPUs.
 ///
 /// A collective is queued on every GPU's stream, and lists of spans are indexed like the GPUs. Its
 /// results can be trusted only if [`Clique::check`] passes after the streams have passed it; and
@@ -54,7 +54,9 @@ impl Clique {
         receive: Span,
     ) -> Result<()> {
         self.expect(send, receive.len)?;
-        let (kind, count, root) = (data_type(dtype)?, count(dtype, receive)?, self.root(root)?);
+        let kind = data_type(dtype)?;
+        let count = count(dtype, receive)?;
+        let root = self.root(root)?;
         self.queue("ncclReduce", count, |nccl, Rank { index, communicator, stream }| {
             let from = pointer(send[index]);
             let to = if index as c_int == root { pointer(receive) } else { ptr::null_mut() };
@@ -76,7 +78,8 @@ impl Clique {
         receive: &[Span],
     ) -> Result<()> {
         let part = self.expect_parts(receive, send)?;
-        let (kind, count) = (data_type(dtype)?, count(dtype, part)?);
+        let kind = data_type(dtype)?;
+        let count = count(dtype, part)?;
         self.queue("ncclReduceScatter", count, |nccl, Rank { index, communicator, stream }| {
             let (from, to) = (pointer(send[index]), pointer(receive[index]));
             // SAFETY: our caller's promise, and the lengths were checked.
@@ -94,7 +97,8 @@ impl Clique {
     /// The rules of [queued work](rowire_kernels::cuda#queued-work), on every GPU.
     pub unsafe fn broadcast(&mut self, send: Span, root: usize, receive: &[Span]) -> Result<()> {
         self.expect(receive, send.len)?;
-        let (len, root) = (send.len, self.root(root)?);
+        let len = send.len;
+        let root = self.root(root)?;
         self.queue("ncclBroadcast", len, |nccl, Rank { index, communicator, stream }| {
             let to = pointer(receive[index]);
             // Only the root's source is read, but NCCL can be set to check that all are local.

@@ -41,7 +41,8 @@ impl Ranks {
             }
             devices.push(device);
         }
-        let (nccl, _entered) = (Nccl::get()?, first.enter()?);
+        let nccl = Nccl::get()?;
+        let _entered = first.enter()?;
         let mut communicators = vec![ptr::null_mut(); gpus.len()];
         // SAFETY: both arrays have the length that we pass.
         nccl.check("ncclCommInitAll", unsafe {
@@ -87,6 +88,7 @@ impl Ranks {
         })
     }
 
+    /// Runs `body`, and aborts every rank if it fails.
     fn or_abort(
         &mut self,
         body: impl FnOnce(&Nccl, &[Gpu], &[ncclComm_t]) -> Result<()>,
@@ -94,7 +96,10 @@ impl Ranks {
         let communicators = self.communicators.as_ref().map_err(Error::clone)?;
         let entered = self.gpus[0].enter();
         let result = entered.and_then(|_entered| body(self.nccl, &self.gpus, communicators));
-        result.inspect_err(|error| self.abort(error.clone()))
+        if let Err(error) = &result {
+            self.abort(error.clone());
+        }
+        result
     }
 
     /// Frees the communicators, and releases any stream that is stuck in a collective.

@@ -50,7 +50,8 @@ fn integers<T: Pod + Display>(
     list: &mut Vec<u64>,
     widen: impl Fn(T) -> u64,
 ) -> Result<(), BadId> {
-    let (ids, before): (&[T], _) = (elements(bytes), list.len());
+    let ids: &[T] = elements(bytes);
+    let before = list.len();
     // The copy is what gets checked: `bytes` may be in a ring that another process can write.
     let valid = vectorized(
         #[inline(always)]
@@ -78,7 +79,8 @@ fn floats<T: Pod + Display + Into<f64>>(
     rows: u64,
     list: &mut Vec<u64>,
 ) -> Result<(), BadId> {
-    let (ids, limit): (&[T], u64) = (elements(bytes), 1 << digits);
+    let ids: &[T] = elements(bytes);
+    let limit: u64 = 1 << digits;
     for &id in ids {
         let value: f64 = id.into();
         if value.fract() != 0.0 {
@@ -99,7 +101,8 @@ pub fn often_repeat(ids: &[u64]) -> bool {
     const MARKS: usize = 64 * SAMPLE;
     // It counts the distinct ids among a fixed share of all possible ones, and scales that up. A
     // sample of the list's places would miss ids that repeat only once or twice.
-    let (mut seen, share) = ([0u64; MARKS / 64], ids.len().div_ceil(SAMPLE).max(1));
+    let mut seen = [0u64; MARKS / 64];
+    let share = ids.len().div_ceil(SAMPLE).max(1);
     let highest = u64::MAX / share as u64;
     for &id in ids {
         let hash = id.wrapping_mul(0x9e37_79b9_7f4a_7c15);

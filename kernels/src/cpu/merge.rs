@@ -65,10 +65,11 @@ impl Groups {
         self.starts.push(len);
     }
 
-    /// Parts the groups so that none has more than `most` places. Their ids then repeat.
+    /// Splits the groups so that none has more than `most` places. Their ids then repeat.
     pub fn limit(&mut self, most: usize) {
         let parts = |group: &[usize]| (group[1] - group[0]).div_ceil(most);
-        let (count, mut new) = (self.ids.len(), self.starts.windows(2).map(parts).sum());
+        let count = self.ids.len();
+        let mut new = self.starts.windows(2).map(parts).sum();
         self.ids.resize(new, 0);
         self.starts.resize(new + 1, 0);
         let mut end = self.places.len();
@@ -77,7 +78,8 @@ impl Groups {
         for old in (0..count).rev() {
             let (id, start) = (self.ids[old], self.starts[old]);
             while end > start {
-                (new, end) = (new - 1, end.saturating_sub(most).max(start));
+                new -= 1;
+                end = end.saturating_sub(most).max(start);
                 (self.ids[new], self.starts[new]) = (id, end);
             }
         }
@@ -147,25 +149,26 @@ pub fn merge(
             #[inline(always)]
             || {
                 with_width!(
-                    columns.len(),
-                    |len| {
-                        let ahead = lookahead(len * size_of::<T>());
-                        for (sums, group) in sums.chunks_exact_mut(len).zip(starts.windows(2)) {
-                            for entry in group[0]..group[1] {
-                                if let Some(&place) = places.get(entry + ahead) {
-                                    let (tensor, start) = find(place);
-                                    prefetch(tensor, start..start + len);
-                                }
-                                let (tensor, start) = find(places[entry]);
-                                match entry == group[0] {
-                                    true => T::widen(sums, &tensor[start..][..len]),
-                                    false => T::add_to(sums, &tensor[start..][..len]),
-                                }
-                            }
-                        }
-                    },
-                    1 2 4 8 16
-                )
+                                    columns.len(),
+                                    |len| {
+                                        let ahead = lookahead(len * size_of::<T>());
+                                        for (sums, group) in sums.chunks_exact_mut(len).zip(starts.windows(2)) {
+                                            for entry in group[0]..group[1] {
+                                                if let Some(&place) = places.get(entry + ahead) {
+                                                    let (tensor, start) = find(place);
+                                                    prefetch(tensor, start..start + len);
+                                                }
+                                                let (tensor, start) = find(places[entry]);
+                if entry == group[0] {
+                T::widen(sums, &tensor[start..][..len]);
+                } else {
+                T::add_to(sums, &tensor[start..][..len]);
+                }
+                                            }
+                                        }
+                                    },
+                                    1 2 4 8 16
+                                )
             },
         );
     }
@@ -189,7 +192,8 @@ pub fn spread(
     if columns.is_empty() {
         return;
     }
-    let (places, starts) = (&groups.places[..], &groups.starts[which.start..=which.end]);
+    let places = &groups.places[..];
+    let starts = &groups.starts[which.start..=which.end];
     let start_of = |place: u64| (place as usize * width + columns.start) * dtype.size();
     vectorized(
         #[inline(always)]

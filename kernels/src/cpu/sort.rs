@@ -16,15 +16,17 @@ pub(super) fn sort(words: &mut [u64], spare: &mut [u64], bits: Range<u32>) {
         return words.sort_unstable();
     }
     if words.len() > CACHED && bits.len() > WIDEST_DIGIT as usize {
-        // One pass through memory deals the words into piles that are then sorted in the cache.
-        let (rest, mut ends) = (bits.end - 8, [0; 1 << 8]);
-        deal(words, spare, rest, &mut ends);
-        ends.into_iter().fold(0, |start, end| {
-            let (pile, home) = (&mut spare[start..end], &mut words[start..end]);
-            sort(pile, home, bits.start..rest);
-            home.copy_from_slice(pile);
-            end
-        });
+        // One pass through memory distributes the words over buckets that are then sorted in the cache.
+        let rest = bits.end - 8;
+        let mut ends = [0; 1 << 8];
+        distribute(words, spare, rest, &mut ends);
+        let mut start = 0;
+        for end in ends {
+            let (bucket, sorted) = (&mut spare[start..end], &mut words[start..end]);
+            sort(bucket, sorted, bits.start..rest);
+            sorted.copy_from_slice(bucket);
+            start = end;
+        }
         return;
     }
     sort_from_lowest_digit(words, spare, bits);
@@ -36,9 +38,10 @@ fn sort_from_lowest_digit(words: &mut [u64], spare: &mut [u64], bits: Range<u32>
     let total = bits.end - bits.start;
     let passes = total.div_ceil(WIDEST_DIGIT);
     let digit = total.div_ceil(passes.max(1));
-    let (mut from, mut to, mut ends) = (words, spare, [0; 1 << WIDEST_DIGIT]);
+    let (mut from, mut to) = (words, spare);
+    let mut ends = [0; 1 << WIDEST_DIGIT];
     for pass in 0..passes {
-        deal(from, to, bits.start + pass * digit, &mut ends[..1 << digit]);
+        distribute(from, to, bits.start + pass * digit, &mut ends[..1 << digit]);
         std::mem::swap(&mut from, &mut to);
     }
     if passes % 2 == 1 {
@@ -46,17 +49,18 @@ fn sort_from_lowest_digit(words: &mut [u64], spare: &mut [u64], bits: Range<u32>
     }
 }
 
-/// Deals `from` into one pile for each value of the digit at `shift`, keeping their order, and says
-/// where in `to` each pile `ends`. The number of piles is a power of two.
-fn deal(from: &[u64], to: &mut [u64], shift: u32, ends: &mut [usize]) {
+/// Copies `from` to `to`, in one bucket for each value of the digit at `shift`, and keeps the order
+/// within a bucket. `ends` gets the end of each bucket. Its length is a power of two.
+fn distribute(from: &[u64], to: &mut [u64], shift: u32, ends: &mut [usize]) {
     let mask = ends.len() - 1;
     let digit = |word: u64| (word >> shift) as usize & mask;
     ends.fill(0);
     from.iter().for_each(|&word| ends[digit(word)] += 1);
+    // Each count becomes the start of its bucket, and moves to the end as the bucket fills.
     ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
     for &word in from {
         let end = &mut ends[digit(word)];
-        // There are more piles than streams that the hardware follows.
+        // There are more buckets than streams that the hardware follows.
         prefetch(to, *end + 16..*end + 17);
         to[*end] = word;
         *end += 1;

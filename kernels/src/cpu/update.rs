@@ -45,7 +45,8 @@ fn typed<F: Float>(
     let Weights { values, state: [first, second], width } = weights;
     let (w, m, v): (&mut [F], &mut [F], &mut [F]) =
         (elements_mut(values), elements_mut(first), elements_mut(second));
-    let (lr, prepare) = (F::of(optimizer.lr), Prepare::new(optimizer));
+    let lr = F::of(optimizer.lr);
+    let prepare = Prepare::new(optimizer);
     match optimizer.method {
         Method::Sgd { .. } if m.is_empty() => each_element([w], at, all, |[w], g| {
             [w - lr * prepare.gradient(g, w)] //

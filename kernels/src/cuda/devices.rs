@@ -39,7 +39,9 @@ pub fn active_ordinals() -> Vec<u32> {
     let Some(driver) = Driver::if_loaded() else { return Vec::new() };
     let mut count = 0;
     // SAFETY: the pointer is to a local. A driver that nobody has initialised only refuses.
-    let counted = unsafe { (driver.cuDeviceGetCount)(&mut count) } == 0;
+    if unsafe { (driver.cuDeviceGetCount)(&mut count) } != 0 {
+        return Vec::new();
+    }
     let is_active = |&ordinal: &c_int| {
         let (mut device, mut flags, mut active) = (0, 0, 0);
         // SAFETY: the pointers are to locals.
@@ -49,13 +51,14 @@ pub fn active_ordinals() -> Vec<u32> {
         };
         answered && active != 0
     };
-    (0..if counted { count } else { 0 }).filter(is_active).map(c_int::unsigned_abs).collect()
+    (0..count).filter(is_active).map(c_int::unsigned_abs).collect()
 }
 
 /// The driver's handle for the device with this ordinal.
 pub(super) fn device(ordinal: u32) -> Result<CUdevice> {
-    let (count, mut device) = (device_count()?, 0);
+    let count = device_count()?;
     ensure!(ordinal < count, "this process sees {count} CUDA devices");
+    let mut device = 0;
     // SAFETY: the pointer is to a local.
     unsafe { call!(cuDeviceGet(&mut device, ordinal.cast_signed())) }.map(|()| device)
 }

@@ -56,12 +56,14 @@ impl Gpu {
             narrow.each_mut().map(|value| ptr::from_mut(value).cast()),
             wide.each_mut().map(|value| ptr::from_mut(value).cast()),
         ];
-        let (count, values) = (names.len() as u32, values.as_flattened_mut().as_mut_ptr());
+        let count = names.len() as u32;
+        let values = values.as_flattened_mut().as_mut_ptr();
         // SAFETY: each value has room for its attribute, and the address is only looked up.
         self.entered(|| unsafe {
             call!(cuPointerGetAttributes(count, names.as_mut_ptr(), values, address))
         })?;
-        let ([kind, ordinal, fixed], [id, address, len]) = (narrow, wide);
+        let [kind, ordinal, fixed] = narrow;
+        let [id, address, len] = wide;
         let ours = kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 && ordinal == self.ordinal();
         let span = Span { address, len: len as usize };
         Ok(ours.then_some(Allocation { span, id, is_fixed: fixed != 0 }))
@@ -70,7 +72,8 @@ impl Gpu {
     /// Has every synchronous copy to `allocation` end before its call returns. Otherwise the driver
     /// may finish one later, which only it would know to wait for.
     pub fn sync_copies(&self, allocation: &Allocation) -> Result<()> {
-        let (on, name) = (1u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        let name = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+        let on = 1u32;
         // SAFETY: the attribute is a 32-bit boolean, and the address is only looked up.
         self.entered(|| unsafe {
             call!(cuPointerSetAttribute((&raw const on).cast(), name, allocation.span.address))
@@ -82,9 +85,10 @@ impl Gpu {
     pub fn export(&self, pages: Span) -> Result<OwnedFd> {
         let supported = self.attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0;
         ensure!(supported, "{self} cannot export one, which needs NVIDIA's open kernel modules");
-        let (mut fd, kind): (c_int, _) =
-            (-1, CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
-        let (to, Span { address, len }) = ((&raw mut fd).cast(), pages);
+        let kind = CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+        let Span { address, len } = pages;
+        let mut fd: c_int = -1;
+        let to = (&raw mut fd).cast();
         // SAFETY: a handle of this kind is a new descriptor, which the caller owns.
         self.entered(|| unsafe {
             call!(cuMemGetHandleForAddressRange(to, address, len, kind, 0))?;

@@ -107,14 +107,15 @@ pub(super) use call;
 impl Driver {
     /// The driver as it is, initialised or not, if the process has loaded it.
     pub(super) fn if_loaded() -> Option<Driver> {
-        Library::is_loaded("libcuda.so.1").then(Driver::load)?.ok()
+        if Library::is_loaded("libcuda.so.1") { Driver::load().ok() } else { None }
     }
 
     pub(super) fn check(&self, function: &str, status: Status) -> Result<()> {
         if status == CUresult::CUDA_SUCCESS as Status {
             return Ok(());
         }
-        let (function, reason) = (function.trim_end_matches("_v2"), self.describe(status));
+        let function = function.trim_end_matches("_v2");
+        let reason = self.describe(status);
         Err(Error::of_driver(status, format!("{function}: {reason} (CUDA error {status})")))
     }
 

@@ -22,7 +22,8 @@ unsafe impl Sync for Event {}
 impl Gpu {
     /// Makes an event that streams of this device can record.
     pub fn event(&self) -> Result<Event> {
-        let (mut handle, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a local.
         self.entered(|| unsafe { call!(cuEventCreate(&mut handle, flags)) })?;
         Ok(Event { gpu: self.clone(), handle })

@@ -19,6 +19,7 @@ use crate::Context;
 #[derive(Clone)]
 pub struct Gpu(pub(super) Arc<Opened>);
 
+/// The driver's objects behind a [`Gpu`] and its clones.
 pub(super) struct Opened {
     ordinal: u32,
     pub(super) device: CUdevice,
@@ -36,9 +37,10 @@ unsafe impl Sync for Opened {}
 impl Gpu {
     /// Opens the device with this ordinal, and loads the kernels onto it.
     pub fn open(ordinal: u32) -> Result<Gpu> {
-        let opened = Opened::new(ordinal);
-        let context = Context::Cuda(ordinal);
-        Ok(Gpu(Arc::new(opened.map_err(|error| error.within(format!("cannot open {context}")))?)))
+        match Opened::new(ordinal) {
+            Ok(opened) => Ok(Gpu(Arc::new(opened))),
+            Err(error) => Err(error.within(format!("cannot open {}", Context::Cuda(ordinal)))),
+        }
     }
 
     /// The device's ordinal.
@@ -107,8 +109,9 @@ impl fmt::Debug for Gpu {
 
 impl Opened {
     fn new(ordinal: u32) -> Result<Opened> {
-        let (device, mut context, mut stream) =
-            (device(ordinal)?, ptr::null_mut(), ptr::null_mut());
+        let device = device(ordinal)?;
+        let mut context = ptr::null_mut();
+        let mut stream = ptr::null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
         // From here on, `Drop` undoes as much as was done.

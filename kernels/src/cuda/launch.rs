@@ -99,7 +99,9 @@ impl Gpu {
             let function = *self.0.kernels.functions.get(&name).ok_or_else(missing)?;
             let blocks = threads.div_ceil(BLOCK as usize);
             ensure!(blocks <= i32::MAX as usize, "{threads} threads are too many for one kernel");
-            let (blocks, stream, mut size) = (blocks as u32, self.0.stream, size_of::<P>());
+            let blocks = blocks as u32;
+            let stream = self.0.stream;
+            let mut size = size_of::<P>();
             let mut extra: [*mut c_void; 5] = [
                 ptr::without_provenance_mut(CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize),
                 ptr::from_ref(parameters).cast_mut().cast(),
@@ -107,7 +109,9 @@ impl Gpu {
                 ptr::from_mut(&mut size).cast(),
                 ptr::null_mut(),
             ];
-            let (unused, extra) = (ptr::null_mut(), extra.as_mut_ptr());
+            // The parameters go in `extra`, so the list of them is null.
+            let unused = ptr::null_mut();
+            let extra = extra.as_mut_ptr();
             // SAFETY: our caller's promise. The driver copies the parameters before it returns.
             unsafe {
                 call!(cuLaunchKernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, unused, extra))

@@ -1,7 +1,7 @@
 //! Kernels for the memory of CUDA devices, and as much of the driver as they need.
 //!
 //! The driver is loaded on first use, so one build runs with or without it. The kernels' source is
-//! in `kernels/cuda/`, and is shipped as PTX. Each gives the same bits as its twin in
+//! in `kernels/cuda/`, and is shipped as PTX. Each gives the same bits as its namesake in
 //! [`cpu`](crate::cpu), except that a NaN may be another NaN.
 //!
 //! # Queued work

@@ -65,9 +65,11 @@ impl Strided {
         }
         ensure!(tensor.context() != Context::Cpu, "a GPU cannot reach a tensor on the host");
         let bytes = tensor.len().saturating_mul(tensor.dtype().size());
-        let (address, packed) = (tensor.as_ptr().addr(), packed.holding(bytes, DType::U8)?);
+        let address = tensor.as_ptr().addr();
+        let packed = packed.holding(bytes, DType::U8)?;
         let (mut axes, rank) = byte_axes(tensor, bytes)?;
 
+        // The word is the largest power of two that divides both addresses, every stride and the run.
         let offsets = axes[1..rank].iter().fold(0, |all, axis| all | axis.stride.unsigned_abs());
         let size =
             1 << (address | packed as usize | offsets | axes[0].len | widest).trailing_zeros();
@@ -80,7 +82,8 @@ impl Strided {
 /// The fewest axes that reach the tensor's bytes in order, and their number. The first is a run of
 /// bytes without gaps.
 fn byte_axes(tensor: &Tensor<'_>, bytes: usize) -> Result<([Axis; AXES], usize)> {
-    let (mut axes, mut rank) = ([Axis::default(); AXES], 1);
+    let mut axes = [Axis::default(); AXES];
+    let mut rank = 1;
     let Some(strides) = tensor.strides() else {
         axes[0] = Axis { len: bytes, stride: 1 };
         return Ok((axes, rank));

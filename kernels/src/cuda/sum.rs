@@ -48,11 +48,15 @@ impl Gpu {
             return Ok(());
         }
         // All are checked first, so that a refusal leaves the sums as they were.
-        terms.iter().try_for_each(|term| term.holding(width, dtype).map(drop))?;
-        let (sums, shape) = (sums.holding(width, dtype.summed())?, Shape { count: 1, width });
+        for term in terms {
+            term.holding(width, dtype)?;
+        }
+        let sums = sums.holding(width, dtype.summed())?;
+        let shape = Shape { count: 1, width };
         for (index, batch) in terms.chunks(TERMS).enumerate() {
             let terms = std::array::from_fn(|at| batch.get(at).map_or(0, |term| term.address));
-            let (count, onto) = (batch.len() as u32, u32::from(onto || index > 0));
+            let count = batch.len() as u32;
+            let onto = u32::from(onto || index > 0);
             let parameters = Total { sums, terms, count, onto, shape };
             // SAFETY: our caller's promise, and the lengths were checked.
             unsafe { self.launch(("sum", number(dtype)), shape.threads(dtype), &parameters) }?;

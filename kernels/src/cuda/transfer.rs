@@ -38,7 +38,8 @@ impl Gpu {
     /// The rules of [queued work](super#queued-work), but `from` is memory of `owner`. The two must
     /// not overlap.
     pub unsafe fn copy_from(&self, to: Span, owner: &Gpu, from: Span) -> Result<()> {
-        let (ours, theirs, stream) = (self.0.context, owner.0.context, self.0.stream);
+        let (ours, theirs) = (self.0.context, owner.0.context);
+        let stream = self.0.stream;
         // SAFETY: our caller's promise, and both sides have `len` bytes.
         self.transfer(to.len, from.len, |len| unsafe {
             if ours == theirs {

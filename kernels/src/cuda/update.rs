@@ -36,7 +36,7 @@ impl Gpu {
     /// # Safety
     ///
     /// The rules of [queued work](super#queued-work).
-    #[allow(clippy::too_many_arguments, reason = "those of its twin, with `Weights` spelled out")]
+    #[allow(clippy::too_many_arguments, reason = "as `cpu::step`, with `Weights` spelled out")]
     pub unsafe fn step(
         &self,
         dtype: DType,
@@ -74,7 +74,8 @@ impl Gpu {
             at: Runs::new(at, shape)?,
             shape,
         };
-        let (kernel, settings) = ((operation, number(dtype)), settings(optimizer, round));
+        let kernel = (operation, number(dtype));
+        let settings = settings(optimizer, round);
         // SAFETY: our caller's promise, the lengths were checked, and the settings are of `dtype`.
         unsafe {
             if dtype == DType::F64 {

@@ -31,7 +31,9 @@ impl Affinity {
     /// any. Either may be refused, as containers often do, which costs only speed.
     pub fn bind_thread(&self) {
         let mut cpus = CpuSet::new();
-        self.cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| cpus.set(cpu));
+        for &cpu in self.cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU) {
+            cpus.set(cpu);
+        }
         if let Err(error) = sched_setaffinity(None, &cpus) {
             tracing::debug!("cannot bind a thread to {self}: {error}");
         }
@@ -46,7 +48,8 @@ fn prefer(node: usize) -> io::Result<()> {
     const BITS: usize = c_ulong::BITS as usize;
     let checked = |result| if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
 
-    let (mut policy, none): (c_int, _) = (MPOL_DEFAULT, ptr::null_mut::<c_ulong>());
+    let mut policy: c_int = MPOL_DEFAULT;
+    let none = ptr::null_mut::<c_ulong>();
     // SAFETY: given no mask and no address, the kernel writes only the int that `policy` is.
     checked(unsafe {
         libc::syscall(SYS_get_mempolicy, &raw mut policy, none, 0usize, none, 0usize)

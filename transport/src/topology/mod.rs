@@ -25,7 +25,8 @@ struct Device {
     address: Address,
     /// The RDMA devices that it provides.
     nics: Vec<String>,
-    /// What it hangs from, from the machine down: an id for each, and how near sharing it is.
+    /// Its ancestors, from the machine down: the id of each, and the distance between two devices
+    /// whose paths meet there.
     ancestors: Vec<(u64, Distance)>,
     /// Its NUMA node, unless it is as near to one as to another.
     node: Option<usize>,
@@ -71,7 +72,9 @@ impl Topology {
 
     /// The same, with only the CPUs that are `allowed`.
     pub fn within(mut self, allowed: impl Fn(usize) -> bool) -> Topology {
-        self.devices.iter_mut().for_each(|device| device.cpus.retain(|&cpu| allowed(cpu)));
+        for device in &mut self.devices {
+            device.cpus.retain(|&cpu| allowed(cpu));
+        }
         self
     }
 

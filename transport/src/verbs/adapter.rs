@@ -21,6 +21,7 @@ const RELAXED_ORDERING: u32 = 1 << 20;
 #[derive(Clone)]
 pub(super) struct Adapter(Arc<Opened>);
 
+/// The library's objects behind an [`Adapter`] and its clones.
 pub(super) struct Opened {
     pub domain: Owned<ibv_pd>,
     pub context: Owned<ibv_context>,
@@ -38,8 +39,10 @@ pub(super) struct Region {
 
 impl Adapter {
     pub fn open(name: &str) -> io::Result<Adapter> {
-        let (verbs, fork) = (verbs().map_err(io::Error::other)?, Arc::default());
-        let (mut count, mut limits) = (0, zeroed());
+        let verbs = verbs().map_err(io::Error::other)?;
+        let fork = Arc::default();
+        let mut count = 0;
+        let mut limits = zeroed();
         // SAFETY: the list has `count` devices, and is freed only once ours is open. Each object
         // is new, and is given the function that destroys it.
         unsafe {
@@ -55,7 +58,8 @@ impl Adapter {
             if !list.is_null() {
                 (verbs.ibv_free_device_list)(list);
             }
-            let context = context.unwrap_or_else(|| Err(io::Error::other("libibverbs does not list it")));
+            let context =
+                context.unwrap_or_else(|| Err(io::Error::other("libibverbs does not list it")));
             let context = context.map_err(|error| {
                 io::Error::other(format!(
                     "{error}; install its driver (on Debian, ibverbs-providers), and see that this \
@@ -65,7 +69,14 @@ impl Adapter {
             check("ibv_query_device", (verbs.ibv_query_device)(context.as_ptr(), &mut limits))?;
             let domain = (verbs.ibv_alloc_pd)(context.as_ptr());
             let domain = Owned::new("ibv_alloc_pd", domain, verbs.ibv_dealloc_pd, &fork)?;
-            Ok(Adapter(Arc::new(Opened { domain, context, verbs, name: name.into(), limits, fork })))
+            Ok(Adapter(Arc::new(Opened {
+                domain,
+                context,
+                verbs,
+                name: name.into(),
+                limits,
+                fork,
+            })))
         }
     }
 
@@ -86,7 +97,11 @@ impl Adapter {
     ///
     /// If `access` lets peers write, or lets a window be bound, any bytes may change at any time
     /// while the region lives. Whatever is at the addresses must bear that.
-    pub unsafe fn region(&self, addresses: &Range<u64>, access: ibv_access_flags) -> io::Result<Region> {
+    pub unsafe fn region(
+        &self,
+        addresses: &Range<u64>,
+        access: ibv_access_flags,
+    ) -> io::Result<Region> {
         let Range { start, end } = *addresses;
         let access = access.0 | RELAXED_ORDERING;
         if end - start > self.limits.max_mr_size {
@@ -96,7 +111,8 @@ impl Adapter {
         let len = (end - start) as usize;
         // SAFETY: the kernel checks the addresses, and touches nothing at them. The region is new.
         unsafe {
-            let made = (self.verbs.ibv_reg_mr_iova2)(self.domain.as_ptr(), start as _, len, start, access);
+            let made =
+                (self.verbs.ibv_reg_mr_iova2)(self.domain.as_ptr(), start as _, len, start, access);
             self.own("ibv_reg_mr", made)
         }
     }
@@ -112,7 +128,7 @@ impl Adapter {
 }
 
 impl Region {
-    /// The keys that name it here, and at a peer.
+    /// Its `lkey` and its `rkey`.
     pub fn keys(&self) -> (u32, u32) {
         // SAFETY: the object is alive, and its keys never change.
         unsafe { ((*self.object.as_ptr()).lkey, (*self.object.as_ptr()).rkey) }
@@ -139,7 +155,14 @@ impl Nic for Adapter {
                 let access = (local_write.0 | RELAXED_ORDERING) as i32;
                 // SAFETY: the kernel checks the file and the length. The region is new.
                 unsafe {
-                    let made = register(domain, 0, len as usize, addresses.start, file.as_raw_fd(), access);
+                    let made = register(
+                        domain,
+                        0,
+                        len as usize,
+                        addresses.start,
+                        file.as_raw_fd(),
+                        access,
+                    );
                     self.own("ibv_reg_dmabuf_mr", made)
                 }
             }
@@ -158,7 +181,8 @@ pub(super) fn blame_lock_limit(error: io::Error, len: u64) -> io::Error {
         line.trim().strip_suffix(" kB")?.parse::<u64>().ok()
     };
     let needed = pinned().unwrap_or(0) + len.div_ceil(1024);
-    let refused = matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
+    let refused =
+        matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
     match getrlimit(Resource::Memlock).current.map(|limit| limit / 1024) {
         Some(limit) if refused && limit < needed => io::Error::new(
             io::ErrorKind::OutOfMemory,

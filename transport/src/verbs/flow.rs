@@ -1,25 +1,32 @@
-//! The accounts of one link: who may write how much, and what each side has yet to hear.
+//! Credit-based flow control for one link: who may write how much, and what the peer must be told.
 //!
-//! All news travels in *notes*, the 32 immediate bits of an RDMA write. A note tells of new bytes,
-//! and returns two kinds of credit: ring space, and notes. Each note uses up one of the peer's posted
-//! receives, so a side never has more than [`NOTES`] unanswered, and a receiver is always ready.
+//! All of that travels in *immediates*, the 32 bits of immediate data of an RDMA write:
+//!
+//! | bits | meaning |
+//! |---|---|
+//! | 0 to 20 | new bytes in the receiver's ring |
+//! | 21 to 24 | units of space freed in the sender's ring |
+//! | 25 to 31 | the receiver's immediates that the sender has taken in |
+//!
+//! Each immediate uses up one of the peer's posted receives. A side never has more than [`NOTES`]
+//! that the peer has not acknowledged, so a receive is always posted.
 
 use std::io;
 
 /// The receives that are posted for each link.
 pub(super) const NOTES: u64 = 32;
-/// The largest ring whose bytes a note can count.
+/// The largest ring whose bytes an immediate can count.
 pub(super) const LARGEST: usize = 1 << 20;
 
-/// One note, or the sum of several.
+/// One immediate, or the sum of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Notes {
     count: u64,
-    /// New bytes in the hearer's ring.
+    /// New bytes in the receiver's ring.
     bytes: u64,
-    /// Freed space in the speaker's ring.
+    /// Freed space in the sender's ring.
     units: u64,
-    /// The hearer's notes that the speaker has taken.
+    /// The receiver's immediates that the sender has taken in.
     taken: u64,
 }
 
@@ -47,8 +54,9 @@ pub(super) struct Flow {
     pub arrived: u64,
     pub read: u64,
     returned: u64,
-    /// The notes that we may send, and those that we have taken and not yet said so.
+    /// The immediates that we may still send.
     spare: u64,
+    /// The peer's immediates that we have taken in, and not yet acknowledged.
     taken: u64,
 }
 
@@ -56,9 +64,18 @@ impl Flow {
     /// For rings in which `capacity` bytes can always be had in the end.
     pub fn new(capacity: usize, page: usize) -> Flow {
         let unit = (capacity / 8).max(page) as u64;
-        let [written, announced, freed, arrived, read, returned, taken] = [0; _];
-        let size = capacity as u64 + unit;
-        Flow { unit, size, written, announced, freed, arrived, read, returned, spare: NOTES, taken }
+        Flow {
+            unit,
+            size: capacity as u64 + unit,
+            written: 0,
+            announced: 0,
+            freed: 0,
+            arrived: 0,
+            read: 0,
+            returned: 0,
+            spare: NOTES,
+            taken: 0,
+        }
     }
 
     /// The bytes of each ring.
@@ -78,34 +95,42 @@ impl Flow {
         (self.arrived - self.read) as usize
     }
 
-    /// Whether a note should go now, given that the stream has been posted up to `posted`.
+    /// Whether an immediate should go now, given that the stream has been posted up to `posted`.
     pub fn has_note(&self, posted: u64) -> bool {
-        // The last note is kept for returning notes, or both sides could run out together.
+        // The last one is kept for an acknowledgement, or both sides could run out together.
         let owes_notes = self.taken >= NOTES / 2;
         let has_news = posted > self.announced || self.read - self.returned >= self.unit;
         (owes_notes && self.spare > 0) || (has_news && self.spare > 1)
     }
 
-    /// That note, if there is one.
+    /// That immediate, if there is one.
     pub fn take_note(&mut self, posted: u64) -> Option<u32> {
-        self.has_note(posted).then(|| {
-            let (bytes, units) = (posted - self.announced, (self.read - self.returned) / self.unit);
-            self.announced = posted;
-            self.returned += units * self.unit;
-            self.spare -= 1;
-            (bytes | units << 21 | std::mem::take(&mut self.taken) << 25) as u32
-        })
+        if !self.has_note(posted) {
+            return None;
+        }
+        let bytes = posted - self.announced;
+        let units = (self.read - self.returned) / self.unit;
+        let taken = std::mem::take(&mut self.taken);
+        self.announced = posted;
+        self.returned += units * self.unit;
+        self.spare -= 1;
+        Some((bytes | units << 21 | taken << 25) as u32)
     }
 
-    /// Takes in the peer's notes, unless they cannot be true.
+    /// Takes in the peer's immediates, unless they cannot be true.
     pub fn hear(&mut self, notes: Notes) -> io::Result<()> {
-        let (arrived, freed) = (self.arrived + notes.bytes, self.freed + notes.units * self.unit);
-        let (spare, taken) = (self.spare + notes.taken, self.taken + notes.count);
+        let arrived = self.arrived + notes.bytes;
+        let freed = self.freed + notes.units * self.unit;
+        let spare = self.spare + notes.taken;
+        let taken = self.taken + notes.count;
         if arrived > self.returned + self.size || freed > self.announced || spare.max(taken) > NOTES
         {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer overran its credit"));
         }
-        (self.arrived, self.freed, self.spare, self.taken) = (arrived, freed, spare, taken);
+        self.arrived = arrived;
+        self.freed = freed;
+        self.spare = spare;
+        self.taken = taken;
         Ok(())
     }
 }
@@ -135,7 +160,11 @@ mod tests {
                     0 if len <= flow.free() => flow.written += len as u64,
                     1 => flow.read += len.min(flow.unread()) as u64,
                     2 => theirs.1.extend(flow.take_note(flow.written)),
-                    3 => inbox.pop_front().into_iter().for_each(|n| flow.hear(one(n)).unwrap()),
+                    3 => {
+                        if let Some(note) = inbox.pop_front() {
+                            flow.hear(one(note)).unwrap();
+                        }
+                    }
                     _ => {}
                 }
                 assert!(theirs.1.len() as u64 <= NOTES, "seed {seed}");
@@ -156,7 +185,7 @@ mod tests {
     }
 
     #[test]
-    fn notes_that_cannot_be_true_are_refused() {
+    fn immediates_that_cannot_be_true_are_refused() {
         let flow = || Flow::new(LARGEST / 2, 4096);
         let more_than_a_ring = flow().size() as u32 + 1;
         for note in [more_than_a_ring, 1 << 21, 1 << 25] {

@@ -44,7 +44,8 @@ macro_rules! verbs {
 }
 
 /// Older headers lack it, so it cannot be checked against them.
-type RegisterDmaBuf = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+type RegisterDmaBuf =
+    unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 
 verbs! {
     ibv_fork_init() -> c_int;
@@ -126,7 +127,8 @@ impl<T> Owned<T> {
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
         fork: &Arc<ForkDetector>,
     ) -> io::Result<Owned<T>> {
-        let object = NonNull::new(object).ok_or_else(|| failed(verb, io::Error::last_os_error()))?;
+        let object =
+            NonNull::new(object).ok_or_else(|| failed(verb, io::Error::last_os_error()))?;
         Ok(Owned { object, destroy, fork: fork.clone() })
     }
 
@@ -152,8 +154,11 @@ pub(super) fn check(verb: &str, status: c_int) -> io::Result<()> {
 
 fn failed(verb: &str, error: io::Error) -> io::Error {
     // A full send queue is no reason to wait: whoever sees `WouldBlock` would try again.
-    let kind = Some(error.kind()).filter(|&kind| kind != io::ErrorKind::WouldBlock);
-    io::Error::new(kind.unwrap_or(io::ErrorKind::OutOfMemory), format!("{verb}: {error}"))
+    let kind = match error.kind() {
+        io::ErrorKind::WouldBlock => io::ErrorKind::OutOfMemory,
+        other => other,
+    };
+    io::Error::new(kind, format!("{verb}: {error}"))
 }
 
 /// A C structure with every field zero.

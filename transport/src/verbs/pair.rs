@@ -1,4 +1,4 @@
-//! A reliable queue pair: bringing it up, and giving it chains of work.
+//! A reliable queue pair: bringing it up, and giving it chains of work requests.
 
 use std::io;
 use std::ptr::null_mut;
@@ -18,6 +18,7 @@ use crate::one_sided::RemoteAddress;
 pub(super) const DEPTH: u64 = 64;
 /// Tried in turn, since no verb tells how much a device can take inline.
 const INLINE: [u32; 3] = [220, 64, 0];
+/// A job whose timeout is below this gets fewer retries.
 const IMPATIENT: Duration = Duration::from_secs(5);
 
 /// What a peer must know in order to connect to a queue pair.
@@ -60,7 +61,7 @@ pub(super) struct Pair {
     queues: Arc<Queues>,
 }
 
-/// Room to build a chain of requests in.
+/// Memory in which a chain of requests is built, kept for the next one.
 #[derive(Default)]
 struct Chain(Vec<(ibv_send_wr, ibv_sge)>);
 
@@ -78,7 +79,8 @@ impl Pair {
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 ..zeroed()
             };
-            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (DEPTH as u32, 1);
+            wanted.cap.max_send_wr = DEPTH as u32;
+            wanted.cap.max_send_sge = 1;
             wanted.cap.max_inline_data = inline;
             // SAFETY: the object is new, and we keep the queues that it points to.
             let object = unsafe {
@@ -101,7 +103,14 @@ impl Pair {
             mtu: adapter.mtu(rail.port)?,
             reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16) as u8,
         };
-        Ok(Pair { object, card, inline, posted: 0, chain: Chain::default(), queues: queues.clone() })
+        Ok(Pair {
+            object,
+            card,
+            inline,
+            posted: 0,
+            chain: Chain::default(),
+            queues: queues.clone(),
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -111,7 +120,8 @@ impl Pair {
     /// Makes it ready to send to `peer`, whose NIC then has about `timeout` for any answer.
     pub fn connect(&mut self, peer: &Card, timeout: Duration) -> io::Result<()> {
         use {ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
-        let (ours, reads) = (&self.card, self.card.reads.min(peer.reads));
+        let ours = &self.card;
+        let reads = ours.reads.min(peer.reads);
         let mut set = ibv_qp_attr {
             port_num: ours.rail.port,
             qp_access_flags: (Access::IBV_ACCESS_REMOTE_WRITE | Access::IBV_ACCESS_REMOTE_READ).0,
@@ -130,11 +140,14 @@ impl Pair {
             retry_cnt: if timeout < IMPATIENT { 6 } else { 7 },
             ..zeroed()
         };
-        let (path, native) = (&mut set.ah_attr, ours.rail.protocol == Protocol::InfiniBand);
-        (path.port_num, path.dlid) = (ours.rail.port, peer.rail.lid);
+        let native = ours.rail.protocol == Protocol::InfiniBand;
+        let path = &mut set.ah_attr;
+        path.port_num = ours.rail.port;
+        path.dlid = peer.rail.lid;
         path.is_global = u8::from(!(native && ours.rail.shares_subnet(&peer.rail)));
         path.grh.dgid.raw = peer.rail.gid.octets();
-        (path.grh.sgid_index, path.grh.hop_limit) = (ours.rail.gid_index, 255);
+        path.grh.sgid_index = ours.rail.gid_index;
+        path.grh.hop_limit = 255;
 
         let init = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         let receive = Mask::IBV_QP_AV
@@ -148,9 +161,9 @@ impl Pair {
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_SQ_PSN
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        [(State::IBV_QPS_INIT, init), (State::IBV_QPS_RTR, receive), (State::IBV_QPS_RTS, send)]
-            .into_iter()
-            .try_for_each(|(state, mask)| self.enter(state, &mut set, mask.0))
+        self.enter(State::IBV_QPS_INIT, &mut set, init.0)?;
+        self.enter(State::IBV_QPS_RTR, &mut set, receive.0)?;
+        self.enter(State::IBV_QPS_RTS, &mut set, send.0)
     }
 
     /// Stops all its work, both ways.
@@ -167,8 +180,8 @@ impl Pair {
         })
     }
 
-    /// Posts `work` with one doorbell. The request at the index in `note` carries that note, and
-    /// only the last is ever `signalled`.
+    /// Posts `work` with one doorbell. `note` is the index of a request, and the immediate
+    /// data that it carries. Only the last request is ever `signalled`.
     ///
     /// # Safety
     ///
@@ -197,7 +210,7 @@ impl Pair {
             chain[index].0.imm_data_invalidated_rkey_union.imm_data = note.to_be();
         }
         // SAFETY: our caller's promise.
-        let posted = unsafe { self.ring(&mut chain, signalled) };
+        let posted = unsafe { self.post_chain(&mut chain, signalled) };
         chain.clear();
         self.chain.0 = chain;
         posted
@@ -212,8 +225,9 @@ impl Pair {
             let (addr, length) = ((*mr).addr as u64, (*mr).length as u64);
             let mw_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
             let bind_info = ibv_mw_bind_info { mr, addr, length, mw_access_flags };
-            request.bind_mw_tso_union.bind_mw = bind_mw_t { mw: window.as_ptr(), rkey: key, bind_info };
-            self.ring(&mut [(request, ibv_sge { addr: 0, length: 0, lkey: 0 })], true)
+            request.bind_mw_tso_union.bind_mw =
+                bind_mw_t { mw: window.as_ptr(), rkey: key, bind_info };
+            self.post_chain(&mut [(request, ibv_sge { addr: 0, length: 0, lkey: 0 })], true)
         }
     }
 
@@ -222,17 +236,25 @@ impl Pair {
     /// # Safety
     ///
     /// As for [`Pair::post`].
-    unsafe fn ring(&mut self, chain: &mut [(ibv_send_wr, ibv_sge)], signalled: bool) -> io::Result<()> {
+    unsafe fn post_chain(
+        &mut self,
+        chain: &mut [(ibv_send_wr, ibv_sge)],
+        signalled: bool,
+    ) -> io::Result<()> {
         self.posted += chain.len() as u64;
         let mut next = null_mut::<ibv_send_wr>();
         for ((request, bytes), number) in chain.iter_mut().rev().zip((0..=self.posted).rev()) {
             if signalled && next.is_null() {
                 request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             }
-            (request.wr_id, request.sg_list, request.next) = (number, bytes, next);
+            request.wr_id = number;
+            request.sg_list = bytes;
+            request.next = next;
             next = request;
         }
         // SAFETY: the chain is copied by the call, and the memory is our caller's promise.
-        check("ibv_post_send", unsafe { ibv_post_send(self.object.as_ptr(), next, &mut null_mut()) })
+        check("ibv_post_send", unsafe {
+            ibv_post_send(self.object.as_ptr(), next, &mut null_mut())
+        })
     }
 }

@@ -105,7 +105,9 @@ fn read_port(
     let gid = |index: u8| {
         let value: Ipv6Addr = text(&format!("gids/{index}")).parse().ok()?;
         // An unused entry is zeros, but may keep the subnet's prefix.
-        (value.to_bits() as u64 != 0 && !foreign).then_some(())?;
+        if value.to_bits() as u64 == 0 || foreign {
+            return None;
+        }
         let protocol = match &*text(&format!("gid_attrs/types/{index}")) {
             _ if native => Protocol::InfiniBand,
             "RoCE v2" => Protocol::RoceV2,
@@ -119,7 +121,8 @@ fn read_port(
     };
     // Each entry is a file, and most are unused. In a container ours may be anywhere, but an
     // interface's addresses lie close together.
-    let (mut gids, mut last) = (Vec::new(), u8::MAX);
+    let mut gids = Vec::new();
+    let mut last = u8::MAX;
     for index in 0..=u8::MAX {
         if index > last {
             break;

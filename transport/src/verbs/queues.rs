@@ -1,7 +1,8 @@
 //! What the links of one lane share: a completion queue, a receive queue, and a place to sleep.
 //!
-//! Whoever polls sorts every completion into its link's mailbox. A sleeper is woken all the same,
-//! since the event that the completion raised stays until the lane's own thread takes it.
+//! Whichever link polls the completion queue takes the completions of all links, and keeps each for
+//! its own link. A link that sleeps is still woken: the completion also raised an event, which stays
+//! in the completion channel until the lane's own thread takes it.
 
 use std::ffi::CStr;
 use std::io;
@@ -47,9 +48,10 @@ pub(super) struct Queues {
     channel: Owned<ibv_comp_channel>,
     /// The channel, and every link's socket: a NIC says nothing when a peer dies.
     events: OwnedFd,
+    /// The links that the queues are sized for.
     seats: usize,
     state: Mutex<State>,
-    /// A link has waited in vain for its last bytes to leave, so no other should.
+    /// A dropped link timed out waiting for its last bytes to leave, so no other should wait.
     pub impatient: AtomicBool,
     pub adapter: Adapter,
 }
@@ -67,9 +69,11 @@ struct State {
 }
 
 impl Queues {
-    /// Queues with room for twice as many `links`, if the device allows it.
+    /// Queues for twice as many `links`, if the device allows it.
     pub fn new(adapter: &Adapter, links: usize) -> io::Result<Queues> {
-        let (verbs, context, fork) = (adapter.verbs, adapter.context.as_ptr(), &adapter.fork);
+        let verbs = adapter.verbs;
+        let context = adapter.context.as_ptr();
+        let fork = &adapter.fork;
         // A link that breaks completes everything that it has posted, signalled or not.
         let per_link = (NOTES + DEPTH) as usize;
         let most = (adapter.limits.max_srq_wr as usize / NOTES as usize)
@@ -77,8 +81,10 @@ impl Queues {
         if most == 0 {
             return Err(io::Error::other("it has no shared receive queues; use transport=tcp"));
         }
-        let (seats, mut receive) = ((2 * links).max(8).min(most), zeroed::<ibv_srq_init_attr>());
-        (receive.attr.max_wr, receive.attr.max_sge) = ((seats as u64 * NOTES) as u32, 1);
+        let seats = (2 * links).max(8).min(most);
+        let mut receive: ibv_srq_init_attr = zeroed();
+        receive.attr.max_wr = (seats as u64 * NOTES) as u32;
+        receive.attr.max_sge = 1;
         // SAFETY: each object is new, and the order of the fields drops it before its parents.
         let (channel, completions, receives) = unsafe {
             let made = (verbs.ibv_create_comp_channel)(context);
@@ -91,11 +97,24 @@ impl Queues {
             let receives = Owned::new("ibv_create_srq", made, verbs.ibv_destroy_srq, fork)?;
             (channel, completions, receives)
         };
-        let (events, state) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Mutex::default());
-        let queues =
-            Queues { receives, completions, channel, events, seats, state, impatient: false.into(), adapter: adapter.clone() };
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let queues = Queues {
+            receives,
+            completions,
+            channel,
+            events,
+            seats,
+            state: Mutex::default(),
+            impatient: false.into(),
+            adapter: adapter.clone(),
+        };
         rustix::io::ioctl_fionbio(queues.channel_file(), true)?;
-        epoll::add(&queues.events, queues.channel_file(), EventData::new_u64(RECEIVE), EventFlags::IN)?;
+        epoll::add(
+            &queues.events,
+            queues.channel_file(),
+            EventData::new_u64(RECEIVE),
+            EventFlags::IN,
+        )?;
         Ok(queues)
     }
 
@@ -108,27 +127,33 @@ impl Queues {
         lock(&self.state).mailboxes.len() < self.seats
     }
 
-    /// Gives the queue pair `number` a mailbox. `socket` leads to its peer.
-    pub fn seat(self: &Arc<Queues>, number: u32, socket: Arc<TcpStream>) -> Seat {
+    /// Starts keeping the completions of the queue pair `number`. `socket` leads to its peer.
+    pub fn attach(self: &Arc<Queues>, number: u32, socket: Arc<TcpStream>) -> Seat {
         let mut state = lock(&self.state);
         state.mailboxes.insert(number, News::default());
-        // To the brim, since a queue pair that is destroyed takes its unseen receives with it.
-        (0..self.seats as u64 * NOTES).try_for_each(|_| self.post_receives(1)).ok();
+        // Fill the receive queue, since a queue pair that is destroyed takes its unseen receives with it.
+        for _ in 0..self.seats as u64 * NOTES {
+            if self.post_receives(1).is_err() {
+                break;
+            }
+        }
         Seat { queues: self.clone(), number, socket, armed: false }
     }
 
-    /// A note has no payload, so a receive needs no memory.
+    /// A receive takes only immediate data, so it needs no memory.
     fn post_receives(&self, count: usize) -> io::Result<()> {
         let mut chain = [(); BATCH].map(|()| ibv_recv_wr { wr_id: RECEIVE, ..zeroed() });
         let first = chain.as_mut_ptr();
         // SAFETY: the chain links `count` requests of the array, and is copied by the call.
         check("ibv_post_srq_recv", unsafe {
-            (1..count.min(BATCH)).for_each(|index| (*first.add(index - 1)).next = first.add(index));
+            for index in 1..count.min(BATCH) {
+                (*first.add(index - 1)).next = first.add(index);
+            }
             ibv_post_srq_recv(self.receives.as_ptr(), first, &mut null_mut())
         })
     }
 
-    /// Empties the completion queue into the mailboxes, and replaces the receives that were used.
+    /// Hands every completion to its link, and replaces the receives that were used.
     fn poll(&self, state: &mut State) -> io::Result<()> {
         let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         loop {
@@ -140,23 +165,26 @@ impl Queues {
             let mut used = 0;
             for completion in batch[..count as usize].iter().map(MaybeUninit::as_ptr) {
                 // SAFETY: every completion has these fields, and a good receive has an immediate,
-                // unless it was a send, which no peer of ours makes: its bits are then any note.
+                // unless it was a send, which no peer of ours makes: its bits are then arbitrary.
                 unsafe {
                     let (number, status) = ((*completion).wr_id, (*completion).status);
                     used += usize::from(number == RECEIVE);
-                    let Some(news) = state.mailboxes.get_mut(&(*completion).qp_num) else { continue };
+                    let Some(news) = state.mailboxes.get_mut(&(*completion).qp_num) else {
+                        continue;
+                    };
                     match (status, number) {
                         (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE) => {
                             let note = (*completion).imm_data_invalidated_rkey_union.imm_data;
                             news.notes.add(u32::from_be(note));
                         }
                         (ibv_wc_status::IBV_WC_SUCCESS, _) => news.completed = number,
-                        _ => drop(news.failure.get_or_insert_with(|| self.describe(status))),
+                        _ if news.failure.is_none() => news.failure = Some(self.describe(status)),
+                        _ => {}
                     }
                 }
             }
             if used > 0 {
-                // It fails only if a new seat has just filled the queue.
+                // It fails only if a new link has just filled the queue.
                 self.post_receives(used).ok();
             }
             if (count as usize) < BATCH {
@@ -176,18 +204,23 @@ impl Queues {
     fn take_events(&self, state: &mut State) {
         state.listening = false;
         let mut space = [const { MaybeUninit::uninit() }; BATCH];
-        let Ok((events, _)) = epoll::wait(&self.events, &mut space, Some(&Default::default())) else {
+        let Ok((events, _)) = epoll::wait(&self.events, &mut space, Some(&Default::default()))
+        else {
             return;
         };
         for label in events.iter().map(|event| event.data.u64()) {
             if label != RECEIVE {
-                state.mailboxes.entry(label as u32).and_modify(|news| news.closed = true);
+                if let Some(news) = state.mailboxes.get_mut(&(label as u32)) {
+                    news.closed = true;
+                }
                 continue;
             }
-            let (verbs, mut queue) = (self.adapter.verbs, null_mut());
+            let verbs = self.adapter.verbs;
+            let mut queue = null_mut();
             // SAFETY: the pointers are to locals, and the event is of our one completion queue.
             unsafe {
-                if (verbs.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut null_mut()) == 0 {
+                if (verbs.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut null_mut()) == 0
+                {
                     (verbs.ibv_ack_cq_events)(queue, 1);
                     state.notifying = false;
                 }
@@ -196,11 +229,11 @@ impl Queues {
     }
 }
 
-/// One link's share of the [`Queues`].
+/// Attaches one link to the [`Queues`], until it is dropped.
 pub(super) struct Seat {
     pub queues: Arc<Queues>,
     number: u32,
-    /// Once the link is up it carries only last words, and closes when the peer dies.
+    /// Once the link is up it carries only the reason for a close, and closes when the peer dies.
     socket: Arc<TcpStream>,
     armed: bool,
 }
@@ -208,33 +241,40 @@ pub(super) struct Seat {
 impl Seat {
     /// From now on, anything that happens to the socket means that the peer has gone.
     pub fn watch(&self) -> io::Result<()> {
-        let (label, flags) = (EventData::new_u64(self.number.into()), EventFlags::IN | EventFlags::ONESHOT);
+        let label = EventData::new_u64(self.number.into());
+        let flags = EventFlags::IN | EventFlags::ONESHOT;
         Ok(epoll::add(&self.queues.events, &self.socket, label, flags)?)
     }
 
     /// Whether the peer has hung up, for a thread that may not take the lane's events.
     pub fn is_deserted(&self) -> bool {
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
-        !matches!(rustix::net::recv(&self.socket, &mut [0], flags), Ok((1.., _)) | Err(Errno::AGAIN))
+        !matches!(
+            rustix::net::recv(&self.socket, &mut [0], flags),
+            Ok((1.., _)) | Err(Errno::AGAIN)
+        )
     }
 
     /// Tells the peer why the link is about to close.
     pub fn say(&self, why: &str) {
-        rustix::net::send(&self.socket, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
+        rustix::net::send(&self.socket, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+            .ok();
     }
 
     /// The error for a socket that has closed, with whatever the peer said before.
     pub fn last_words(&self) -> io::Error {
         let mut text = [0; 256];
-        let Ok((len @ 1.., _)) = rustix::net::recv(&self.socket, &mut text, RecvFlags::DONTWAIT) else {
+        let Ok((len @ 1.., _)) = rustix::net::recv(&self.socket, &mut text, RecvFlags::DONTWAIT)
+        else {
             return closed();
         };
-        let why = format!("at the other end, {}", String::from_utf8_lossy(&text[..len]).escape_debug());
+        let why =
+            format!("at the other end, {}", String::from_utf8_lossy(&text[..len]).escape_debug());
         io::Error::new(io::ErrorKind::UnexpectedEof, why)
     }
 
-    /// Any thread may call this.
-    pub fn news(&self) -> io::Result<News> {
+    /// Takes what has happened to the link. Any thread may call this.
+    pub fn poll(&self) -> io::Result<News> {
         self.collect(lock(&self.queues.state))
     }
 
@@ -243,18 +283,23 @@ impl Seat {
         Ok(state.mailboxes.get_mut(&self.number).map(std::mem::take).unwrap_or_default())
     }
 
-    /// Has any later news end [`Seat::sleep`], and returns the earlier.
+    /// Takes what has happened so far. Whatever happens later ends [`Seat::sleep`].
     pub fn arm(&mut self) -> io::Result<News> {
         let mut state = lock(&self.queues.state);
         if state.sleepers == 0 {
             // An event may be left from completions that were polled long ago.
             self.queues.take_events(&mut state);
         }
-        state.sleepers += usize::from(!std::mem::replace(&mut self.armed, true));
+        if !self.armed {
+            self.armed = true;
+            state.sleepers += 1;
+        }
         state.listening = true;
         if !state.notifying {
             // SAFETY: the queue is alive.
-            check("ibv_req_notify_cq", unsafe { ibv_req_notify_cq(self.queues.completions.as_ptr(), 0) })?;
+            check("ibv_req_notify_cq", unsafe {
+                ibv_req_notify_cq(self.queues.completions.as_ptr(), 0)
+            })?;
             state.notifying = true;
         }
         self.collect(state)
@@ -266,7 +311,10 @@ impl Seat {
 
     pub fn disarm(&mut self) {
         let mut state = lock(&self.queues.state);
-        state.sleepers -= usize::from(std::mem::take(&mut self.armed));
+        if self.armed {
+            self.armed = false;
+            state.sleepers -= 1;
+        }
         // All sleepers wake together, and only the first need look.
         if state.listening {
             self.queues.take_events(&mut state);

@@ -47,7 +47,8 @@ pub fn rails(ports: &[Port], wanted: &[Wanted]) -> Result<Vec<Rail>, String> {
 
 /// The rails from which to try to reach `peer`, in order: one of those `near` our GPUs, and one in
 /// the peer's subnet. Among equals, successive values of `turn` take each in turn. On InfiniBand,
-/// where separate fabrics mostly keep the same default prefix, the peer's namesake comes last.
+/// where separate fabrics mostly keep the same default prefix, the port with the peer's own device
+/// name and number is tried last.
 pub fn rails_to(
     ports: &[Port],
     wanted: &[Wanted],
@@ -70,9 +71,9 @@ pub fn rails_to(
     let settled = first.as_ref().is_some_and(|rail| rail.shares_subnet(peer));
     let second = pick(all.iter().collect()).filter(|rail| !settled && Some(rail) != first.as_ref());
     let mut order: Vec<Rail> = first.into_iter().chain(second).collect();
-    let namesake = all.iter().find(|rail| (&rail.device, rail.port) == (&peer.device, peer.port));
+    let same_name = all.iter().find(|rail| (&rail.device, rail.port) == (&peer.device, peer.port));
     let untried = |rail: &&Rail| peer.protocol == Protocol::InfiniBand && !order.contains(rail);
-    order.extend(namesake.filter(untried).cloned());
+    order.extend(same_name.filter(untried).cloned());
     Ok(order)
 }
 
@@ -92,7 +93,8 @@ fn best_of_each(
             known.join(", ")
         ));
     }
-    let (mut rails, mut troubles) = (Vec::new(), Vec::new());
+    let mut rails = Vec::new();
+    let mut problems = Vec::new();
     for port in ports {
         let named = wanted.iter().filter(|one| one.names(port));
         let named = named.min_by_key(|one| one.gid_index.is_none());
@@ -107,24 +109,24 @@ fn best_of_each(
         let name = format!("{} port {}", port.device, port.number);
         match (best.min_by_key(|rail| (rail.reach(), !rail.is_ipv4(), routed(rail))), index) {
             _ if port.foreign => {
-                troubles.push(format!("{name} speaks neither InfiniBand nor RoCE; use tcp"))
+                problems.push(format!("{name} speaks neither InfiniBand nor RoCE; use tcp"))
             }
             _ if !port.is_active() => {
-                troubles.push(format!("{name} is {}; {}", port.state, revive(port)))
+                problems.push(format!("{name} is {}; {}", port.state, remedy(port)))
             }
             (Some(rail), _) => rails.push(rail),
             (None, Some(index)) => {
-                troubles.push(format!("{name} has no GID {index}; leave the index out of nic"))
+                problems.push(format!("{name} has no GID {index}; leave the index out of nic"))
             }
             (None, None) => {
-                troubles.push(format!("{name} has no GID; give its interface an IP address"))
+                problems.push(format!("{name} has no GID; give its interface an IP address"))
             }
         }
     }
-    if rails.is_empty() { Err(troubles.join(", and ")) } else { Ok(rails) }
+    if rails.is_empty() { Err(problems.join(", and ")) } else { Ok(rails) }
 }
 
-fn revive(port: &Port) -> &'static str {
+fn remedy(port: &Port) -> &'static str {
     match &*port.state {
         "INIT" | "ARMED" => "start a subnet manager, such as opensm",
         _ => "check its cable, and that its interface is up",

@@ -17,7 +17,7 @@ pub(super) struct Ring {
     pub region: Region,
     mapping: Mapping,
     size: usize,
-    /// What the NIC calls it: ours if it is outgoing, and the peer's if it is incoming.
+    /// The `lkey` of an outgoing ring, or the `rkey` by which the peer writes to an incoming one.
     pub key: u32,
 }
 
@@ -29,12 +29,16 @@ impl Ring {
     /// If it has a window, the peer can write to it only once that is bound.
     pub fn incoming(adapter: &Adapter, size: usize) -> io::Result<Ring> {
         let own = Access::IBV_ACCESS_LOCAL_WRITE;
-        if adapter.limits.device_cap_flags & ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0 != 0 {
+        if adapter.limits.device_cap_flags & ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0
+            != 0
+        {
             let ring = Ring::new(adapter, size, own | Access::IBV_ACCESS_MW_BIND)?;
             // SAFETY: the window is new, and is dropped before the region, which keeps the domain.
             unsafe {
                 let made = ibv_alloc_mw(adapter.domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
-                if let Some(Ok(window)) = made.map(|made| Owned::new("", made, close, &adapter.fork)) {
+                if let Some(Ok(window)) =
+                    made.map(|made| Owned::new("", made, close, &adapter.fork))
+                {
                     let key = ibv_inc_rkey((*window.as_ptr()).rkey);
                     return Ok(Ring { window: Some(window), key, ..ring });
                 }
@@ -45,8 +49,10 @@ impl Ring {
     }
 
     fn new(adapter: &Adapter, size: usize, access: Access) -> io::Result<Ring> {
-        let (file, mut mapping) = (shared_file("rowire-ring", size)?, Mapping::reserve(2 * size)?);
-        [0, size].into_iter().try_for_each(|at| mapping.map(at, file.as_fd(), 0, size, true))?;
+        let file = shared_file("rowire-ring", size)?;
+        let mut mapping = Mapping::reserve(2 * size)?;
+        mapping.map(0, file.as_fd(), 0, size, true)?;
+        mapping.map(size, file.as_fd(), 0, size, true)?;
         mapping.populate()?;
         let start = mapping.as_ptr() as u64;
         // SAFETY: the mapping is ours, outlives the region, and is only ever read as plain bytes.

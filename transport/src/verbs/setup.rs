@@ -58,7 +58,9 @@ impl Devices {
             size: link.incoming.size(),
         });
         let theirs = exchange(&socket, offer);
-        let (mut link, theirs) = (made?, theirs?);
+        // Our own failure comes first, but only after the peer has been told of it.
+        let mut link = made?;
+        let theirs = theirs?;
         if theirs.size != link.incoming.size() {
             return Err(io::Error::other("the two ends disagree on the size of the rings"));
         }
@@ -70,11 +72,15 @@ impl Devices {
                  ib_write_bw, or choose other ports with nic"
             ))
         };
-        let connected = link.pair.connect(&theirs.card, end.timeout).map_err(no_route).and_then(|()| {
-            let VerbsLink { pair, incoming: ring, .. } = &mut *link;
-            ring.window.iter().try_for_each(|window| pair.bind(window, ring.key, &ring.region))?;
-            link.settle(0, end.timeout).map_err(|error| within("binding a memory window", error))
-        });
+        let connected =
+            link.pair.connect(&theirs.card, end.timeout).map_err(no_route).and_then(|()| {
+                let VerbsLink { pair, incoming: ring, .. } = &mut *link;
+                if let Some(window) = &ring.window {
+                    pair.bind(window, ring.key, &ring.region)?;
+                }
+                link.settle(0, end.timeout)
+                    .map_err(|error| within("binding a memory window", error))
+            });
         exchange(&socket, connected.as_ref().copied())?;
         // Half of the time, so that the peer is still listening when we give up.
         let probed = link.probe(PROBE, end.timeout / 2).map_err(no_route);
@@ -87,13 +93,15 @@ impl Devices {
         if !end.capacity.is_power_of_two() || !(page_size()..=LARGEST).contains(&end.capacity) {
             return Err(io::Error::other(format!("a ring cannot have {} bytes", end.capacity)));
         }
-        // Held until the link has taken its seat.
+        // Held until the link is attached to its queues.
         let mut devices = lock(&self.0);
         if !devices.contains_key(&end.rail.device) {
             let adapter = Arc::new(Adapter::open(&end.rail.device)?);
             devices.insert(end.rail.device.clone(), Device { adapter, lanes: HashMap::new() });
         }
-        let Some(Device { adapter, lanes }) = devices.get_mut(&end.rail.device) else { unreachable!() };
+        let Some(Device { adapter, lanes }) = devices.get_mut(&end.rail.device) else {
+            unreachable!()
+        };
         let queues = match lanes.get(&end.lane).and_then(Weak::upgrade) {
             Some(queues) if queues.has_room() => queues,
             _ => Queues::new(adapter, end.links)
@@ -114,7 +122,8 @@ fn exchange<T: Serialize + DeserializeOwned>(
     mut socket: &TcpStream,
     ours: Result<T, &io::Error>,
 ) -> io::Result<T> {
-    let said = postcard::to_stdvec(&ours.as_ref().map_err(ToString::to_string)).map_err(io::Error::other)?;
+    let said = postcard::to_stdvec(&ours.as_ref().map_err(ToString::to_string))
+        .map_err(io::Error::other)?;
     let mut talk = || {
         socket.write_all(&[&(said.len() as u16).to_le_bytes(), &said[..]].concat())?;
         let mut len = [0; 2];
@@ -125,7 +134,9 @@ fn exchange<T: Serialize + DeserializeOwned>(
     };
     match (ours, talk()) {
         (Err(error), _) => Err(io::Error::new(error.kind(), error.to_string())),
-        (Ok(_), Ok(theirs)) => theirs.map_err(|why| io::Error::other(format!("at the other end, {why}"))),
+        (Ok(_), Ok(theirs)) => {
+            theirs.map_err(|why| io::Error::other(format!("at the other end, {why}")))
+        }
         (Ok(_), Err(error)) => Err(within("the other end did not answer", error)),
     }
 }

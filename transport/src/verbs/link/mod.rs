@@ -1,4 +1,4 @@
-//! A link over a queue pair. Each side writes into the other's ring, and says so in a note.
+//! A link over a queue pair. Each side writes into the other's ring, and says so in an immediate.
 
 use std::collections::VecDeque;
 use std::io;
@@ -8,54 +8,55 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crate::link::{check_peek, closed};
+use crate::memory::page_size;
+use crate::one_sided::{Local, Nic, NicCounters, OneSided, RemoteAddress, TransferId};
 use crate::verbs::End;
 use crate::verbs::adapter::blame_lock_limit;
 use crate::verbs::flow::Flow;
 use crate::verbs::pair::{Action, DEPTH, Pair, Work};
 use crate::verbs::queues::{News, Queues, Seat};
 use crate::verbs::ring::Ring;
-use crate::link::{check_peek, closed};
-use crate::memory::page_size;
-use crate::one_sided::{Local, TransferId, NicCounters, Nic, OneSided, RemoteAddress};
 use crate::{Interest, Link, Sleep};
 
 /// How long a link that is dropped waits for its last bytes to be acknowledged.
 const LINGER: Duration = Duration::from_millis(500);
 
-/// Work that waits for a flush.
+/// A work request that waits for a flush.
 struct Waiting {
     work: Work,
     /// How far the stream will have been posted after it.
     reaches: u64,
-    /// The loan that it ends.
+    /// The caller's memory, if this is the last request of an in-place transfer.
     loan: Option<Local>,
 }
 
-/// Fields drop in order: the seat and the window before the queue pair, and that before any memory
-/// that it may be using.
+/// Fields drop in order: the attachment and the window before the queue pair, and that before any
+/// memory that it may be using.
 pub(super) struct VerbsLink {
     pub seat: Seat,
     pub incoming: Ring,
     pub pair: Pair,
     outgoing: Ring,
     waiting: VecDeque<Waiting>,
-    /// Posted loans, with the numbers of their last requests.
+    /// The memory of posted in-place transfers, with the number of the last request of each.
     loans: VecDeque<(u64, Local)>,
     /// The peer's incoming ring.
     pub remote: RemoteAddress,
     capacity: usize,
     flow: Flow,
-    /// How far the outgoing stream has been made into work, and how far that has been posted.
+    /// How far the outgoing stream has been cut into requests, and how far that has been posted.
     cut: u64,
     posted: u64,
     /// The numbers of the last request that asked for a completion, and of the last that had one.
     signalled: u64,
     completed: u64,
-    /// The last loan that was taken, and the last that has ended.
+    /// The last in-place transfer that was started, and the last that has ended.
     lent: TransferId,
     passed: TransferId,
     /// The flow's `arrived` and `freed`, as our user last saw them.
-    seen: (u64, u64),
+    seen_arrived: u64,
+    seen_freed: u64,
     /// Why nothing more will come.
     broken: Option<io::Error>,
     nic: Arc<dyn Nic>,
@@ -70,33 +71,34 @@ impl VerbsLink {
         socket: Arc<TcpStream>,
         end: End<'_>,
     ) -> io::Result<VerbsLink> {
-        let (adapter, flow) = (&queues.adapter, Flow::new(end.capacity, page_size()));
-        let (size, blame) = (flow.size(), |error| blame_lock_limit(error, 2 * flow.size() as u64));
+        let adapter = &queues.adapter;
+        let flow = Flow::new(end.capacity, page_size());
+        let size = flow.size();
+        let blame = |error| blame_lock_limit(error, 2 * size as u64);
         let pair = Pair::new(queues, end.rail).map_err(blame)?;
         let outgoing = Ring::outgoing(adapter, size).map_err(blame)?;
         let incoming = Ring::incoming(adapter, size).map_err(blame)?;
-        let (waiting, loans, remote, seen, broken, meter) = Default::default();
-        let [cut, posted, signalled, completed] = [0; _];
         Ok(VerbsLink {
-            seat: queues.seat(pair.number(), socket),
+            seat: queues.attach(pair.number(), socket),
             incoming,
             pair,
             outgoing,
-            waiting,
-            loans,
-            remote,
+            waiting: VecDeque::new(),
+            loans: VecDeque::new(),
+            remote: RemoteAddress::default(),
             capacity: end.capacity,
             flow,
-            cut,
-            posted,
-            signalled,
-            completed,
+            cut: 0,
+            posted: 0,
+            signalled: 0,
+            completed: 0,
             lent: TransferId(0),
             passed: TransferId(0),
-            seen,
-            broken,
+            seen_arrived: 0,
+            seen_freed: 0,
+            broken: None,
             nic,
-            meter,
+            meter: Arc::default(),
         })
     }
 
@@ -113,7 +115,8 @@ impl VerbsLink {
     /// Waits until at most so many requests are unfinished. It takes no events, which are for the
     /// lane's own thread.
     pub fn settle(&mut self, unfinished: u64, timeout: Duration) -> io::Result<()> {
-        let (started, mut pause) = (Instant::now(), Duration::from_micros(20));
+        let started = Instant::now();
+        let mut pause = Duration::from_micros(20);
         loop {
             self.poll();
             if self.pair.posted - self.completed <= unfinished {
@@ -123,7 +126,10 @@ impl VerbsLink {
             } else if self.seat.is_deserted() {
                 return Err(closed());
             } else if started.elapsed() > timeout {
-                return Err(io::Error::new(io::ErrorKind::TimedOut, "the peer's NIC does not answer"));
+                return Err(io::Error::new(
+                    io::ErrorKind::TimedOut,
+                    "the peer's NIC does not answer",
+                ));
             }
             std::thread::sleep(pause);
             pause = (2 * pause).min(Duration::from_millis(5));
@@ -131,10 +137,11 @@ impl VerbsLink {
     }
 
     fn poll(&mut self) {
-        let news = self.seat.news();
+        let news = self.seat.poll();
         self.absorb(news);
     }
 
+    /// Takes in what has happened, and keeps the first error.
     fn absorb(&mut self, news: io::Result<News>) {
         let heard = news.and_then(|news| {
             self.completed = self.completed.max(news.completed);
@@ -145,8 +152,8 @@ impl VerbsLink {
                 None => Ok(()),
             }
         });
-        if let (Err(error), None) = (heard, &self.broken) {
-            self.broken = Some(error);
+        if self.broken.is_none() {
+            self.broken = heard.err();
         }
     }
 
@@ -162,20 +169,22 @@ impl VerbsLink {
         if self.flow.unread() < len {
             self.poll();
         }
-        self.seen.0 = self.flow.arrived;
+        self.seen_arrived = self.flow.arrived;
         if self.flow.unread() < len {
             return self.check().map(|()| None);
         }
         // SAFETY: the span is mapped, and the peer leaves it alone until we release it. A peer that
         // does not can change these bytes, but nothing else.
-        Ok(Some(unsafe { &*self.incoming.span(self.flow.offset(self.flow.read), self.flow.unread()) }))
+        Ok(Some(unsafe {
+            &*self.incoming.span(self.flow.offset(self.flow.read), self.flow.unread())
+        }))
     }
 
     fn has_credit(&mut self, len: usize) -> io::Result<bool> {
         if self.flow.free() < len {
             self.poll();
         }
-        self.seen.1 = self.flow.freed;
+        self.seen_freed = self.flow.freed;
         self.check().map(|()| len <= self.flow.free().min(self.capacity))
     }
 
@@ -186,19 +195,24 @@ impl VerbsLink {
             address: self.outgoing.address() + offset as u64,
             len: len as u32,
             key: self.outgoing.key,
-            remote: RemoteAddress { address: self.remote.address.wrapping_add(offset as u64), ..self.remote },
+            remote: RemoteAddress {
+                address: self.remote.address.wrapping_add(offset as u64),
+                ..self.remote
+            },
         }
     }
 
-    /// Makes work of the stream up to where it is written, which lies in our ring or else in
-    /// `source`. That is one write, or two where the peer's ring wraps.
+    /// Queues requests for the bytes that were written since the last cut. They lie in `source`, or
+    /// else in our ring. That takes one write, or two where the peer's ring wraps.
     fn cut(&mut self, mut source: Option<Local>) {
         let first = self.cut;
         while self.cut < self.flow.written {
-            let (offset, left) = (self.flow.offset(self.cut), self.flow.written - self.cut);
+            let offset = self.flow.offset(self.cut);
+            let left = self.flow.written - self.cut;
             let mut work = self.ring_work(offset, (left as usize).min(self.flow.size() - offset));
             if let Some(source) = &source {
-                (work.action, work.key) = (Action::WriteInPlace, source.registration().local_key);
+                work.action = Action::WriteInPlace;
+                work.key = source.registration().local_key;
                 work.address = source.addresses().start + (self.cut - first);
             }
             self.cut += u64::from(work.len);
@@ -213,6 +227,7 @@ impl VerbsLink {
         self.lent
     }
 
+    /// The free entries of the send queue.
     fn room(&self) -> usize {
         (DEPTH - (self.pair.posted - self.completed)) as usize
     }
@@ -224,34 +239,38 @@ impl VerbsLink {
     /// Whether its user would get further now than at the last try.
     fn has_news(&self, interest: Interest) -> bool {
         self.broken.is_some()
-            || (interest.data && self.seen.0 != self.flow.arrived)
-            || (interest.credit && self.seen.1 != self.flow.freed)
+            || (interest.data && self.seen_arrived != self.flow.arrived)
+            || (interest.credit && self.seen_freed != self.flow.freed)
             || self.loans.front().is_some_and(|(number, _)| *number <= self.completed)
             || (self.room() > 1 && self.has_work())
     }
 
-    /// Posts all that the send queue has room for as one chain, with at most one note.
+    /// Posts all that the send queue has room for as one chain, with at most one immediate.
     fn post(&mut self) -> io::Result<()> {
         self.cut(None);
-        // One place is kept for a note that has no write to ride on.
+        // One entry is kept for an immediate that has no write to carry it.
         let count = self.waiting.len().min(self.room().saturating_sub(1));
         let chain = self.waiting.range(..count);
         self.posted = chain.clone().next_back().map_or(self.posted, |last| last.reaches);
-        let note = (self.room() > 0).then(|| self.flow.take_note(self.posted)).flatten();
+        let note = if self.room() > 0 { self.flow.take_note(self.posted) } else { None };
+        // The last write carries the immediate. If there is none, an empty write is added for it.
         let carrier = chain.clone().rposition(|waiting| waiting.work.action != Action::Read);
         let bare = (note.is_some() && carrier.is_none()).then(|| self.ring_work(0, 0));
-        let (first, len) = (self.pair.posted + 1, count + usize::from(bare.is_some()));
+        let first = self.pair.posted + 1;
+        let len = count + usize::from(bare.is_some());
         if len == 0 {
             return Ok(());
         }
         let last = self.pair.posted + len as u64;
         // A completion frees the places of all requests before it, so few need one.
-        if last - self.signalled >= DEPTH / 4 || chain.clone().any(|waiting| waiting.loan.is_some()) {
+        if last - self.signalled >= DEPTH / 4 || chain.clone().any(|waiting| waiting.loan.is_some())
+        {
             self.signalled = last;
         }
-        let (work, note) = (chain.map(|waiting| waiting.work), note.map(|note| (carrier.unwrap_or(count), note)));
-        // SAFETY: our ring is not written again until the peer has freed the place, and a loan is
-        // kept until its request has completed or the queue pair is gone.
+        let work = chain.map(|waiting| waiting.work);
+        let note = note.map(|note| (carrier.unwrap_or(count), note));
+        // SAFETY: our ring is not written again until the peer has freed the place, and in-place
+        // memory is kept until its request has completed or the queue pair is gone.
         unsafe { self.pair.post(work.chain(bare), note, self.signalled == last)? };
         let posted = (first..).zip(self.waiting.drain(..count));
         self.loans.extend(posted.filter_map(|(number, waiting)| Some((number, waiting.loan?))));
@@ -271,9 +290,12 @@ impl Link for VerbsLink {
     }
 
     fn reserve(&mut self, len: usize) -> io::Result<Option<&mut [u8]>> {
-        let span = |link: &Self| link.outgoing.span(link.flow.offset(link.flow.written), len);
+        if !self.has_credit(len)? {
+            return Ok(None);
+        }
+        let span = self.outgoing.span(self.flow.offset(self.flow.written), len);
         // SAFETY: the span is mapped, and the peer has received whatever was there before.
-        Ok(self.has_credit(len)?.then(|| unsafe { &mut *span(self) }))
+        Ok(Some(unsafe { &mut *span }))
     }
 
     fn commit(&mut self, len: usize) {
@@ -321,7 +343,8 @@ impl Link for VerbsLink {
         let news = self.seat.arm();
         self.absorb(news);
         let awake = self.has_news(interest);
-        self.seen = (self.flow.arrived, self.flow.freed);
+        self.seen_arrived = self.flow.arrived;
+        self.seen_freed = self.flow.freed;
         (!awake).then(|| self.seat.sleep())
     }
 
@@ -351,9 +374,11 @@ impl OneSided for VerbsLink {
     }
 
     fn read(&mut self, remote: RemoteAddress, to: Local) -> TransferId {
-        let (Range { start, end }, key) = (to.addresses(), to.registration().local_key);
+        let Range { start, end } = to.addresses();
+        let key = to.registration().local_key;
         let len = u32::try_from(end - start).expect("a read is a chunk, far below 4 GiB");
-        let (work, mark) = (Work { action: Action::Read, address: start, len, key, remote }, self.lend(&to));
+        let work = Work { action: Action::Read, address: start, len, key, remote };
+        let mark = self.lend(&to);
         self.waiting.push_back(Waiting { work, reaches: self.cut, loan: Some(to) });
         mark
     }
@@ -374,12 +399,16 @@ impl Drop for VerbsLink {
             return;
         }
         // A peer that only waits has no completion of its own to tell it what broke.
-        if let Some(error) = self.check().err().filter(|error| error.kind() == io::ErrorKind::Other) {
+        if let Err(error) = self.check()
+            && error.kind() == io::ErrorKind::Other
+        {
             self.seat.say(&error.to_string());
         }
         // Destroying the queue pair would cut short what it is still sending.
-        if self.broken.is_none() && self.posted > 0 && self.pair.posted > self.completed && !queues.impatient.load(Relaxed) {
-            let timed_out = self.probe(0, LINGER).is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
+        let is_sending = self.posted > 0 && self.pair.posted > self.completed;
+        if self.broken.is_none() && is_sending && !queues.impatient.load(Relaxed) {
+            let timed_out =
+                self.probe(0, LINGER).is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
             queues.impatient.fetch_or(timed_out, Relaxed);
         }
         self.pair.stop();

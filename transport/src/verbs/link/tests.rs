@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use super::*;
 use crate::verbs::{Devices, ports, rails};
-use crate::{Memory, SeqlockMemory, Registry};
+use crate::{Memory, Registry, SeqlockMemory};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const DATA: Interest = Interest { data: true, credit: false };
@@ -46,7 +46,8 @@ fn is_refused<T: std::fmt::Debug>(result: io::Result<T>) {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_peer_can_read_a_table_and_never_write_it() {
-    let ([mut worker, lane], mut table) = (link(&Devices::default()), SeqlockMemory::private(64).unwrap());
+    let ([mut worker, lane], mut table) =
+        (link(&Devices::default()), SeqlockMemory::private(64).unwrap());
     table.update(0..64, |bytes| bytes.fill(7));
     let exposed = table.expose(&lane.nic).unwrap();
     let remote = RemoteAddress { address: exposed.addresses.start, key: exposed.remote_key };
@@ -62,7 +63,8 @@ fn a_peer_can_reach_no_ring_but_its_own() {
     let [victim, lane] = link(&server);
     assert!(lane.incoming.window.is_some(), "this device has no memory windows");
     let whole_region = RemoteAddress { key: lane.incoming.region.keys().1, ..victim.remote };
-    let outgoing = RemoteAddress { address: lane.outgoing.address(), key: lane.outgoing.region.keys().1 };
+    let outgoing =
+        RemoteAddress { address: lane.outgoing.address(), key: lane.outgoing.region.keys().1 };
     for remote in [victim.remote, whole_region, outgoing] {
         let [[mut writer, _first], [mut reader, _second]] = [link(&server), link(&server)];
         is_refused(write_to(&mut writer, remote));
@@ -73,11 +75,13 @@ fn a_peer_can_reach_no_ring_but_its_own() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_peer_cannot_reach_a_tensor() {
-    let (server, tensor, registry) = (Devices::default(), Memory::new(64).unwrap(), Registry::default());
+    let (server, tensor, registry) =
+        (Devices::default(), Memory::new(64).unwrap(), Registry::default());
     let [[mut writer, lane], [mut reader, _other]] = [link(&server), link(&server)];
     registry.add(&tensor);
     let registration = registry.find(&tensor).unwrap().with(&lane.nic).unwrap();
-    let remote = RemoteAddress { address: registration.addresses.start, key: registration.remote_key };
+    let remote =
+        RemoteAddress { address: registration.addresses.start, key: registration.remote_key };
     is_refused(write_to(&mut writer, remote));
     is_refused(read_from(&mut reader, remote));
 }
@@ -100,12 +104,15 @@ fn an_end_that_only_waits_learns_the_other_ends_completion_status() {
     crate::sleep([((), sleep)], Some(TIMEOUT), drop).unwrap();
     worker.disarm();
     let error = worker.peek(1).unwrap_err().to_string();
-    assert!(error.contains("at the other end") && error.contains("completion status 10"), "{error}");
+    assert!(
+        error.contains("at the other end") && error.contains("completion status 10"),
+        "{error}"
+    );
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn news_for_one_link_leaves_the_others_of_its_lane_asleep() {
+fn an_event_for_one_link_leaves_the_others_of_its_lane_asleep() {
     let server = Devices::default();
     let [[mut worker, mut busy], [_other, mut idle]] = [link(&server), link(&server)];
     assert!(busy.arm(DATA).is_some());
