@@ -27,8 +27,8 @@ impl Work {
         let devices = devices_of(terms);
         let root = devices.iter().position(|device| Arc::ptr_eq(device, home));
         let may_use_nccl = !self.gpus.ordered && Clique::supports(dtype.summed());
-        self.team = if may_use_nccl { self.gpus.teams.of(&devices) } else { None };
-        if self.team.is_none() {
+        self.clique = if may_use_nccl { self.gpus.teams.of(&devices) } else { None };
+        if self.clique.is_none() {
             return Ok(smallvec![self.sum_on(dtype, terms.iter(), home)?]);
         }
         // Each GPU first sums its own terms, and sends that.

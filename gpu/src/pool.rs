@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use rowire_kernels::cuda::{CudaStream, DeviceMemory, Event, Gpu, HostMemory, Result, Visibility};
+use rowire_kernels::cuda::{
+    CudaEvent, CudaStream, DeviceMemory, Gpu, HostMemory, Result, Visibility,
+};
 
-use super::direct::Registry;
+use super::direct::RegistrationCache;
 use super::lock;
 use super::spare::{Spare, block_size};
 
@@ -18,13 +20,13 @@ const WORKSPACE: usize = 4 << 20;
 pub(super) struct Device {
     pub gpu: Gpu,
     /// Dropped before the memory that it may have registered.
-    pub registry: Arc<Registry>,
+    pub registry: Arc<RegistrationCache>,
     pub visibility: Visibility,
     /// The names of the NICs that may reach it.
     pub nearest: OnceLock<Vec<String>>,
     spare: Mutex<Spare<DeviceMemory>>,
     pinned: Mutex<Spare<HostMemory>>,
-    events: Mutex<Vec<Event>>,
+    spare_events: Mutex<Vec<CudaEvent>>,
     workspace: Mutex<Weak<Mutex<DeviceMemory>>>,
 }
 
@@ -32,13 +34,13 @@ impl Device {
     pub fn open(ordinal: u32) -> Result<Arc<Device>> {
         let gpu = Gpu::open(ordinal)?;
         Ok(Arc::new(Device {
-            registry: Registry::new(gpu.clone()),
+            registry: RegistrationCache::new(gpu.clone()),
             visibility: gpu.visibility().unwrap_or(Visibility::Unknown),
             gpu,
             nearest: OnceLock::new(),
             spare: Mutex::new(Spare::new(KEPT)),
             pinned: Mutex::new(Spare::new(KEPT_PINNED)),
-            events: Mutex::default(),
+            spare_events: Mutex::default(),
             workspace: Mutex::default(),
         }))
     }
@@ -95,19 +97,19 @@ impl Device {
     pub fn follow(&self, stream: CudaStream<'_>) -> Result<()> {
         let event = self.event()?;
         self.gpu.follow(stream, &event)?;
-        lock(&self.events).push(event);
+        lock(&self.spare_events).push(event);
         Ok(())
     }
 
     /// Records an event after what is now queued on our stream.
-    pub fn mark(self: &Arc<Device>) -> Result<Mark> {
+    pub fn record_event(self: &Arc<Device>) -> Result<RecordedEvent> {
         let event = self.event()?;
         self.gpu.record(&event)?;
-        Ok(Mark { device: self.clone(), event: Some(event) })
+        Ok(RecordedEvent { device: self.clone(), event: Some(event) })
     }
 
-    fn event(&self) -> Result<Event> {
-        let spare = lock(&self.events).pop();
+    fn event(&self) -> Result<CudaEvent> {
+        let spare = lock(&self.spare_events).pop();
         spare.map_or_else(|| self.gpu.event(), Ok)
     }
 }
@@ -136,36 +138,36 @@ fn allocate<T>(spare: &Mutex<Spare<T>>, new: impl Fn() -> Result<T>) -> Result<T
 }
 
 /// An event that was recorded on a GPU's stream. It returns to that GPU's spare events on drop.
-pub(super) struct Mark {
+pub(super) struct RecordedEvent {
     device: Arc<Device>,
     /// `None` only during the drop.
-    event: Option<Event>,
+    event: Option<CudaEvent>,
 }
 
-impl Mark {
-    pub fn is_passed(&self) -> Result<bool> {
-        self.event.as_ref().map_or(Ok(true), Event::is_done)
+impl RecordedEvent {
+    pub fn is_done(&self) -> Result<bool> {
+        self.event.as_ref().map_or(Ok(true), CudaEvent::is_done)
     }
 
     pub fn wait(&self) -> Result<()> {
-        self.event.as_ref().map_or(Ok(()), Event::synchronize)
+        self.event.as_ref().map_or(Ok(()), CudaEvent::synchronize)
     }
 
     /// Has another GPU's stream wait for this event.
-    pub fn hold(&self, other: &Device) -> Result<()> {
+    pub fn make_wait(&self, other: &Device) -> Result<()> {
         self.event.as_ref().map_or(Ok(()), |event| other.gpu.wait(event))
     }
 }
 
-impl Drop for Mark {
+impl Drop for RecordedEvent {
     fn drop(&mut self) {
-        lock(&self.device.events).extend(self.event.take());
+        lock(&self.device.spare_events).extend(self.event.take());
     }
 }
 
-pub(super) fn all_passed(marks: &[Mark]) -> Result<bool> {
-    for mark in marks {
-        if !mark.is_passed()? {
+pub(super) fn all_done(events: &[RecordedEvent]) -> Result<bool> {
+    for event in events {
+        if !event.is_done()? {
             return Ok(false);
         }
     }

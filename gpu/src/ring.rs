@@ -7,60 +7,61 @@ use rowire_kernels::cuda::{HostMemory, Result};
 use smallvec::SmallVec;
 
 use super::lock;
-use super::pool::{Device, Mark, all_passed};
+use super::pool::{Device, RecordedEvent, all_done};
 
 /// The largest chunk: a whole row of 16-bit floats, summed as `float32`.
 const SLOT: usize = 512 << 10;
 const SLOTS: usize = 32;
 
-pub(super) struct Slot {
+pub(super) struct StagingSlot {
     pub memory: HostMemory,
     /// When these are done, so are the copies that use it.
-    pub marks: SmallVec<[Mark; 2]>,
+    pub events: SmallVec<[RecordedEvent; 2]>,
 }
 
-impl Drop for Slot {
+impl Drop for StagingSlot {
     fn drop(&mut self) {
-        for mark in &self.marks {
+        for event in &self.events {
             // A GPU that has failed copies no more.
-            mark.wait().ok();
+            event.wait().ok();
         }
     }
 }
 
 /// Slots come back in the order of their use, so the oldest is the first to be free.
 #[derive(Default)]
-pub(super) struct Ring(Mutex<Option<VecDeque<Slot>>>);
+pub(super) struct Ring(Mutex<Option<VecDeque<StagingSlot>>>);
 
 impl Ring {
     /// Allocates the slots, once. Afterwards nothing about the ring can run out of memory.
     pub fn prepare(&self, device: &Device) -> Result<()> {
         let mut slots = lock(&self.0);
         if slots.is_none() {
-            let slot =
-                |_| Ok(Slot { memory: device.gpu.alloc_host(SLOT)?, marks: SmallVec::new() });
+            let slot = |_| {
+                Ok(StagingSlot { memory: device.gpu.alloc_host(SLOT)?, events: SmallVec::new() })
+            };
             *slots = Some((0..SLOTS).map(slot).collect::<Result<_>>()?);
         }
         Ok(())
     }
 
     /// A slot that no GPU is using, if there is one.
-    pub fn take(&self) -> Result<Option<Slot>> {
+    pub fn take(&self) -> Result<Option<StagingSlot>> {
         let mut slots = lock(&self.0);
         let Some(slots) = slots.as_mut() else { return Ok(None) };
         let Some(oldest) = slots.front_mut() else { return Ok(None) };
-        if !all_passed(&oldest.marks)? {
+        if !all_done(&oldest.events)? {
             return Ok(None);
         }
-        oldest.marks.clear();
+        oldest.events.clear();
         Ok(slots.pop_front())
     }
 
     /// Takes a slot back, even while copies still use it. One that is idle is still in the cache,
     /// and goes first.
-    pub fn give(&self, slot: Slot) {
+    pub fn give(&self, slot: StagingSlot) {
         let mut slots = lock(&self.0);
         let slots = slots.get_or_insert_default();
-        if slot.marks.is_empty() { slots.push_front(slot) } else { slots.push_back(slot) }
+        if slot.events.is_empty() { slots.push_front(slot) } else { slots.push_back(slot) }
     }
 }

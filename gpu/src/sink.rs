@@ -9,9 +9,9 @@ use rowire_kernels::{DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::aggregate::Pieces;
-use super::direct::{Lender, holder};
-use super::pool::Mark;
-use super::team::Team;
+use super::direct::{CallRegistrations, piece_holding};
+use super::pool::RecordedEvent;
+use super::team::SharedClique;
 use super::work::{Placed, Work, check_pick, devices_of, ordinal_of, overlap, share, span_of};
 use super::{Gpus, SPLIT};
 use rowire_transport::one_sided::{Local, Nic};
@@ -33,17 +33,17 @@ pub struct GpuSink {
     /// The outputs that are not among `copies`.
     others: SmallVec<[Tensor<'static>; 1]>,
     /// The clique of the copies' GPUs. It is found early, since making one would hold up other calls.
-    team: Option<Arc<Team>>,
+    clique: Option<Arc<SharedClique>>,
     is_spread: bool,
-    lender: Lender,
+    registrations: CallRegistrations,
     /// The pieces of `landing` that have been offered to NICs.
-    offered: SmallVec<[Offered; 1]>,
+    offered: SmallVec<[OfferedPiece; 1]>,
 }
 
-struct Offered {
+struct OfferedPiece {
     piece: usize,
     /// The end of the earlier work that may use its memory. `None` once that is done.
-    busy_until: Option<Mark>,
+    busy_until: Option<RecordedEvent>,
 }
 
 impl GpuSink {
@@ -90,8 +90,8 @@ impl GpuSink {
             check_pick(places, dtype, first.span)?;
             scatter = Some(work.rows(&first.device, places)?);
         }
-        let team = gpus.teams.of(&devices_of(&copies));
-        let splits = home.is_none() && scatter.is_none() && len >= SPLIT && team.is_some();
+        let clique = gpus.teams.of(&devices_of(&copies));
+        let splits = home.is_none() && scatter.is_none() && len >= SPLIT && clique.is_some();
         let share = if splits { share(len, copies.len()) } else { 0 };
         let mut landing = Pieces::new();
         if splits {
@@ -112,9 +112,9 @@ impl GpuSink {
             share,
             scatter,
             others,
-            team,
+            clique,
             is_spread: false,
-            lender: Lender::default(),
+            registrations: CallRegistrations::default(),
             offered: SmallVec::new(),
         })
     }
@@ -136,22 +136,25 @@ impl GpuSink {
         bytes: Range<usize>,
         nic: &Arc<dyn Nic>,
     ) -> Result<Poll<Option<Local>>> {
-        let Some((piece, _)) = holder(&self.landing, &bytes) else { return Ok(Poll::Ready(None)) };
+        let Some((piece, _)) = piece_holding(&self.landing, &bytes) else {
+            return Ok(Poll::Ready(None));
+        };
         let device = &self.landing[piece].device;
         if device.visibility == Visibility::Unknown {
             return Ok(Poll::Ready(None));
         }
         // SAFETY: the landing is ours alone once its event is done, and our caller keeps us.
-        let lent = unsafe { self.lender.lend(&self.work.gpus, &self.landing, bytes, nic) };
-        let Some(local) = lent else { return Ok(Poll::Ready(None)) };
+        let in_place =
+            unsafe { self.registrations.in_place(&self.work.gpus, &self.landing, bytes, nic) };
+        let Some(local) = in_place else { return Ok(Poll::Ready(None)) };
         let known = self.offered.iter().position(|offered| offered.piece == piece);
         let index = known.unwrap_or(self.offered.len());
         if known.is_none() {
             // Our stream has followed the outputs' since we were made.
-            self.offered.push(Offered { piece, busy_until: Some(device.mark()?) });
+            self.offered.push(OfferedPiece { piece, busy_until: Some(device.record_event()?) });
         }
         let busy_until = &mut self.offered[index].busy_until;
-        if !busy_until.as_ref().map_or(Ok(true), Mark::is_passed)? {
+        if !busy_until.as_ref().map_or(Ok(true), RecordedEvent::is_done)? {
             self.work.gpus.teams.watch();
             return Ok(Poll::Pending);
         }
@@ -186,7 +189,7 @@ impl GpuSink {
             let queued = unsafe {
                 self.work.on(&piece.device).upload(piece.span, &slot.memory[at..][..piece.span.len])
             };
-            slot.marks.push(piece.device.mark()?);
+            slot.events.push(piece.device.record_event()?);
             queued
         });
         self.work.gpus.up.give(slot);
@@ -226,8 +229,8 @@ impl GpuSink {
             copies.iter().map(|copy| copy.span.slice(bytes.clone())).collect()
         };
         // If the clique has failed in another call since, peer copies do its work.
-        work.team = self.team.take().filter(|team| team.check().is_ok());
-        if work.team.is_some() {
+        work.clique = self.clique.take().filter(|clique| clique.check().is_ok());
+        if work.clique.is_some() {
             let shares: SmallVec<[Span; 8]> =
                 self.landing.iter().take(copies.len()).map(|piece| piece.span).collect();
             work.collective(&devices, |clique| {

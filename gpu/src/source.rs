@@ -11,9 +11,9 @@ use smallvec::smallvec;
 
 use super::Gpus;
 use super::aggregate::Pieces;
-use super::direct::Lender;
-use super::pool::all_passed;
-use super::ring::Slot;
+use super::direct::CallRegistrations;
+use super::pool::all_done;
+use super::ring::StagingSlot;
 use super::work::{Placed, Work, ordinal_of, overlap};
 use rowire_transport::one_sided::{Local, Nic};
 
@@ -43,15 +43,15 @@ pub struct GpuSource {
     work: Work,
     dtype: DType,
     pieces: Pieces,
-    legs: Vec<Leg>,
-    lender: Lender,
+    legs: Vec<LegDownloads>,
+    registrations: CallRegistrations,
 }
 
 /// The state of one leg, which is the part of the values that goes to one slice.
 #[derive(Default)]
-struct Leg {
+struct LegDownloads {
     /// The slots and lengths of its next chunks, in order, whose downloads have been queued.
-    coming: VecDeque<(Slot, usize)>,
+    downloads: VecDeque<(StagingSlot, usize)>,
     /// The NIC that has asked for its chunks.
     nic: Option<Arc<dyn Nic>>,
 }
@@ -103,8 +103,14 @@ impl GpuSource {
             // A sum is on `home` already, but a single tensor may not be.
             pieces[0] = work.bring(pieces[0].clone(), &device)?;
         }
-        work.seal()?;
-        Ok(GpuSource { work, dtype, pieces, legs: Vec::new(), lender: Lender::default() })
+        work.record_events()?;
+        Ok(GpuSource {
+            work,
+            dtype,
+            pieces,
+            legs: Vec::new(),
+            registrations: CallRegistrations::default(),
+        })
     }
 
     /// The dtype of the values: the tensors', or that of their sums.
@@ -136,11 +142,11 @@ impl GpuSource {
         let leg = grown_to(&mut self.legs, leg);
         leg.nic.get_or_insert_with(|| nic.clone());
         // A NIC waits for no stream.
-        if !leg.coming.is_empty() || !self.work.is_done().is_ok_and(|done| done) {
+        if !leg.downloads.is_empty() || !self.work.is_done().is_ok_and(|done| done) {
             return None;
         }
         // SAFETY: the pieces live as long as we do, and nothing writes them any more.
-        unsafe { self.lender.lend(&self.work.gpus, &self.pieces, bytes, nic) }
+        unsafe { self.registrations.in_place(&self.work.gpus, &self.pieces, bytes, nic) }
     }
 
     /// The first of a leg's `remaining` chunks, if it has been downloaded. Each is a range of the
@@ -151,29 +157,29 @@ impl GpuSource {
         leg: usize,
         remaining: impl Iterator<Item = Range<usize>>,
     ) -> Result<Option<&[u8]>> {
-        let Leg { coming, nic } = grown_to(&mut self.legs, leg);
-        for bytes in remaining.take(AHEAD).skip(coming.len()) {
+        let LegDownloads { downloads, nic } = grown_to(&mut self.legs, leg);
+        for bytes in remaining.take(AHEAD).skip(downloads.len()) {
             // SAFETY: no transfer takes the result.
-            let lend = |nic| unsafe {
-                self.lender.lend(&self.work.gpus, &self.pieces, bytes.clone(), nic)
+            let in_place = |nic| unsafe {
+                self.registrations.in_place(&self.work.gpus, &self.pieces, bytes.clone(), nic)
             };
-            if !coming.is_empty() && nic.as_ref().and_then(lend).is_some() {
+            if !downloads.is_empty() && nic.as_ref().and_then(in_place).is_some() {
                 break;
             }
             let Some(slot) = self.work.gpus.down.take()? else { break };
-            let (slot, _) = coming.push_back_mut((slot, bytes.len()));
+            let (slot, _) = downloads.push_back_mut((slot, bytes.len()));
             for (at, piece) in overlap(&self.pieces, bytes) {
                 // SAFETY: the piece lives as long as we do, and we wait for the event before we go.
                 // The slot is not read or reused before it either.
                 let queued = unsafe {
                     piece.device.gpu.download(&mut slot.memory[at..][..piece.span.len], piece.span)
                 };
-                slot.marks.push(piece.device.mark()?);
+                slot.events.push(piece.device.record_event()?);
                 queued?;
             }
         }
-        match coming.front() {
-            Some((slot, len)) if all_passed(&slot.marks)? => Ok(Some(&slot.memory[..*len])),
+        match downloads.front() {
+            Some((slot, len)) if all_done(&slot.events)? => Ok(Some(&slot.memory[..*len])),
             _ => {
                 self.work.gpus.teams.watch();
                 Ok(None)
@@ -183,23 +189,23 @@ impl GpuSource {
 
     /// Moves on from the chunk that [`GpuSource::peek`] gave.
     pub fn pop(&mut self, leg: usize) {
-        if let Some((mut slot, _)) = self.legs[leg].coming.pop_front() {
-            self.work.gpus.teams.wait(&slot.marks);
-            slot.marks.clear();
+        if let Some((mut slot, _)) = self.legs[leg].downloads.pop_front() {
+            self.work.gpus.teams.wait(&slot.events);
+            slot.events.clear();
             self.work.gpus.down.give(slot);
         }
     }
 }
 
-fn grown_to(legs: &mut Vec<Leg>, leg: usize) -> &mut Leg {
-    legs.resize_with(legs.len().max(leg + 1), Leg::default);
+fn grown_to(legs: &mut Vec<LegDownloads>, leg: usize) -> &mut LegDownloads {
+    legs.resize_with(legs.len().max(leg + 1), LegDownloads::default);
     &mut legs[leg]
 }
 
 impl Drop for GpuSource {
     fn drop(&mut self) {
         for leg in 0..self.legs.len() {
-            while !self.legs[leg].coming.is_empty() {
+            while !self.legs[leg].downloads.is_empty() {
                 self.pop(leg);
             }
         }

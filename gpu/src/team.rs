@@ -8,16 +8,16 @@ use rowire_kernels::cuda::{Error, Result, exclude_frees};
 use smallvec::SmallVec;
 
 use super::lock;
-use super::pool::{Device, Mark, all_passed};
+use super::pool::{Device, RecordedEvent, all_done};
 use crate::nccl::Clique;
 
 /// How long GPUs that NCCL could not join are left to peer copies.
 const RETRY: Duration = Duration::from_secs(60);
 
 /// A clique that calls share, or the failure that ended it, which each of them must be told.
-pub(super) struct Team(Mutex<Result<Clique>>);
+pub(super) struct SharedClique(Mutex<Result<Clique>>);
 
-impl Team {
+impl SharedClique {
     pub fn check(&self) -> Result<()> {
         self.with(|clique| clique.check())
     }
@@ -36,25 +36,25 @@ type Ordinals = SmallVec<[u32; 8]>;
 
 /// The clique of each set of GPUs, or else the time at which NCCL last failed to make it.
 #[derive(Default)]
-pub(super) struct Teams(Mutex<BTreeMap<Ordinals, std::result::Result<Arc<Team>, Instant>>>);
+pub(super) struct Teams(Mutex<BTreeMap<Ordinals, std::result::Result<Arc<SharedClique>, Instant>>>);
 
 impl Teams {
     /// The clique of `devices`, which ascend. One that has failed is replaced. Making one can take
     /// seconds, so this is for the caller's thread.
-    pub fn of(&self, devices: &[Arc<Device>]) -> Option<Arc<Team>> {
+    pub fn of(&self, devices: &[Arc<Device>]) -> Option<Arc<SharedClique>> {
         if devices.len() < 2 {
             return None;
         }
         let mut teams = lock(&self.0);
         let ordinals = devices.iter().map(|device| device.ordinal()).collect();
         let logged = match teams.get(&ordinals) {
-            Some(Ok(team)) if lock(&team.0).is_ok() => return Some(team.clone()),
+            Some(Ok(clique)) if lock(&clique.0).is_ok() => return Some(clique.clone()),
             Some(Err(failed)) if failed.elapsed() < RETRY => return None,
             known => matches!(known, Some(Err(_))),
         };
         let gpus: Vec<_> = devices.iter().map(|device| device.gpu.clone()).collect();
-        let team = match Clique::new(&gpus) {
-            Ok(clique) => Ok(Arc::new(Team(Mutex::new(Ok(clique))))),
+        let clique = match Clique::new(&gpus) {
+            Ok(clique) => Ok(Arc::new(SharedClique(Mutex::new(Ok(clique))))),
             Err(why) => {
                 if !logged {
                     tracing::info!("summing over GPUs by peer copies: {why}");
@@ -62,17 +62,21 @@ impl Teams {
                 Err(Instant::now())
             }
         };
-        teams.insert(ordinals, team.clone());
-        team.ok()
+        teams.insert(ordinals, clique.clone());
+        clique.ok()
     }
 
     /// Queues collectives. Cliques share GPUs, and would deadlock if two threads' calls reached
     /// those in different orders, so there is one lock for all.
-    pub fn call(&self, team: &Team, call: impl FnOnce(&mut Clique) -> Result<()>) -> Result<()> {
+    pub fn call(
+        &self,
+        clique: &SharedClique,
+        call: impl FnOnce(&mut Clique) -> Result<()>,
+    ) -> Result<()> {
         // Taken first: a free may be waiting for a failed collective, which `watch` must reach.
         let _no_frees = exclude_frees();
         let _one_at_a_time = lock(&self.0);
-        team.with(call)
+        clique.with(call)
     }
 
     /// Has the stream of `then` wait for what is now on that of `first`.
@@ -81,22 +85,22 @@ impl Teams {
     /// collective on `first` that in turn waits for `then`, so it takes the same lock.
     pub fn order(&self, first: &Arc<Device>, then: &Device) -> Result<()> {
         let _between_collectives = lock(&self.0);
-        first.mark()?.hold(then)
+        first.record_event()?.make_wait(then)
     }
 
     /// Aborts the cliques that have failed. Until then their collectives hold up every stream that
     /// they are on, so whoever finds a GPU late calls this. Their own calls still get the error.
     pub fn watch(&self) {
         if let Ok(teams) = self.0.try_lock() {
-            for team in teams.values().flatten() {
-                team.check().ok();
+            for clique in teams.values().flatten() {
+                clique.check().ok();
             }
         }
     }
 
-    /// Waits until `marks` are done or a GPU has failed, and aborts failed cliques meanwhile.
-    pub fn wait(&self, marks: &[Mark]) {
-        while let Ok(false) = all_passed(marks) {
+    /// Waits until `events` are done or a GPU has failed, and aborts failed cliques meanwhile.
+    pub fn wait(&self, events: &[RecordedEvent]) {
+        while let Ok(false) = all_done(events) {
             self.watch();
             std::thread::yield_now();
         }

@@ -8,8 +8,8 @@ use rowire_kernels::{Context, DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::Gpus;
-use super::pool::{Device, Mark, all_passed};
-use super::team::Team;
+use super::pool::{Device, RecordedEvent, all_done};
+use super::team::SharedClique;
 use crate::nccl::Clique;
 
 /// Parts of an allocation start where the driver's own allocations would.
@@ -54,27 +54,27 @@ pub(super) fn overlap(
 /// valid for all that is queued through it. That is what "placed by us" means in this crate.
 pub(super) struct Work {
     pub gpus: Arc<Gpus>,
-    /// The GPUs that were given work since `marks` were recorded.
-    unmarked: SmallVec<[Arc<Device>; 4]>,
-    marks: SmallVec<[Mark; 4]>,
+    /// The GPUs that were given work since `events` were recorded.
+    unrecorded: SmallVec<[Arc<Device>; 4]>,
+    events: SmallVec<[RecordedEvent; 4]>,
     scratch: SmallVec<[(Arc<Device>, DeviceMemory); 4]>,
     pinned: SmallVec<[(Arc<Device>, HostMemory); 2]>,
     /// What is left of the memory that was lent to it.
     lent: Option<Placed>,
     /// The clique that takes its collectives, until they are done.
-    pub team: Option<Arc<Team>>,
+    pub clique: Option<Arc<SharedClique>>,
 }
 
 impl Work {
     pub fn new(gpus: &Arc<Gpus>) -> Work {
         Work {
             gpus: gpus.clone(),
-            unmarked: SmallVec::new(),
-            marks: SmallVec::new(),
+            unrecorded: SmallVec::new(),
+            events: SmallVec::new(),
             scratch: SmallVec::new(),
             pinned: SmallVec::new(),
             lent: None,
-            team: None,
+            clique: None,
         }
     }
 
@@ -89,8 +89,8 @@ impl Work {
 
     /// The GPU, to queue work on.
     pub fn on<'a>(&mut self, device: &'a Arc<Device>) -> &'a rowire_kernels::cuda::Gpu {
-        if !self.unmarked.iter().any(|known| Arc::ptr_eq(known, device)) {
-            self.unmarked.push(device.clone());
+        if !self.unrecorded.iter().any(|known| Arc::ptr_eq(known, device)) {
+            self.unrecorded.push(device.clone());
         }
         &device.gpu
     }
@@ -225,7 +225,7 @@ impl Work {
         Ok(())
     }
 
-    /// Queues collectives on `team`, which is that of `devices`.
+    /// Queues collectives on `clique`, which is that of `devices`.
     pub fn collective(
         &mut self,
         devices: &[Arc<Device>],
@@ -234,27 +234,27 @@ impl Work {
         for device in devices {
             self.on(device);
         }
-        self.team.as_ref().map_or(Ok(()), |team| self.gpus.teams.call(team, call))
+        self.clique.as_ref().map_or(Ok(()), |clique| self.gpus.teams.call(clique, call))
     }
 
     /// Records an event on each GPU, after what has been queued there.
-    pub fn seal(&mut self) -> Result<()> {
-        while let Some(device) = self.unmarked.last() {
-            self.marks.push(device.mark()?);
-            self.unmarked.pop();
+    pub fn record_events(&mut self) -> Result<()> {
+        while let Some(device) = self.unrecorded.last() {
+            self.events.push(device.record_event()?);
+            self.unrecorded.pop();
         }
         Ok(())
     }
 
     /// Whether all that was queued has been done, and done well.
     pub fn is_done(&mut self) -> Result<bool> {
-        self.seal()?;
-        let done = all_passed(&self.marks)?;
+        self.record_events()?;
+        let done = all_done(&self.events)?;
         // Asked second: a collective that failed also ends.
-        self.team.as_ref().map_or(Ok(()), |team| team.check())?;
+        self.clique.as_ref().map_or(Ok(()), |clique| clique.check())?;
         if done {
-            self.marks.clear();
-            self.team = None;
+            self.events.clear();
+            self.clique = None;
         } else {
             self.gpus.teams.watch();
         }
@@ -274,8 +274,8 @@ impl Drop for Work {
     fn drop(&mut self) {
         if self.wait().is_err() {
             // The clique is aborted by now, so the streams drain. A failed GPU does no more work.
-            self.gpus.teams.wait(&self.marks);
-            for device in &self.unmarked {
+            self.gpus.teams.wait(&self.events);
+            for device in &self.unrecorded {
                 device.gpu.synchronize().ok();
             }
         }

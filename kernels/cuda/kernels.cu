@@ -31,11 +31,11 @@ SUMS(u8, u8) SUMS(u16, u16) SUMS(u32, u32) SUMS(u64, u64) SUMS(bool, Flag)
 
 #define UPDATES(F)                                \
     KERNEL(divide_##F, Divide<F>, divide)         \
-    KERNEL(sgd_##F, Step<F>, step<Sgd>)           \
-    KERNEL(momentum_##F, Step<F>, step<Momentum>) \
-    KERNEL(adagrad_##F, Step<F>, step<Adagrad>)   \
-    KERNEL(adam_##F, Step<F>, step<Adam>)         \
-    KERNEL(rowwise_##F, Step<F>, step_rowwise)
+    KERNEL(sgd_##F, OptimizerStep<F>, step<Sgd>)           \
+    KERNEL(momentum_##F, OptimizerStep<F>, step<Momentum>) \
+    KERNEL(adagrad_##F, OptimizerStep<F>, step<Adagrad>)   \
+    KERNEL(adam_##F, OptimizerStep<F>, step<Adam>)         \
+    KERNEL(rowwise_##F, OptimizerStep<F>, step_rowwise)
 UPDATES(f32) UPDATES(f64)
 
 #define PACKING(Word)                        \

@@ -20,7 +20,7 @@ struct Piece {
 };
 
 // How many runs a kernel works on, and the elements in each.
-struct Shape {
+struct RunShape {
     u64 count, width;
 
     template <int N> __device__ Piece piece(u64 run, u64 column) const {

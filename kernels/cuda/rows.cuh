@@ -8,7 +8,7 @@ template <class T> struct Move {
     Runs to;
     const Sum<T>* source;
     Runs from;
-    Shape shape;
+    RunShape shape;
 };
 
 // Rounds sums into values. For a type that is summed as itself, this is a gather or a scatter.

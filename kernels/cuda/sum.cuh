@@ -15,7 +15,7 @@ template <class T> struct Total {
     Sum<T>* sums;
     const T* terms[8];
     u32 count, onto;
-    Shape shape;
+    RunShape shape;
 };
 
 template <class T> __device__ void sum(const Total<T>& job) {
@@ -35,7 +35,7 @@ template <class T> struct Merge {
     const T* source;
     const u64* places;
     const u64* starts;
-    Shape shape;
+    RunShape shape;
 };
 
 template <class T> __device__ void merge(const Merge<T>& job) {
@@ -54,7 +54,7 @@ template <class T> __device__ void merge(const Merge<T>& job) {
 template <class F> struct Divide {
     F* sums;
     u64 divisor;
-    Shape shape;
+    RunShape shape;
 };
 
 template <class F> __device__ void divide(const Divide<F>& job) {

@@ -20,16 +20,16 @@ template <class F> struct Settings {
     }
 };
 
-template <class F> struct Arrays {
+template <class F> struct OptimizerArrays {
     F* values;
     F* state[2];
     const F* gradients;
     Runs at;
-    Shape shape;
+    RunShape shape;
 };
 
-template <class F> struct Step {
-    Arrays<F> arrays;
+template <class F> struct OptimizerStep {
+    OptimizerArrays<F> arrays;
     Settings<F> settings;
 };
 
@@ -66,7 +66,7 @@ struct Adam {
     }
 };
 
-template <class Method, class F> __device__ void step(const Step<F>& job) {
+template <class Method, class F> __device__ void step(const OptimizerStep<F>& job) {
     const auto& [arrays, settings] = job;
     const Piece piece = arrays.shape.template own_piece<LANES<F>>();
     if (piece.len == 0) return;
@@ -88,7 +88,7 @@ template <class Method, class F> __device__ void step(const Step<F>& job) {
 constexpr int PARTS = 16;
 
 // Adagrad with one `h` a row. A team of threads takes each row, and has a lane for each part.
-template <class F> __device__ void step_rowwise(const Step<F>& job) {
+template <class F> __device__ void step_rowwise(const OptimizerStep<F>& job) {
     constexpr int N = LANES<F>, TEAM = PARTS / N;
     __shared__ F block_parts[BLOCK / TEAM][PARTS];
 

@@ -9,12 +9,12 @@ const LINE: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([u8; LINE]);
+struct CacheLine([u8; LINE]);
 
 /// Bytes that start on a cache line. Shrinking keeps the memory, so reuse costs nothing.
 #[derive(Clone, Default)]
 pub struct Buffer {
-    lines: Vec<Line>,
+    lines: Vec<CacheLine>,
     len: usize,
 }
 
@@ -22,7 +22,7 @@ impl Buffer {
     /// Sets the length. Bytes that were there stay; new ones hold anything.
     pub fn resize(&mut self, len: usize) -> &mut [u8] {
         if len.div_ceil(LINE) > self.lines.len() {
-            self.lines.resize(len.div_ceil(LINE), Line::zeroed());
+            self.lines.resize(len.div_ceil(LINE), CacheLine::zeroed());
         }
         self.len = len;
         self

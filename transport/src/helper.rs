@@ -13,7 +13,7 @@ use crate::{Spinner, lock};
 /// to start, and does without it while other threads want the core.
 #[derive(Debug, Default)]
 pub struct Helper {
-    board: Arc<Board>,
+    shared: Arc<HelperShared>,
     /// Started on first use. It holds `None` if there is no second core, or no thread to be had.
     thread: OnceLock<Option<Thread>>,
     spinner: Spinner,
@@ -21,49 +21,50 @@ pub struct Helper {
 
 /// What the owner and the helper thread share.
 #[derive(Debug, Default)]
-struct Board {
+struct HelperShared {
     /// The helper holds the lock for as long as it runs the task.
-    task: Mutex<Option<Task>>,
+    task: Mutex<Option<HelperTask>>,
     /// Only a hint to look at `task`.
     posted: CachePadded<AtomicBool>,
-    dismissed: AtomicBool,
+    stopped: AtomicBool,
 }
 
-type Erased = NonNull<dyn Fn() + Sync>;
+type ErasedClosure = NonNull<dyn Fn() + Sync>;
 
 #[derive(Debug)]
-struct Task(Erased);
+struct HelperTask(ErasedClosure);
 
 // SAFETY: the closure is `Sync`, so any thread may call it.
-unsafe impl Send for Task {}
+unsafe impl Send for HelperTask {}
 
 impl Helper {
     /// Calls `work` with each of `items`, here or on the helper, and returns when all are done.
     pub fn share<T>(&mut self, items: impl Iterator<Item = T> + Send, work: impl Fn(T) + Sync) {
-        let thread = self.thread.get_or_init(|| start(&self.board));
+        let thread = self.thread.get_or_init(|| start(&self.shared));
         let Some(thread) = thread.as_ref().filter(|_| !self.spinner.is_crowded()) else {
             return items.for_each(work);
         };
         let items = CachePadded::new(Mutex::new(items));
         let task = || std::iter::from_fn(|| lock(&items).next()).for_each(&work);
         let borrowed = NonNull::from(&task as &(dyn Fn() + Sync));
-        // SAFETY: only the lifetime changes. `posting` takes the task back, under the lock that the
+        // SAFETY: only the lifetime changes. `posted` takes the task back, under the lock that the
         // helper runs it under, before the closure is gone; also if `work` panics.
-        let erased =
-            unsafe { std::mem::transmute::<NonNull<dyn Fn() + Sync + '_>, Erased>(borrowed) };
-        let posting = Posting { board: &self.board, spinner: &mut self.spinner };
-        *lock(&self.board.task) = Some(Task(erased));
-        self.board.posted.store(true, Relaxed);
+        let erased = unsafe {
+            std::mem::transmute::<NonNull<dyn Fn() + Sync + '_>, ErasedClosure>(borrowed)
+        };
+        let posted = PostedTask { shared: &self.shared, spinner: &mut self.spinner };
+        *lock(&self.shared.task) = Some(HelperTask(erased));
+        self.shared.posted.store(true, Relaxed);
         thread.unpark();
         task();
-        drop(posting);
-        assert!(!self.board.task.is_poisoned(), "the helper thread panicked");
+        drop(posted);
+        assert!(!self.shared.task.is_poisoned(), "the helper thread panicked");
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        self.board.dismissed.store(true, Relaxed);
+        self.shared.stopped.store(true, Relaxed);
         if let Some(Some(thread)) = self.thread.get() {
             thread.unpark();
         }
@@ -71,38 +72,38 @@ impl Drop for Helper {
 }
 
 /// A task that the helper may take. Dropping this withdraws it, or waits until it has been run.
-struct Posting<'a> {
-    board: &'a Board,
+struct PostedTask<'a> {
+    shared: &'a HelperShared,
     spinner: &'a mut Spinner,
 }
 
-impl Drop for Posting<'_> {
+impl Drop for PostedTask<'_> {
     fn drop(&mut self) {
-        self.board.posted.store(false, Relaxed);
+        self.shared.posted.store(false, Relaxed);
         // The helper's last item is usually done far sooner than a sleep would be.
-        let is_running = || matches!(self.board.task.try_lock(), Err(TryLockError::WouldBlock));
+        let is_running = || matches!(self.shared.task.try_lock(), Err(TryLockError::WouldBlock));
         self.spinner.reset();
         while is_running() && self.spinner.spin() {}
-        *lock(&self.board.task) = None;
+        *lock(&self.shared.task) = None;
     }
 }
 
-fn start(board: &Arc<Board>) -> Option<Thread> {
+fn start(shared: &Arc<HelperShared>) -> Option<Thread> {
     if !thread::available_parallelism().is_ok_and(|cores| cores.get() > 1) {
         return None;
     }
-    let board = board.clone();
-    let spawned = thread::Builder::new().name("rowire-helper".into()).spawn(move || help(&board));
+    let shared = shared.clone();
+    let spawned = thread::Builder::new().name("rowire-helper".into()).spawn(move || help(&shared));
     Some(spawned.ok()?.thread().clone())
 }
 
-fn help(board: &Board) {
+fn help(shared: &HelperShared) {
     let mut spinner = Spinner::roaming();
-    while !board.dismissed.load(Relaxed) {
-        if board.posted.load(Relaxed) {
-            board.posted.store(false, Relaxed);
-            let mut posted = lock(&board.task);
-            if let Some(Task(task)) = posted.take() {
+    while !shared.stopped.load(Relaxed) {
+        if shared.posted.load(Relaxed) {
+            shared.posted.store(false, Relaxed);
+            let mut posted = lock(&shared.task);
+            if let Some(HelperTask(task)) = posted.take() {
                 // SAFETY: the closure lives until its owner has had the lock that we hold.
                 unsafe { task.as_ref()() };
             }

@@ -13,10 +13,10 @@ use crate::{Memory, lock};
 
 /// A mapping's registration with each NIC.
 #[derive(Debug, Default)]
-pub(crate) struct Registrations(Mutex<Vec<Attempt>>);
+pub(crate) struct Registrations(Mutex<Vec<RegistrationAttempt>>);
 
 /// A refusal is remembered too, so that it is tried and logged only once.
-type Attempt = (Arc<dyn Nic>, Option<Arc<Registration>>);
+type RegistrationAttempt = (Arc<dyn Nic>, Option<Arc<Registration>>);
 
 impl Registrations {
     pub fn with(

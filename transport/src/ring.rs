@@ -10,17 +10,17 @@ use crossbeam_utils::CachePadded;
 use crate::sync::{AtomicU64, Ordering, fence};
 
 /// From this many bytes on, the other side can start on them without waiting for a flush.
-const PROMPT: u64 = 4096;
+const PUBLISH_BYTES: u64 = 4096;
 
 /// One side's progress, and whether the other side sleeps waiting for it.
 #[derive(Debug, Default)]
 #[repr(C)]
-struct Counter {
+struct SharedPosition {
     position: CachePadded<AtomicU64>,
     watched: CachePadded<AtomicU64>,
 }
 
-impl Counter {
+impl SharedPosition {
     /// Asks to be woken when the position moves, and says whether it is still `seen`.
     fn watch(&self, seen: u64) -> bool {
         self.watched.store(1, Ordering::Relaxed);
@@ -45,14 +45,14 @@ impl Counter {
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Counters {
-    written: Counter,
-    read: Counter,
+    written: SharedPosition,
+    read: SharedPosition,
 }
 
 /// One side's private view of a ring. The other side's position is loaded only when the last one
 /// seen is not enough, which keeps its cache line where it is.
 #[derive(Debug)]
-struct Side {
+struct RingCursor {
     capacity: u64,
     own: u64,
     other: u64,
@@ -62,10 +62,10 @@ struct Side {
     announced: u64,
 }
 
-impl Side {
-    fn new(capacity: usize) -> Side {
+impl RingCursor {
+    fn new(capacity: usize) -> RingCursor {
         assert!(capacity.is_power_of_two());
-        Side { capacity: capacity as u64, own: 0, other: 0, published: 0, announced: 0 }
+        RingCursor { capacity: capacity as u64, own: 0, other: 0, published: 0, announced: 0 }
     }
 
     fn offset(&self) -> usize {
@@ -73,30 +73,30 @@ impl Side {
     }
 
     /// Small steps are published together, since each store takes the line from a polling peer.
-    fn advance(&mut self, counter: &Counter, len: usize) {
+    fn advance(&mut self, shared: &SharedPosition, len: usize) {
         self.own += len as u64;
-        if self.own - self.published >= PROMPT {
-            self.publish(counter);
+        if self.own - self.published >= PUBLISH_BYTES {
+            self.publish(shared);
         }
     }
 
-    fn publish(&mut self, counter: &Counter) {
+    fn publish(&mut self, shared: &SharedPosition) {
         if self.published != self.own {
             self.published = self.own;
             // Release: pairs with the Acquire in `reserve` or `available`, so that our accesses to
             // these bytes come before the other side's.
-            counter.position.store(self.own, Ordering::Release);
+            shared.position.store(self.own, Ordering::Release);
         }
     }
 
     /// Publishes, and says whether the other side must be woken.
-    fn flush(&mut self, counter: &Counter) -> bool {
-        self.publish(counter);
+    fn flush(&mut self, shared: &SharedPosition) -> bool {
+        self.publish(shared);
         if self.announced == self.own {
             return false;
         }
         self.announced = self.own;
-        counter.take_watcher()
+        shared.take_watcher()
     }
 }
 
@@ -106,12 +106,12 @@ fn corrupt() -> io::Error {
 
 /// The writing side of a ring.
 #[derive(Debug)]
-pub struct Producer(Side);
+pub struct Producer(RingCursor);
 
 impl Producer {
     /// For an empty ring whose `capacity` is a power of two.
     pub fn new(capacity: usize) -> Producer {
-        Producer(Side::new(capacity))
+        Producer(RingCursor::new(capacity))
     }
 
     /// The offset of `len` free bytes, if there are as many.
@@ -155,12 +155,12 @@ impl Producer {
 
 /// The reading side of a ring.
 #[derive(Debug)]
-pub struct Consumer(Side);
+pub struct Consumer(RingCursor);
 
 impl Consumer {
     /// For an empty ring whose `capacity` is a power of two.
     pub fn new(capacity: usize) -> Consumer {
-        Consumer(Side::new(capacity))
+        Consumer(RingCursor::new(capacity))
     }
 
     /// The offset and the number of unread bytes. It looks for more only if it knows of fewer
@@ -227,7 +227,7 @@ mod model {
     use super::*;
 
     #[derive(Default)]
-    struct Ring {
+    struct ModelRing {
         counters: Counters,
         bytes: [UnsafeCell<u8>; 2],
         data: Notify,
@@ -240,7 +240,7 @@ mod model {
         let mut model = loom::model::Builder::new();
         model.preemption_bound = Some(3);
         model.check(|| {
-            let ring = Arc::new(Ring::default());
+            let ring = Arc::new(ModelRing::default());
             let theirs = ring.clone();
             let writer = loom::thread::spawn(move || produce(&theirs));
             consume(&ring);
@@ -248,7 +248,7 @@ mod model {
         });
     }
 
-    fn produce(ring: &Ring) {
+    fn produce(ring: &ModelRing) {
         let mut producer = Producer::new(2);
         for value in 1..=3 {
             let offset = loop {
@@ -267,7 +267,7 @@ mod model {
         }
     }
 
-    fn consume(ring: &Ring) {
+    fn consume(ring: &ModelRing) {
         let mut consumer = Consumer::new(2);
         for value in 1..=3 {
             let offset = loop {

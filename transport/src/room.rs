@@ -12,21 +12,21 @@ const MARGIN: usize = 16 << 20;
 const STEP: usize = 2 << 20;
 
 /// The names of a cgroup's files and statistics, in version 2 and in version 1.
-struct Names {
+struct CgroupFiles {
     controller: &'static str,
     limit: &'static str,
     usage: &'static str,
     cache: [&'static str; 2],
 }
 
-const VERSIONS: [Names; 2] = [
-    Names {
+const VERSIONS: [CgroupFiles; 2] = [
+    CgroupFiles {
         controller: "",
         limit: "memory.max",
         usage: "memory.current",
         cache: ["active_file ", "inactive_file "],
     },
-    Names {
+    CgroupFiles {
         controller: "memory",
         limit: "memory.limit_in_bytes",
         usage: "memory.usage_in_bytes",
@@ -62,14 +62,14 @@ fn check_rest(len: usize, taken: usize) -> io::Result<usize> {
     if !is_due {
         return Ok(usize::MAX);
     }
-    let Some((room, place)) = available(Path::new("/")) else { return Ok(usize::MAX) };
+    let Some((free, place)) = available(Path::new("/")) else { return Ok(usize::MAX) };
     // The fraction is for page tables.
-    let room = room.saturating_sub(MARGIN + len.min(room) / 256) + taken;
-    if room >= len {
+    let free = free.saturating_sub(MARGIN + len.min(free) / 256) + taken;
+    if free >= len {
         ASKED.store(0, Relaxed);
     }
-    room.checked_sub(len).ok_or_else(|| {
-        let why = format!("{len} bytes are needed and {room} are available {place}");
+    free.checked_sub(len).ok_or_else(|| {
+        let why = format!("{len} bytes are needed and {free} are available {place}");
         io::Error::new(io::ErrorKind::OutOfMemory, why)
     })
 }
@@ -81,17 +81,18 @@ fn available(root: &Path) -> Option<(usize, &'static str)> {
     let groups = std::fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let groups = groups.lines().filter_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let is_it = |names: &&Names| controllers.split(',').any(|name| name == names.controller);
+        let is_it =
+            |names: &&CgroupFiles| controllers.split(',').any(|name| name == names.controller);
         let names = VERSIONS.iter().find(is_it)?;
         // A container may see its own cgroup at the top, under any name.
         let top = root.join("sys/fs/cgroup").join(names.controller);
         let folders = Path::new(path.trim_start_matches('/')).ancestors();
-        folders.filter_map(|folder| room_in(&top.join(folder), names)).min()
+        folders.filter_map(|folder| available_in(&top.join(folder), names)).min()
     });
-    groups.map(|room| (room, "under the cgroup's memory limit")).chain(host).min()
+    groups.map(|free| (free, "under the cgroup's memory limit")).chain(host).min()
 }
 
-fn room_in(group: &Path, names: &Names) -> Option<usize> {
+fn available_in(group: &Path, names: &CgroupFiles) -> Option<usize> {
     let limit = number(&group.join(names.limit), "")?;
     let usage = number(&group.join(names.usage), "")?;
     // Cached files count as used, but give way.

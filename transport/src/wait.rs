@@ -84,21 +84,21 @@ pub struct Spinner {
     /// From when the thread may change cores again, if it ever may.
     may_move: Option<Instant>,
     /// See [`Spinner::switch_time`].
-    taken: Option<Duration>,
+    switch_time: Option<Duration>,
     /// The passes that found work, and from when one of them may yield.
     passes: u32,
-    next_break: Option<Instant>,
+    next_yield: Option<Instant>,
 }
 
 impl Spinner {
     /// A reply from a peer that is awake comes sooner than this many yields would take, and so does
     /// an interpreter's next call.
-    const BEFORE_OFFERING: u32 = 8;
+    const BEFORE_YIELDING: u32 = 8;
     /// A few times the cost of sleeping and being woken.
     const LONGEST: Duration = Duration::from_micros(200);
     /// A yield that takes this long let a busy thread run. A quick return is cheaper than a sleep.
-    const KEPT: Duration = Duration::from_micros(100);
-    const BETWEEN_BREAKS: Duration = Duration::from_micros(300);
+    const BUSY_YIELD: Duration = Duration::from_micros(100);
+    const BETWEEN_YIELDS: Duration = Duration::from_micros(300);
     const BETWEEN_MOVES: Duration = Duration::from_millis(1);
 
     /// For a thread of our own, which may leave a core that it finds itself sharing. Linux often
@@ -130,12 +130,12 @@ impl Spinner {
             return;
         }
         let now = Instant::now();
-        if self.next_break.is_none_or(|due| due <= now) {
+        if self.next_yield.is_none_or(|due| due <= now) {
             std::thread::yield_now();
             // If another thread kept the core for long, the next yield is put off for longer still.
             let away = now.elapsed();
-            let pause = if away > 4 * Spinner::BETWEEN_BREAKS { 16 * away } else { away };
-            self.next_break = Some(now + pause + Spinner::BETWEEN_BREAKS);
+            let pause = if away > 4 * Spinner::BETWEEN_YIELDS { 16 * away } else { away };
+            self.next_yield = Some(now + pause + Spinner::BETWEEN_YIELDS);
         }
     }
 
@@ -153,36 +153,36 @@ impl Spinner {
             self.polls = self.polls.wrapping_sub(1);
             return false;
         }
-        if idle < Spinner::BEFORE_OFFERING * self.taken() && self.sharing == 0 {
+        if idle < Spinner::BEFORE_YIELDING * self.switch_time() && self.sharing == 0 {
             std::hint::spin_loop();
             return true;
         }
-        self.offer(now);
+        self.yield_core(now);
         true
     }
 
     /// A yield that takes this long let another thread run. It is measured, since a system call can
     /// cost ten times as much on one machine as on another.
-    fn taken(&mut self) -> Duration {
+    fn switch_time(&mut self) -> Duration {
         let system_call = || {
             let start = Instant::now();
             _ = rustix::process::getppid();
             start.elapsed()
         };
         let quickest = || std::iter::repeat_with(system_call).take(4).min().unwrap_or_default();
-        *self.taken.get_or_insert_with(|| Duration::from_micros(1) + 4 * quickest())
+        *self.switch_time.get_or_insert_with(|| Duration::from_micros(1) + 4 * quickest())
     }
 
-    fn offer(&mut self, now: Instant) {
+    fn yield_core(&mut self, now: Instant) {
         std::thread::yield_now();
         let away = now.elapsed();
-        if away > Spinner::KEPT {
+        if away > Spinner::BUSY_YIELD {
             self.crowding = (self.crowding + 1).min(10);
             self.crowded_until = Some(now + away + Duration::from_micros(20 << self.crowding));
         } else {
             self.crowding = self.crowding.saturating_sub(1);
         }
-        if away < self.taken() {
+        if away < self.switch_time() {
             self.sharing = self.sharing.saturating_sub(1);
         } else if self.sharing > 0 && self.may_move.is_some_and(|from| from <= now) {
             leave_core().ok();

@@ -1,14 +1,14 @@
 //! GPUDirect RDMA: a NIC reads and writes GPU memory itself, so chunks skip the pinned rings.
 
-mod ladder;
-mod registry;
+mod cache;
+mod register;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-pub(super) use self::registry::Registry;
+pub(super) use self::cache::RegistrationCache;
 use super::Gpus;
 use super::work::Placed;
 use rowire_transport::one_sided::{Local, Nic, Registration};
@@ -16,39 +16,40 @@ use rowire_transport::one_sided::{Local, Nic, Registration};
 /// The registrations of one call's memory. That memory stays allocated for the call, so each piece
 /// is looked up once for each NIC. The answer holds even if the cache evicts it meanwhile.
 #[derive(Default)]
-pub(super) struct Lender(SmallVec<[Known; 2]>);
+pub(super) struct CallRegistrations(SmallVec<[PieceRegistration; 2]>);
 
-struct Known {
+struct PieceRegistration {
     piece: usize,
     nic: Arc<dyn Nic>,
     /// `None` if the piece must be staged.
     registration: Option<Arc<Registration>>,
 }
 
-impl Lender {
+impl CallRegistrations {
     /// These `bytes` of `pieces`, laid end to end, if they lie in one piece and `nic` can reach it.
     /// The pieces are the same at every call.
     ///
     /// # Safety
     ///
     /// As for [`Local::new`].
-    pub unsafe fn lend(
+    pub unsafe fn in_place(
         &mut self,
         gpus: &Gpus,
         pieces: &[Placed],
         bytes: Range<usize>,
         nic: &Arc<dyn Nic>,
     ) -> Option<Local> {
-        let (piece, offset) = holder(pieces, &bytes)?;
+        let (piece, offset) = piece_holding(pieces, &bytes)?;
         let Placed { device, span } = &pieces[piece];
-        let is_match = |known: &Known| known.piece == piece && Arc::ptr_eq(&known.nic, nic);
+        let is_match =
+            |known: &PieceRegistration| known.piece == piece && Arc::ptr_eq(&known.nic, nic);
         if !self.0.iter().any(is_match) {
             let registration = if gpus.is_near(device, nic.name()) {
                 device.registry.find(*span, nic)
             } else {
                 None
             };
-            self.0.push(Known { piece, nic: nic.clone(), registration });
+            self.0.push(PieceRegistration { piece, nic: nic.clone(), registration });
         }
         let registration = self.0.iter().find(|known| is_match(known))?.registration.clone()?;
         // SAFETY: our caller's promise.
@@ -58,7 +59,7 @@ impl Lender {
 
 /// Lays `pieces` end to end, and finds the one that holds all of `bytes`: its index, and the offset
 /// of the bytes within it.
-pub(super) fn holder(pieces: &[Placed], bytes: &Range<usize>) -> Option<(usize, usize)> {
+pub(super) fn piece_holding(pieces: &[Placed], bytes: &Range<usize>) -> Option<(usize, usize)> {
     let mut offset = bytes.start;
     for (index, piece) in pieces.iter().enumerate() {
         if offset < piece.span.len {

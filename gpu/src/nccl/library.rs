@@ -9,29 +9,29 @@ use cudarc::nccl::sys::{
 use rowire_kernels::cuda::{Error, Result};
 
 /// An `ncclResult_t`, perhaps one that is newer than our bindings.
-pub(super) type Status = u32;
+pub(super) type NcclStatus = u32;
 
 rowire_kernels::function_table! {
     pub(super) struct Nccl from "libnccl.so.2" like sys {
-        ncclCommInitAll(*mut ncclComm_t, c_int, *const c_int) -> Status;
-        ncclCommAbort(ncclComm_t) -> Status;
-        ncclCommGetAsyncError(ncclComm_t, *mut ncclResult_t) -> Status;
+        ncclCommInitAll(*mut ncclComm_t, c_int, *const c_int) -> NcclStatus;
+        ncclCommAbort(ncclComm_t) -> NcclStatus;
+        ncclCommGetAsyncError(ncclComm_t, *mut ncclResult_t) -> NcclStatus;
         ncclGetErrorString(ncclResult_t) -> *const c_char;
-        ncclGroupStart() -> Status;
-        ncclGroupEnd() -> Status;
+        ncclGroupStart() -> NcclStatus;
+        ncclGroupEnd() -> NcclStatus;
         ncclReduce(
             *const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, c_int,
             ncclComm_t, cudaStream_t
-        ) -> Status;
+        ) -> NcclStatus;
         ncclReduceScatter(
             *const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t
-        ) -> Status;
+        ) -> NcclStatus;
         ncclBroadcast(
             *const c_void, *mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t
-        ) -> Status;
+        ) -> NcclStatus;
         ncclAllGather(
             *const c_void, *mut c_void, usize, ncclDataType_t, ncclComm_t, cudaStream_t
-        ) -> Status;
+        ) -> NcclStatus;
     }
 }
 
@@ -50,14 +50,15 @@ impl Nccl {
     }
 
     /// Makes a `Result` of the status that `what` gave.
-    pub(super) fn check(&self, what: &str, status: Status) -> Result<()> {
-        if status == ncclResult_t::ncclSuccess as Status {
+    pub(super) fn check(&self, what: &str, status: NcclStatus) -> Result<()> {
+        if status == ncclResult_t::ncclSuccess as NcclStatus {
             return Ok(());
         }
-        type Describe = unsafe extern "C" fn(Status) -> *const c_char;
+        type NcclGetErrorString = unsafe extern "C" fn(NcclStatus) -> *const c_char;
         // SAFETY: an `ncclResult_t` is passed as a `u32`, and NCCL has a static string for any.
         let reason = unsafe {
-            let describe = std::mem::transmute::<*const (), Describe>(self.ncclGetErrorString as _);
+            let describe =
+                std::mem::transmute::<*const (), NcclGetErrorString>(self.ncclGetErrorString as _);
             CStr::from_ptr(describe(status)).to_string_lossy()
         };
         Err(Error::new(format!("{what}: {reason} (NCCL error {status})")))

@@ -1,15 +1,15 @@
 //! Sums and broadcasts among the GPUs of one process, by NCCL, which is loaded on first use.
 
+mod communicators;
 mod library;
-mod ranks;
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
+use communicators::{Communicators, RankArguments};
 use cudarc::nccl::sys::ncclDataType_t::{self, ncclUint8};
 use cudarc::nccl::sys::ncclRedOp_t::ncclSum;
-use library::{Nccl, Status};
-use ranks::{Rank, Ranks};
+use library::{Nccl, NcclStatus};
 use rowire_kernels::DType;
 use rowire_kernels::cuda::{Error, Gpu, Result, Span};
 
@@ -22,12 +22,12 @@ use rowire_kernels::cuda::{Error, Gpu, Result, Span};
 ///
 /// When NCCL fails, all ranks are aborted and every later call gives the same error. Dropping the
 /// clique aborts them as well, along with any collective that has not finished.
-pub struct Clique(Ranks);
+pub struct Clique(Communicators);
 
 impl Clique {
     /// Joins `gpus`, which must be different devices. The error says why NCCL cannot be had.
     pub fn new(gpus: &[Gpu]) -> Result<Clique> {
-        Ranks::new(gpus).map(Clique)
+        Communicators::new(gpus).map(Clique)
     }
 
     /// Whether NCCL can sum `dtype`. It adds in an order of its own, and may round to `dtype` after
@@ -57,7 +57,7 @@ impl Clique {
         let kind = data_type(dtype)?;
         let count = count(dtype, receive)?;
         let root = self.root(root)?;
-        self.queue("ncclReduce", count, |nccl, Rank { index, communicator, stream }| {
+        self.queue("ncclReduce", count, |nccl, RankArguments { index, communicator, stream }| {
             let from = pointer(send[index]);
             let to = if index as c_int == root { pointer(receive) } else { ptr::null_mut() };
             // SAFETY: our caller's promise, and the lengths were checked.
@@ -80,13 +80,17 @@ impl Clique {
         let part = self.expect_parts(receive, send)?;
         let kind = data_type(dtype)?;
         let count = count(dtype, part)?;
-        self.queue("ncclReduceScatter", count, |nccl, Rank { index, communicator, stream }| {
-            let (from, to) = (pointer(send[index]), pointer(receive[index]));
-            // SAFETY: our caller's promise, and the lengths were checked.
-            unsafe {
-                (nccl.ncclReduceScatter)(from, to, count, kind, ncclSum, communicator, stream)
-            }
-        })
+        self.queue(
+            "ncclReduceScatter",
+            count,
+            |nccl, RankArguments { index, communicator, stream }| {
+                let (from, to) = (pointer(send[index]), pointer(receive[index]));
+                // SAFETY: our caller's promise, and the lengths were checked.
+                unsafe {
+                    (nccl.ncclReduceScatter)(from, to, count, kind, ncclSum, communicator, stream)
+                }
+            },
+        )
     }
 
     /// Copies `send`, on the GPU at index `root`, to all of `receive`. In place, `send` is
@@ -99,7 +103,7 @@ impl Clique {
         self.expect(receive, send.len)?;
         let len = send.len;
         let root = self.root(root)?;
-        self.queue("ncclBroadcast", len, |nccl, Rank { index, communicator, stream }| {
+        self.queue("ncclBroadcast", len, |nccl, RankArguments { index, communicator, stream }| {
             let to = pointer(receive[index]);
             // Only the root's source is read, but NCCL can be set to check that all are local.
             let from = if index as c_int == root { pointer(send) } else { to };
@@ -116,7 +120,7 @@ impl Clique {
     /// The rules of [queued work](rowire_kernels::cuda#queued-work), on every GPU.
     pub unsafe fn all_gather(&mut self, send: &[Span], receive: &[Span]) -> Result<()> {
         let len = self.expect_parts(send, receive)?.len;
-        self.queue("ncclAllGather", len, |nccl, Rank { index, communicator, stream }| {
+        self.queue("ncclAllGather", len, |nccl, RankArguments { index, communicator, stream }| {
             let (from, to) = (pointer(send[index]), pointer(receive[index]));
             // SAFETY: our caller's promise, and the lengths were checked.
             unsafe { (nccl.ncclAllGather)(from, to, len, ncclUint8, communicator, stream) }
@@ -128,7 +132,7 @@ impl Clique {
         &mut self,
         name: &str,
         count: usize,
-        call: impl Fn(&Nccl, Rank) -> Status,
+        call: impl Fn(&Nccl, RankArguments) -> NcclStatus,
     ) -> Result<()> {
         if count == 0 { self.check() } else { self.0.group(name, call) }
     }

@@ -98,18 +98,18 @@ fn floats<T: Pod + Display + Into<f64>>(
 /// A guess, far cheaper than a sort, at whether one id in eight or more repeats an earlier one.
 pub fn often_repeat(ids: &[u64]) -> bool {
     const SAMPLE: usize = 1024;
-    const MARKS: usize = 64 * SAMPLE;
+    const BITS: usize = 64 * SAMPLE;
     // It counts the distinct ids among a fixed share of all possible ones, and scales that up. A
     // sample of the list's places would miss ids that repeat only once or twice.
-    let mut seen = [0u64; MARKS / 64];
+    let mut seen = [0u64; BITS / 64];
     let share = ids.len().div_ceil(SAMPLE).max(1);
     let highest = u64::MAX / share as u64;
     for &id in ids {
         let hash = id.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         if hash <= highest {
-            let mark = (hash >> 24) as usize % MARKS;
-            seen[mark / 64] |= 1 << (mark % 64);
+            let bit = (hash >> 24) as usize % BITS;
+            seen[bit / 64] |= 1 << (bit % 64);
         }
     }
     let distinct = share * seen.iter().map(|word| word.count_ones() as usize).sum::<usize>();

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use cudarc::driver::sys::{CUdevice, CUresult};
 
 use super::Result;
-use super::driver::{Driver, call};
+use super::driver::{CudaDriver, call};
 use super::error::ensure;
 
 /// The number of CUDA devices that this process can see. Fails if there is no driver.
@@ -36,7 +36,7 @@ pub fn pci_id(ordinal: u32) -> Result<String> {
 /// The devices whose primary context is active in this process. This neither loads the driver nor
 /// initialises it, after which a forked child could not use it.
 pub fn active_ordinals() -> Vec<u32> {
-    let Some(driver) = Driver::if_loaded() else { return Vec::new() };
+    let Some(driver) = CudaDriver::if_loaded() else { return Vec::new() };
     let mut count = 0;
     // SAFETY: the pointer is to a local. A driver that nobody has initialised only refuses.
     if unsafe { (driver.cuDeviceGetCount)(&mut count) } != 0 {

@@ -13,74 +13,74 @@ use cudarc::driver::sys::{
 use super::{Error, Library, Result};
 
 /// A `CUresult`, perhaps one that is newer than our bindings.
-type Status = u32;
+type CudaStatus = u32;
 
 crate::function_table! {
-    pub(super) struct Driver from "libcuda.so.1" like sys {
-        cuInit(u32) -> Status;
-        cuDeviceGet(*mut CUdevice, c_int) -> Status;
-        cuDeviceGetCount(*mut c_int) -> Status;
-        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice) -> Status;
-        cuDeviceGetName(*mut c_char, c_int, CUdevice) -> Status;
-        cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice) -> Status;
-        cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice) -> Status;
-        cuDevicePrimaryCtxGetState(CUdevice, *mut u32, *mut c_int) -> Status;
-        cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice) -> Status;
-        cuDevicePrimaryCtxRelease_v2(CUdevice) -> Status;
-        cuCtxPushCurrent_v2(CUcontext) -> Status;
-        cuCtxPopCurrent_v2(*mut CUcontext) -> Status;
-        cuCtxEnablePeerAccess(CUcontext, u32) -> Status;
+    pub(super) struct CudaDriver from "libcuda.so.1" like sys {
+        cuInit(u32) -> CudaStatus;
+        cuDeviceGet(*mut CUdevice, c_int) -> CudaStatus;
+        cuDeviceGetCount(*mut c_int) -> CudaStatus;
+        cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice) -> CudaStatus;
+        cuDeviceGetName(*mut c_char, c_int, CUdevice) -> CudaStatus;
+        cuDeviceGetPCIBusId(*mut c_char, c_int, CUdevice) -> CudaStatus;
+        cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice) -> CudaStatus;
+        cuDevicePrimaryCtxGetState(CUdevice, *mut u32, *mut c_int) -> CudaStatus;
+        cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice) -> CudaStatus;
+        cuDevicePrimaryCtxRelease_v2(CUdevice) -> CudaStatus;
+        cuCtxPushCurrent_v2(CUcontext) -> CudaStatus;
+        cuCtxPopCurrent_v2(*mut CUcontext) -> CudaStatus;
+        cuCtxEnablePeerAccess(CUcontext, u32) -> CudaStatus;
 
-        cuStreamCreate(*mut CUstream, u32) -> Status;
-        cuStreamDestroy_v2(CUstream) -> Status;
-        cuStreamSynchronize(CUstream) -> Status;
-        cuStreamWaitEvent(CUstream, CUevent, u32) -> Status;
-        cuEventCreate(*mut CUevent, u32) -> Status;
-        cuEventDestroy_v2(CUevent) -> Status;
-        cuEventRecord(CUevent, CUstream) -> Status;
-        cuEventQuery(CUevent) -> Status;
-        cuEventSynchronize(CUevent) -> Status;
+        cuStreamCreate(*mut CUstream, u32) -> CudaStatus;
+        cuStreamDestroy_v2(CUstream) -> CudaStatus;
+        cuStreamSynchronize(CUstream) -> CudaStatus;
+        cuStreamWaitEvent(CUstream, CUevent, u32) -> CudaStatus;
+        cuEventCreate(*mut CUevent, u32) -> CudaStatus;
+        cuEventDestroy_v2(CUevent) -> CudaStatus;
+        cuEventRecord(CUevent, CUstream) -> CudaStatus;
+        cuEventQuery(CUevent) -> CudaStatus;
+        cuEventSynchronize(CUevent) -> CudaStatus;
 
-        cuMemAlloc_v2(*mut CUdeviceptr, usize) -> Status;
-        cuMemFree_v2(CUdeviceptr) -> Status;
-        cuMemHostAlloc(*mut *mut c_void, usize, u32) -> Status;
-        cuMemFreeHost(*mut c_void) -> Status;
-        cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> Status;
-        cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream) -> Status;
-        cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream) -> Status;
+        cuMemAlloc_v2(*mut CUdeviceptr, usize) -> CudaStatus;
+        cuMemFree_v2(CUdeviceptr) -> CudaStatus;
+        cuMemHostAlloc(*mut *mut c_void, usize, u32) -> CudaStatus;
+        cuMemFreeHost(*mut c_void) -> CudaStatus;
+        cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> CudaStatus;
+        cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream) -> CudaStatus;
+        cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream) -> CudaStatus;
         cuMemcpyPeerAsync(
             CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream
-        ) -> Status;
-        cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream) -> Status;
+        ) -> CudaStatus;
+        cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream) -> CudaStatus;
 
         cuPointerGetAttributes(
             u32, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr
-        ) -> Status;
-        cuPointerSetAttribute(*const c_void, CUpointer_attribute, CUdeviceptr) -> Status;
+        ) -> CudaStatus;
+        cuPointerSetAttribute(*const c_void, CUpointer_attribute, CUdeviceptr) -> CudaStatus;
         cuMemGetHandleForAddressRange(
             *mut c_void, CUdeviceptr, usize, CUmemRangeHandleType, u64
-        ) -> Status;
+        ) -> CudaStatus;
         cuFlushGPUDirectRDMAWrites(
             CUflushGPUDirectRDMAWritesTarget, CUflushGPUDirectRDMAWritesScope
-        ) -> Status;
+        ) -> CudaStatus;
 
-        cuModuleLoadData(*mut CUmodule, *const c_void) -> Status;
-        cuModuleUnload(CUmodule) -> Status;
-        cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char) -> Status;
+        cuModuleLoadData(*mut CUmodule, *const c_void) -> CudaStatus;
+        cuModuleUnload(CUmodule) -> CudaStatus;
+        cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char) -> CudaStatus;
         cuLaunchKernel(
             CUfunction, u32, u32, u32, u32, u32, u32, u32, CUstream,
             *mut *mut c_void, *mut *mut c_void
-        ) -> Status;
+        ) -> CudaStatus;
 
-        cuGetErrorString(CUresult, *mut *const c_char) -> Status;
+        cuGetErrorString(CUresult, *mut *const c_char) -> CudaStatus;
     }
 }
 
 /// The driver, initialised. A process has only one, however many stores it holds.
-pub(super) fn driver() -> Result<&'static Driver> {
-    static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
+pub(super) fn driver() -> Result<&'static CudaDriver> {
+    static DRIVER: LazyLock<Result<CudaDriver>> = LazyLock::new(|| {
         let advice = "cannot load the NVIDIA driver, which must support CUDA 12";
-        let driver = Driver::load().map_err(|error| error.within(advice))?;
+        let driver = CudaDriver::load().map_err(|error| error.within(advice))?;
         // SAFETY: no pointers are passed.
         driver.check("cuInit", unsafe { (driver.cuInit)(0) })?;
         Ok(driver)
@@ -104,14 +104,14 @@ macro_rules! call {
 }
 pub(super) use call;
 
-impl Driver {
+impl CudaDriver {
     /// The driver as it is, initialised or not, if the process has loaded it.
-    pub(super) fn if_loaded() -> Option<Driver> {
-        if Library::is_loaded("libcuda.so.1") { Driver::load().ok() } else { None }
+    pub(super) fn if_loaded() -> Option<CudaDriver> {
+        if Library::is_loaded("libcuda.so.1") { CudaDriver::load().ok() } else { None }
     }
 
-    pub(super) fn check(&self, function: &str, status: Status) -> Result<()> {
-        if status == CUresult::CUDA_SUCCESS as Status {
+    pub(super) fn check(&self, function: &str, status: CudaStatus) -> Result<()> {
+        if status == CUresult::CUDA_SUCCESS as CudaStatus {
             return Ok(());
         }
         let function = function.trim_end_matches("_v2");
@@ -120,12 +120,13 @@ impl Driver {
     }
 
     #[cold]
-    fn describe(&self, status: Status) -> String {
-        type Describe = unsafe extern "C" fn(Status, *mut *const c_char) -> Status;
+    fn describe(&self, status: CudaStatus) -> String {
+        type CuGetErrorString = unsafe extern "C" fn(CudaStatus, *mut *const c_char) -> CudaStatus;
         let mut text = ptr::null();
         // SAFETY: a `CUresult` is passed as a `u32`. The driver gives a static string, or null.
         unsafe {
-            let describe = std::mem::transmute::<*const (), Describe>(self.cuGetErrorString as _);
+            let describe =
+                std::mem::transmute::<*const (), CuGetErrorString>(self.cuGetErrorString as _);
             describe(status, &mut text);
             let text = if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) };
             text.to_string_lossy().into_owned()

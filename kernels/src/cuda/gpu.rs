@@ -17,10 +17,10 @@ use crate::Context;
 /// Clones share the stream; opening the device again makes another. No method changes the calling
 /// thread's current context.
 #[derive(Clone)]
-pub struct Gpu(pub(super) Arc<Opened>);
+pub struct Gpu(pub(super) Arc<GpuHandles>);
 
 /// The driver's objects behind a [`Gpu`] and its clones.
-pub(super) struct Opened {
+pub(super) struct GpuHandles {
     ordinal: u32,
     pub(super) device: CUdevice,
     pub(super) context: CUcontext,
@@ -30,15 +30,15 @@ pub(super) struct Opened {
 }
 
 // SAFETY: the driver's handles belong to no thread.
-unsafe impl Send for Opened {}
+unsafe impl Send for GpuHandles {}
 // SAFETY: the driver locks what its handles refer to.
-unsafe impl Sync for Opened {}
+unsafe impl Sync for GpuHandles {}
 
 impl Gpu {
     /// Opens the device with this ordinal, and loads the kernels onto it.
     pub fn open(ordinal: u32) -> Result<Gpu> {
-        match Opened::new(ordinal) {
-            Ok(opened) => Ok(Gpu(Arc::new(opened))),
+        match GpuHandles::new(ordinal) {
+            Ok(handles) => Ok(Gpu(Arc::new(handles))),
             Err(error) => Err(error.within(format!("cannot open {}", Context::Cuda(ordinal)))),
         }
     }
@@ -107,24 +107,25 @@ impl fmt::Debug for Gpu {
     }
 }
 
-impl Opened {
-    fn new(ordinal: u32) -> Result<Opened> {
+impl GpuHandles {
+    fn new(ordinal: u32) -> Result<GpuHandles> {
         let device = device(ordinal)?;
         let mut context = ptr::null_mut();
         let mut stream = ptr::null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
         // From here on, `Drop` undoes as much as was done.
-        let mut opened = Opened { ordinal, device, context, stream, kernels: Kernels::default() };
-        // SAFETY: `opened` retains the context, and is dropped after the guard.
+        let mut handles =
+            GpuHandles { ordinal, device, context, stream, kernels: Kernels::default() };
+        // SAFETY: `handles` retains the context, and is dropped after the guard.
         let _entered = unsafe { Entered::push(context) }?;
         // A blocking stream would wait for, and hold up, the framework's default stream.
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuStreamCreate(&mut stream, flags)) }?;
-        opened.stream = stream;
-        opened.kernels = Kernels::load()?;
-        Ok(opened)
+        handles.stream = stream;
+        handles.kernels = Kernels::load()?;
+        Ok(handles)
     }
 
     fn enter(&self) -> Result<Entered<'_>> {
@@ -133,7 +134,7 @@ impl Opened {
     }
 }
 
-impl Drop for Opened {
+impl Drop for GpuHandles {
     fn drop(&mut self) {
         let kernels = std::mem::take(&mut self.kernels);
         // SAFETY: nothing else holds these handles, and no kernel outlasts the wait. A failure

@@ -25,13 +25,13 @@ const BLOCK: u32 = 256;
 pub(super) const PIECE: usize = 16;
 
 /// A kernel's operation and type.
-pub(super) type Name = (&'static str, &'static str);
+pub(super) type KernelName = (&'static str, &'static str);
 
 /// The kernels, as loaded into one context.
 #[derive(Default)]
 pub(super) struct Kernels {
     module: Option<CUmodule>,
-    functions: HashMap<Name, CUfunction>,
+    functions: HashMap<KernelName, CUfunction>,
 }
 
 impl Kernels {
@@ -90,7 +90,7 @@ impl Gpu {
     /// `P` must mirror the kernel's structure, and its addresses be fit for queued work.
     pub(super) unsafe fn launch<P>(
         &self,
-        name: Name,
+        name: KernelName,
         threads: usize,
         parameters: &P,
     ) -> Result<()> {
@@ -147,14 +147,14 @@ pub(super) fn word(size: usize) -> &'static str {
 /// How many runs a kernel works on, and the elements in each.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Shape {
+pub(super) struct RunShape {
     pub(super) count: usize,
     pub(super) width: usize,
 }
 
-impl Shape {
-    pub(super) fn of(rows: Rows) -> Shape {
-        Shape { count: rows.count(), width: rows.width }
+impl RunShape {
+    pub(super) fn of(rows: Rows) -> RunShape {
+        RunShape { count: rows.count(), width: rows.width }
     }
 
     /// One thread for each piece of each run.
@@ -163,7 +163,7 @@ impl Shape {
     }
 }
 
-/// Where the runs of a [`Shape`] lie in one array.
+/// Where the runs of a [`RunShape`] lie in one array.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Runs {
@@ -175,7 +175,7 @@ pub(super) struct Runs {
 
 impl Runs {
     /// The runs of `rows`. A span is cut into those of `shape`.
-    pub(super) fn new(rows: Rows, shape: Shape) -> Result<Runs> {
+    pub(super) fn new(rows: Rows, shape: RunShape) -> Result<Runs> {
         let Rows { ids, stride, start, .. } = rows;
         Ok(match ids {
             Some(ids) => Runs { ids: ids.holding(shape.count, DType::U64)?, stride, start },

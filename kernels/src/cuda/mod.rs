@@ -12,7 +12,7 @@
 //!
 //! - every [`Span`] is memory of that GPU, and every slice stays where it is;
 //! - what the work reads is not written, and what it writes is not touched, except by work that is
-//!   ordered with it by a stream or an [`Event`];
+//!   ordered with it by a stream or an [`CudaEvent`];
 //! - every id names a row of its array, and rows that are written are named once.
 
 mod devices;
@@ -35,7 +35,7 @@ mod update;
 pub use devices::{active_ordinals, device_count, name, pci_id};
 pub use direct::{Allocation, Visibility};
 pub use error::{Error, Result};
-pub use event::Event;
+pub use event::CudaEvent;
 pub use gpu::{Entered, Gpu};
 #[doc(hidden)]
 pub use library::Library;

@@ -3,7 +3,7 @@
 //! `dtype` is always that of the values. Sums have the dtype `dtype.summed()`.
 
 use super::error::ensure;
-use super::launch::{Name, Runs, Shape, number, word};
+use super::launch::{KernelName, RunShape, Runs, number, word};
 use super::{Gpu, Result, Rows, Span};
 use crate::DType;
 
@@ -13,11 +13,11 @@ struct Move {
     to: Runs,
     source: u64,
     from: Runs,
-    shape: Shape,
+    shape: RunShape,
 }
 
 /// Part of an array of some dtype.
-struct Side(DType, Span, Rows);
+struct ArrayPart(DType, Span, Rows);
 
 impl Gpu {
     /// Copies the `from` part of `source` to the `to` part of `target`. Both have as many elements,
@@ -34,7 +34,7 @@ impl Gpu {
         source: Span,
         from: Rows,
     ) -> Result<()> {
-        let (to, from) = (Side(dtype, target, to), Side(dtype, source, from));
+        let (to, from) = (ArrayPart(dtype, target, to), ArrayPart(dtype, source, from));
         // SAFETY: our caller's promise.
         unsafe { self.move_runs(("copy", word(dtype.size())), to, from) }
     }
@@ -56,7 +56,13 @@ impl Gpu {
         let rounds = dtype.summed() != dtype;
         let kernel = if rounds { ("narrow", number(dtype)) } else { ("copy", word(dtype.size())) };
         // SAFETY: our caller's promise.
-        unsafe { self.move_runs(kernel, Side(dtype, values, to), Side(dtype.summed(), sums, from)) }
+        unsafe {
+            self.move_runs(
+                kernel,
+                ArrayPart(dtype, values, to),
+                ArrayPart(dtype.summed(), sums, from),
+            )
+        }
     }
 
     /// Adds packed `sums` to the `to` part of `values`.
@@ -65,9 +71,9 @@ impl Gpu {
     ///
     /// The rules of [queued work](super#queued-work).
     pub unsafe fn add(&self, dtype: DType, values: Span, to: Rows, sums: Span) -> Result<()> {
-        let from = Side(dtype.summed(), sums, Rows::span(0..to.len()));
+        let from = ArrayPart(dtype.summed(), sums, Rows::span(0..to.len()));
         // SAFETY: our caller's promise.
-        unsafe { self.move_runs(("add", number(dtype)), Side(dtype, values, to), from) }
+        unsafe { self.move_runs(("add", number(dtype)), ArrayPart(dtype, values, to), from) }
     }
 
     /// # Safety
@@ -75,15 +81,15 @@ impl Gpu {
     /// The rules of queued work, and `kernel` must take a [`Move`] between these dtypes.
     unsafe fn move_runs(
         &self,
-        kernel: Name,
-        Side(dtype, target, to): Side,
-        Side(source_dtype, source, from): Side,
+        kernel: KernelName,
+        ArrayPart(dtype, target, to): ArrayPart,
+        ArrayPart(source_dtype, source, from): ArrayPart,
     ) -> Result<()> {
         ensure!(to.len() == from.len(), "cannot move {} elements to {}", from.len(), to.len());
         if to.is_empty() {
             return Ok(());
         }
-        let shape = Shape::of(if from.ids.is_some() { from } else { to });
+        let shape = RunShape::of(if from.ids.is_some() { from } else { to });
         let fits = to.ids.is_none() || to.count() == shape.count;
         ensure!(fits, "cannot move {} rows to {}", shape.count, to.count());
         let parameters = Move {

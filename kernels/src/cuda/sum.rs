@@ -3,7 +3,7 @@
 //! `dtype` is always that of the values. Sums have the dtype `dtype.summed()`.
 
 use super::error::ensure;
-use super::launch::{Shape, number};
+use super::launch::{RunShape, number};
 use super::{Gpu, Result, Span};
 use crate::DType;
 
@@ -16,7 +16,7 @@ struct Total {
     terms: [u64; TERMS],
     count: u32,
     onto: u32,
-    shape: Shape,
+    shape: RunShape,
 }
 
 #[repr(C)]
@@ -25,14 +25,14 @@ struct Merge {
     source: u64,
     places: u64,
     starts: u64,
-    shape: Shape,
+    shape: RunShape,
 }
 
 #[repr(C)]
 struct Divide {
     sums: u64,
     divisor: u64,
-    shape: Shape,
+    shape: RunShape,
 }
 
 impl Gpu {
@@ -52,7 +52,7 @@ impl Gpu {
             term.holding(width, dtype)?;
         }
         let sums = sums.holding(width, dtype.summed())?;
-        let shape = Shape { count: 1, width };
+        let shape = RunShape { count: 1, width };
         for (index, batch) in terms.chunks(TERMS).enumerate() {
             let terms = std::array::from_fn(|at| batch.get(at).map_or(0, |term| term.address));
             let count = batch.len() as u32;
@@ -90,7 +90,7 @@ impl Gpu {
             source: source.holding(width, dtype)?,
             places: places.holding(1, DType::U64)?,
             starts: starts.holding(count + 1, DType::U64)?,
-            shape: Shape { count, width },
+            shape: RunShape { count, width },
         };
         // SAFETY: our caller's promise, and the lengths were checked.
         unsafe {
@@ -106,7 +106,7 @@ impl Gpu {
     pub unsafe fn divide(&self, dtype: DType, sums: Span, divisor: u32) -> Result<()> {
         ensure!(dtype.is_float(), "only floats have a mean, not {dtype}");
         let dtype = dtype.summed();
-        let shape = Shape { count: 1, width: sums.len / dtype.size() };
+        let shape = RunShape { count: 1, width: sums.len / dtype.size() };
         if shape.width == 0 {
             return Ok(());
         }

@@ -1,7 +1,7 @@
 //! Optimizers, each a single launch over the gradients, the weights and their state.
 
 use super::error::ensure;
-use super::launch::{PIECE, Runs, Shape, number};
+use super::launch::{PIECE, RunShape, Runs, number};
 use super::{Gpu, Result, Rows, Span};
 use crate::{DType, Method, Optimizer};
 
@@ -9,21 +9,21 @@ use crate::{DType, Method, Optimizer};
 const PARTS: usize = 16;
 
 #[repr(C)]
-struct Step<F> {
-    arrays: Arrays,
+struct OptimizerStep<F> {
+    arrays: OptimizerArrays,
     /// `Settings<F>`, as [`settings`] lists them.
     settings: [F; 10],
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Arrays {
+struct OptimizerArrays {
     values: u64,
     /// Null where the optimizer keeps nothing.
     state: [u64; 2],
     gradients: u64,
     at: Runs,
-    shape: Shape,
+    shape: RunShape,
 }
 
 impl Gpu {
@@ -53,7 +53,7 @@ impl Gpu {
         if at.is_empty() {
             return Ok(());
         }
-        let mut shape = Shape::of(at);
+        let mut shape = RunShape::of(at);
         let mut threads = shape.threads(dtype);
         let kept = |index: usize| at.within(state[index], dtype);
         let (operation, state) = match optimizer.method {
@@ -67,7 +67,7 @@ impl Gpu {
                 ("rowwise", [state[0].holding(at.start / width + at.width / width, dtype)?, 0])
             }
         };
-        let arrays = Arrays {
+        let arrays = OptimizerArrays {
             values: at.within(values, dtype)?,
             state,
             gradients: gradients.holding(at.len(), dtype)?,
@@ -79,22 +79,26 @@ impl Gpu {
         // SAFETY: our caller's promise, the lengths were checked, and the settings are of `dtype`.
         unsafe {
             if dtype == DType::F64 {
-                self.launch(kernel, threads, &Step { arrays, settings })
+                self.launch(kernel, threads, &OptimizerStep { arrays, settings })
             } else {
-                self.launch(kernel, threads, &Step { arrays, settings: settings.map(|x| x as f32) })
+                self.launch(
+                    kernel,
+                    threads,
+                    &OptimizerStep { arrays, settings: settings.map(|x| x as f32) },
+                )
             }
         }
     }
 }
 
 /// The shape of `at` as rows of `width` elements.
-fn whole_rows(at: Rows, width: usize) -> Result<Shape> {
+fn whole_rows(at: Rows, width: usize) -> Result<RunShape> {
     let whole = match at.ids {
         Some(_) => (at.stride, at.start, at.width) == (width, 0, width),
         None => at.start.is_multiple_of(width) && at.width.is_multiple_of(width),
     };
     ensure!(whole, "a row-wise optimizer needs whole rows of {width} elements");
-    Ok(Shape { count: at.len() / width, width })
+    Ok(RunShape { count: at.len() / width, width })
 }
 
 /// All that is the same for every element, worked out in `f64` just as the CPU does.

@@ -7,7 +7,7 @@ use hwlocality::object::attributes::{ObjectAttributes, UpstreamAttributes};
 use hwlocality::object::types::{OSDeviceType, ObjectType};
 use hwlocality::topology::builder::{BuildFlags, TypeFilter};
 
-use super::{Address, Device, Distance, Topology};
+use super::{Distance, PciAddress, PciDevice, Topology};
 
 /// Parts of hwloc that do more than read sysfs: they start a GPU's runtime, which a later fork does
 /// not survive, dial X displays, or move the calling thread over every CPU.
@@ -35,7 +35,7 @@ pub(super) fn read(xml: Option<&str>) -> Result<Topology, Box<dyn Error>> {
     })
 }
 
-fn device(object: &TopologyObject) -> Option<Device> {
+fn device(object: &TopologyObject) -> Option<PciDevice> {
     let ObjectAttributes::PCIDevice(pci) = object.attributes()? else { return None };
     let (bus, slot, function) = (pci.bus_id(), pci.bus_device(), pci.function());
     let mut ancestors: Vec<_> = object
@@ -44,8 +44,8 @@ fn device(object: &TopologyObject) -> Option<Device> {
         .collect();
     ancestors.reverse();
     let home = object.first_non_io_ancestor()?;
-    Some(Device {
-        address: Address([pci.domain().into(), bus.into(), slot.into(), function.into()]),
+    Some(PciDevice {
+        address: PciAddress([pci.domain().into(), bus.into(), slot.into(), function.into()]),
         nics: object.io_children().filter_map(rdma_name).collect(),
         ancestors,
         node: node(home),

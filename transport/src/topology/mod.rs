@@ -16,13 +16,13 @@ pub use affinity::Affinity;
 /// The PCI devices of a host, and where they are attached.
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
-    devices: Vec<Device>,
+    devices: Vec<PciDevice>,
     nodes: usize,
 }
 
 #[derive(Clone, Debug)]
-struct Device {
-    address: Address,
+struct PciDevice {
+    address: PciAddress,
     /// The RDMA devices that it provides.
     nics: Vec<String>,
     /// Its ancestors, from the machine down: the id of each, and the distance between two devices
@@ -119,27 +119,27 @@ impl Topology {
         Some(&one[..one.iter().zip(other).take_while(|(a, b)| a == b).count()])
     }
 
-    fn at(&self, pci: &str) -> Option<&Device> {
-        let address = Address::parse(pci)?;
+    fn at(&self, pci: &str) -> Option<&PciDevice> {
+        let address = PciAddress::parse(pci)?;
         self.devices.iter().find(|device| device.address == address)
     }
 
-    fn nic(&self, name: &str) -> Option<&Device> {
+    fn nic(&self, name: &str) -> Option<&PciDevice> {
         self.devices.iter().find(|device| device.nics.iter().any(|nic| nic == name))
     }
 }
 
 /// A place on the PCI bus: domain, bus, device and function.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Address([u32; 4]);
+struct PciAddress([u32; 4]);
 
-impl Address {
+impl PciAddress {
     /// sysfs writes `0000:3b:00.0`, CUDA `0000:3B:00.0`, NVML `00000000:3B:00.0` and lspci `3b:00.0`.
-    fn parse(text: &str) -> Option<Address> {
+    fn parse(text: &str) -> Option<PciAddress> {
         let fields = text.trim().split([':', '.']).map(|field| u32::from_str_radix(field, 16).ok());
         match fields.collect::<Option<Vec<_>>>()?[..] {
-            [domain, bus, device, function] => Some(Address([domain, bus, device, function])),
-            [bus, device, function] => Some(Address([0, bus, device, function])),
+            [domain, bus, device, function] => Some(PciAddress([domain, bus, device, function])),
+            [bus, device, function] => Some(PciAddress([0, bus, device, function])),
             _ => None,
         }
     }

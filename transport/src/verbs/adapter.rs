@@ -19,10 +19,10 @@ const RELAXED_ORDERING: u32 = 1 << 20;
 
 /// A device and its one protection domain. Clones share them.
 #[derive(Clone)]
-pub(super) struct Adapter(Arc<Opened>);
+pub(super) struct Adapter(Arc<AdapterHandles>);
 
 /// The library's objects behind an [`Adapter`] and its clones.
-pub(super) struct Opened {
+pub(super) struct AdapterHandles {
     pub domain: Owned<ibv_pd>,
     pub context: Owned<ibv_context>,
     pub verbs: &'static Verbs,
@@ -32,7 +32,7 @@ pub(super) struct Opened {
 }
 
 /// Registered memory.
-pub(super) struct Region {
+pub(super) struct MemoryRegion {
     pub object: Owned<ibv_mr>,
     _adapter: Adapter,
 }
@@ -69,7 +69,7 @@ impl Adapter {
             check("ibv_query_device", (verbs.ibv_query_device)(context.as_ptr(), &mut limits))?;
             let domain = (verbs.ibv_alloc_pd)(context.as_ptr());
             let domain = Owned::new("ibv_alloc_pd", domain, verbs.ibv_dealloc_pd, &fork)?;
-            Ok(Adapter(Arc::new(Opened {
+            Ok(Adapter(Arc::new(AdapterHandles {
                 domain,
                 context,
                 verbs,
@@ -101,7 +101,7 @@ impl Adapter {
         &self,
         addresses: &Range<u64>,
         access: ibv_access_flags,
-    ) -> io::Result<Region> {
+    ) -> io::Result<MemoryRegion> {
         let Range { start, end } = *addresses;
         let access = access.0 | RELAXED_ORDERING;
         if end - start > self.limits.max_mr_size {
@@ -120,14 +120,14 @@ impl Adapter {
     /// # Safety
     ///
     /// `region` must be what `verb` has just returned for our domain, and nobody else's.
-    unsafe fn own(&self, verb: &str, region: *mut ibv_mr) -> io::Result<Region> {
+    unsafe fn own(&self, verb: &str, region: *mut ibv_mr) -> io::Result<MemoryRegion> {
         // SAFETY: our caller's promise, and the result keeps the domain.
         let object = unsafe { Owned::new(verb, region, self.verbs.ibv_dereg_mr, &self.fork)? };
-        Ok(Region { object, _adapter: self.clone() })
+        Ok(MemoryRegion { object, _adapter: self.clone() })
     }
 }
 
-impl Region {
+impl MemoryRegion {
     /// Its `lkey` and its `rkey`.
     pub fn keys(&self) -> (u32, u32) {
         // SAFETY: the object is alive, and its keys never change.
@@ -196,9 +196,9 @@ pub(super) fn blame_lock_limit(error: io::Error, len: u64) -> io::Error {
 }
 
 impl std::ops::Deref for Adapter {
-    type Target = Opened;
+    type Target = AdapterHandles;
 
-    fn deref(&self) -> &Opened {
+    fn deref(&self) -> &AdapterHandles {
         &self.0
     }
 }

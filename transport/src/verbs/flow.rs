@@ -8,19 +8,19 @@
 //! | 21 to 24 | units of space freed in the sender's ring |
 //! | 25 to 31 | the receiver's immediates that the sender has taken in |
 //!
-//! Each immediate uses up one of the peer's posted receives. A side never has more than [`NOTES`]
+//! Each immediate uses up one of the peer's posted receives. A side never has more than [`RECEIVES_PER_LINK`]
 //! that the peer has not acknowledged, so a receive is always posted.
 
 use std::io;
 
 /// The receives that are posted for each link.
-pub(super) const NOTES: u64 = 32;
+pub(super) const RECEIVES_PER_LINK: u64 = 32;
 /// The largest ring whose bytes an immediate can count.
 pub(super) const LARGEST: usize = 1 << 20;
 
 /// One immediate, or the sum of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Notes {
+pub(super) struct Immediates {
     count: u64,
     /// New bytes in the receiver's ring.
     bytes: u64,
@@ -30,19 +30,19 @@ pub(super) struct Notes {
     taken: u64,
 }
 
-impl Notes {
-    pub fn add(&mut self, note: u32) {
-        let note = u64::from(note);
+impl Immediates {
+    pub fn add(&mut self, immediate: u32) {
+        let immediate = u64::from(immediate);
         self.count += 1;
-        self.bytes += note & ((1 << 21) - 1);
-        self.units += (note >> 21) & 0xf;
-        self.taken += note >> 25;
+        self.bytes += immediate & ((1 << 21) - 1);
+        self.units += (immediate >> 21) & 0xf;
+        self.taken += immediate >> 25;
     }
 }
 
 /// Positions count bytes from the start of each stream, and never wrap.
 #[derive(Debug)]
-pub(super) struct Flow {
+pub(super) struct FlowControl {
     /// Space is returned in whole units. A ring has one to spare, for what is not yet returned.
     unit: u64,
     size: u64,
@@ -60,11 +60,11 @@ pub(super) struct Flow {
     taken: u64,
 }
 
-impl Flow {
+impl FlowControl {
     /// For rings in which `capacity` bytes can always be had in the end.
-    pub fn new(capacity: usize, page: usize) -> Flow {
+    pub fn new(capacity: usize, page: usize) -> FlowControl {
         let unit = (capacity / 8).max(page) as u64;
-        Flow {
+        FlowControl {
             unit,
             size: capacity as u64 + unit,
             written: 0,
@@ -73,7 +73,7 @@ impl Flow {
             arrived: 0,
             read: 0,
             returned: 0,
-            spare: NOTES,
+            spare: RECEIVES_PER_LINK,
             taken: 0,
         }
     }
@@ -96,16 +96,16 @@ impl Flow {
     }
 
     /// Whether an immediate should go now, given that the stream has been posted up to `posted`.
-    pub fn has_note(&self, posted: u64) -> bool {
+    pub fn has_immediate(&self, posted: u64) -> bool {
         // The last one is kept for an acknowledgement, or both sides could run out together.
-        let owes_notes = self.taken >= NOTES / 2;
-        let has_news = posted > self.announced || self.read - self.returned >= self.unit;
-        (owes_notes && self.spare > 0) || (has_news && self.spare > 1)
+        let owes_acknowledgement = self.taken >= RECEIVES_PER_LINK / 2;
+        let has_progress = posted > self.announced || self.read - self.returned >= self.unit;
+        (owes_acknowledgement && self.spare > 0) || (has_progress && self.spare > 1)
     }
 
     /// That immediate, if there is one.
-    pub fn take_note(&mut self, posted: u64) -> Option<u32> {
-        if !self.has_note(posted) {
+    pub fn take_immediate(&mut self, posted: u64) -> Option<u32> {
+        if !self.has_immediate(posted) {
             return None;
         }
         let bytes = posted - self.announced;
@@ -118,12 +118,14 @@ impl Flow {
     }
 
     /// Takes in the peer's immediates, unless they cannot be true.
-    pub fn hear(&mut self, notes: Notes) -> io::Result<()> {
-        let arrived = self.arrived + notes.bytes;
-        let freed = self.freed + notes.units * self.unit;
-        let spare = self.spare + notes.taken;
-        let taken = self.taken + notes.count;
-        if arrived > self.returned + self.size || freed > self.announced || spare.max(taken) > NOTES
+    pub fn receive(&mut self, immediates: Immediates) -> io::Result<()> {
+        let arrived = self.arrived + immediates.bytes;
+        let freed = self.freed + immediates.units * self.unit;
+        let spare = self.spare + immediates.taken;
+        let taken = self.taken + immediates.count;
+        if arrived > self.returned + self.size
+            || freed > self.announced
+            || spare.max(taken) > RECEIVES_PER_LINK
         {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer overran its credit"));
         }
@@ -141,10 +143,10 @@ mod tests {
 
     use super::*;
 
-    fn one(note: u32) -> Notes {
-        let mut notes = Notes::default();
-        notes.add(note);
-        notes
+    fn one(immediate: u32) -> Immediates {
+        let mut immediates = Immediates::default();
+        immediates.add(immediate);
+        immediates
     }
 
     #[test]
@@ -152,22 +154,22 @@ mod tests {
         for seed in 0..300 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let capacity = 4096 << rng.u32(..9);
-            let mut sides = [(); 2].map(|()| (Flow::new(capacity, 4096), VecDeque::new()));
+            let mut sides = [(); 2].map(|()| (FlowControl::new(capacity, 4096), VecDeque::new()));
             let mut act = |side: usize, action: u8, len: usize| {
                 let [ours, theirs] = sides.get_disjoint_mut([side, 1 - side]).unwrap();
                 let (flow, inbox) = ours;
                 match action {
                     0 if len <= flow.free() => flow.written += len as u64,
                     1 => flow.read += len.min(flow.unread()) as u64,
-                    2 => theirs.1.extend(flow.take_note(flow.written)),
+                    2 => theirs.1.extend(flow.take_immediate(flow.written)),
                     3 => {
-                        if let Some(note) = inbox.pop_front() {
-                            flow.hear(one(note)).unwrap();
+                        if let Some(immediate) = inbox.pop_front() {
+                            flow.receive(one(immediate)).unwrap();
                         }
                     }
                     _ => {}
                 }
-                assert!(theirs.1.len() as u64 <= NOTES, "seed {seed}");
+                assert!(theirs.1.len() as u64 <= RECEIVES_PER_LINK, "seed {seed}");
             };
             // Each side favours some actions, so that either can starve the other.
             let habits = [(); 2].map(|()| [(); 6].map(|()| rng.u8(..4)));
@@ -179,20 +181,23 @@ mod tests {
             for (side, (flow, inbox)) in sides.iter().enumerate() {
                 assert_eq!(flow.read, sides[1 - side].0.written, "seed {seed}");
                 assert!(flow.free() >= capacity, "seed {seed}");
-                assert!(inbox.is_empty() && !flow.has_note(flow.written), "the chatter never ends");
+                assert!(
+                    inbox.is_empty() && !flow.has_immediate(flow.written),
+                    "the chatter never ends"
+                );
             }
         }
     }
 
     #[test]
     fn immediates_that_cannot_be_true_are_refused() {
-        let flow = || Flow::new(LARGEST / 2, 4096);
+        let flow = || FlowControl::new(LARGEST / 2, 4096);
         let more_than_a_ring = flow().size() as u32 + 1;
-        for note in [more_than_a_ring, 1 << 21, 1 << 25] {
-            assert!(flow().hear(one(note)).is_err(), "{note:#x}");
+        for immediate in [more_than_a_ring, 1 << 21, 1 << 25] {
+            assert!(flow().receive(one(immediate)).is_err(), "{immediate:#x}");
         }
         let mut flooded = flow();
-        (0..NOTES).for_each(|_| flooded.hear(one(0)).unwrap());
-        assert!(flooded.hear(one(0)).is_err());
+        (0..RECEIVES_PER_LINK).for_each(|_| flooded.receive(one(0)).unwrap());
+        assert!(flooded.receive(one(0)).is_err());
     }
 }

@@ -19,7 +19,7 @@ cfg_select! {
         mod adapter;
         mod library;
         mod link;
-        mod pair;
+        mod queue_pair;
         mod queues;
         mod ring;
         mod setup;

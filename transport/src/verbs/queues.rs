@@ -20,9 +20,9 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::adapter::Adapter;
-use super::flow::{NOTES, Notes};
+use super::flow::{Immediates, RECEIVES_PER_LINK};
 use super::library::{Owned, check, zeroed};
-use super::pair::DEPTH;
+use super::queue_pair::DEPTH;
 use crate::link::closed;
 use crate::{Sleep, lock};
 
@@ -32,8 +32,8 @@ const BATCH: usize = 16;
 
 /// What has happened to one link since it last looked.
 #[derive(Debug, Default)]
-pub(super) struct News {
-    pub notes: Notes,
+pub(super) struct LinkEvents {
+    pub immediates: Immediates,
     /// The number of its latest finished request.
     pub completed: u64,
     /// The first error, in words.
@@ -42,24 +42,24 @@ pub(super) struct News {
     pub closed: bool,
 }
 
-pub(super) struct Queues {
+pub(super) struct SharedQueues {
     pub receives: Owned<ibv_srq>,
     pub completions: Owned<ibv_cq>,
     channel: Owned<ibv_comp_channel>,
     /// The channel, and every link's socket: a NIC says nothing when a peer dies.
-    events: OwnedFd,
+    epoll: OwnedFd,
     /// The links that the queues are sized for.
-    seats: usize,
-    state: Mutex<State>,
+    max_links: usize,
+    state: Mutex<SharedQueuesState>,
     /// A dropped link timed out waiting for its last bytes to leave, so no other should wait.
-    pub impatient: AtomicBool,
+    pub linger_timed_out: AtomicBool,
     pub adapter: Adapter,
 }
 
 #[derive(Default)]
-struct State {
+struct SharedQueuesState {
     /// By the number of the queue pair.
-    mailboxes: FxHashMap<u32, News>,
+    link_events: FxHashMap<u32, LinkEvents>,
     /// The links that are armed.
     sleepers: usize,
     /// The next completion raises an event, or one has and it is still in the channel.
@@ -68,49 +68,49 @@ struct State {
     listening: bool,
 }
 
-impl Queues {
+impl SharedQueues {
     /// Queues for twice as many `links`, if the device allows it.
-    pub fn new(adapter: &Adapter, links: usize) -> io::Result<Queues> {
+    pub fn new(adapter: &Adapter, links: usize) -> io::Result<SharedQueues> {
         let verbs = adapter.verbs;
         let context = adapter.context.as_ptr();
         let fork = &adapter.fork;
         // A link that breaks completes everything that it has posted, signalled or not.
-        let per_link = (NOTES + DEPTH) as usize;
-        let most = (adapter.limits.max_srq_wr as usize / NOTES as usize)
+        let per_link = (RECEIVES_PER_LINK + DEPTH) as usize;
+        let most = (adapter.limits.max_srq_wr as usize / RECEIVES_PER_LINK as usize)
             .min(adapter.limits.max_cqe as usize / per_link);
         if most == 0 {
             return Err(io::Error::other("it has no shared receive queues; use transport=tcp"));
         }
-        let seats = (2 * links).max(8).min(most);
+        let max_links = (2 * links).max(8).min(most);
         let mut receive: ibv_srq_init_attr = zeroed();
-        receive.attr.max_wr = (seats as u64 * NOTES) as u32;
+        receive.attr.max_wr = (max_links as u64 * RECEIVES_PER_LINK) as u32;
         receive.attr.max_sge = 1;
         // SAFETY: each object is new, and the order of the fields drops it before its parents.
         let (channel, completions, receives) = unsafe {
             let made = (verbs.ibv_create_comp_channel)(context);
             let channel =
                 Owned::new("ibv_create_comp_channel", made, verbs.ibv_destroy_comp_channel, fork)?;
-            let entries = (seats * per_link) as i32;
+            let entries = (max_links * per_link) as i32;
             let made = (verbs.ibv_create_cq)(context, entries, null_mut(), channel.as_ptr(), 0);
             let completions = Owned::new("ibv_create_cq", made, verbs.ibv_destroy_cq, fork)?;
             let made = (verbs.ibv_create_srq)(adapter.domain.as_ptr(), &mut receive);
             let receives = Owned::new("ibv_create_srq", made, verbs.ibv_destroy_srq, fork)?;
             (channel, completions, receives)
         };
-        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let queues = Queues {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let queues = SharedQueues {
             receives,
             completions,
             channel,
-            events,
-            seats,
+            epoll,
+            max_links,
             state: Mutex::default(),
-            impatient: false.into(),
+            linger_timed_out: false.into(),
             adapter: adapter.clone(),
         };
         rustix::io::ioctl_fionbio(queues.channel_file(), true)?;
         epoll::add(
-            &queues.events,
+            &queues.epoll,
             queues.channel_file(),
             EventData::new_u64(RECEIVE),
             EventFlags::IN,
@@ -123,21 +123,25 @@ impl Queues {
         unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
     }
 
-    pub fn has_room(&self) -> bool {
-        lock(&self.state).mailboxes.len() < self.seats
+    pub fn can_attach(&self) -> bool {
+        lock(&self.state).link_events.len() < self.max_links
     }
 
     /// Starts keeping the completions of the queue pair `number`. `socket` leads to its peer.
-    pub fn attach(self: &Arc<Queues>, number: u32, socket: Arc<TcpStream>) -> Seat {
+    pub fn attach(
+        self: &Arc<SharedQueues>,
+        number: u32,
+        socket: Arc<TcpStream>,
+    ) -> QueueAttachment {
         let mut state = lock(&self.state);
-        state.mailboxes.insert(number, News::default());
+        state.link_events.insert(number, LinkEvents::default());
         // Fill the receive queue, since a queue pair that is destroyed takes its unseen receives with it.
-        for _ in 0..self.seats as u64 * NOTES {
+        for _ in 0..self.max_links as u64 * RECEIVES_PER_LINK {
             if self.post_receives(1).is_err() {
                 break;
             }
         }
-        Seat { queues: self.clone(), number, socket, armed: false }
+        QueueAttachment { queues: self.clone(), number, socket, armed: false }
     }
 
     /// A receive takes only immediate data, so it needs no memory.
@@ -154,7 +158,7 @@ impl Queues {
     }
 
     /// Hands every completion to its link, and replaces the receives that were used.
-    fn poll(&self, state: &mut State) -> io::Result<()> {
+    fn poll(&self, state: &mut SharedQueuesState) -> io::Result<()> {
         let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         loop {
             // SAFETY: there is room for so many.
@@ -169,16 +173,18 @@ impl Queues {
                 unsafe {
                     let (number, status) = ((*completion).wr_id, (*completion).status);
                     used += usize::from(number == RECEIVE);
-                    let Some(news) = state.mailboxes.get_mut(&(*completion).qp_num) else {
+                    let Some(events) = state.link_events.get_mut(&(*completion).qp_num) else {
                         continue;
                     };
                     match (status, number) {
                         (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE) => {
-                            let note = (*completion).imm_data_invalidated_rkey_union.imm_data;
-                            news.notes.add(u32::from_be(note));
+                            let immediate = (*completion).imm_data_invalidated_rkey_union.imm_data;
+                            events.immediates.add(u32::from_be(immediate));
                         }
-                        (ibv_wc_status::IBV_WC_SUCCESS, _) => news.completed = number,
-                        _ if news.failure.is_none() => news.failure = Some(self.describe(status)),
+                        (ibv_wc_status::IBV_WC_SUCCESS, _) => events.completed = number,
+                        _ if events.failure.is_none() => {
+                            events.failure = Some(self.describe(status))
+                        }
                         _ => {}
                     }
                 }
@@ -201,17 +207,17 @@ impl Queues {
     }
 
     /// Takes the channel's event, and notes which sockets have closed.
-    fn take_events(&self, state: &mut State) {
+    fn take_events(&self, state: &mut SharedQueuesState) {
         state.listening = false;
         let mut space = [const { MaybeUninit::uninit() }; BATCH];
-        let Ok((events, _)) = epoll::wait(&self.events, &mut space, Some(&Default::default()))
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Default::default()))
         else {
             return;
         };
         for label in events.iter().map(|event| event.data.u64()) {
             if label != RECEIVE {
-                if let Some(news) = state.mailboxes.get_mut(&(label as u32)) {
-                    news.closed = true;
+                if let Some(events) = state.link_events.get_mut(&(label as u32)) {
+                    events.closed = true;
                 }
                 continue;
             }
@@ -229,25 +235,25 @@ impl Queues {
     }
 }
 
-/// Attaches one link to the [`Queues`], until it is dropped.
-pub(super) struct Seat {
-    pub queues: Arc<Queues>,
+/// Attaches one link to the [`SharedQueues`], until it is dropped.
+pub(super) struct QueueAttachment {
+    pub queues: Arc<SharedQueues>,
     number: u32,
     /// Once the link is up it carries only the reason for a close, and closes when the peer dies.
     socket: Arc<TcpStream>,
     armed: bool,
 }
 
-impl Seat {
+impl QueueAttachment {
     /// From now on, anything that happens to the socket means that the peer has gone.
     pub fn watch(&self) -> io::Result<()> {
         let label = EventData::new_u64(self.number.into());
         let flags = EventFlags::IN | EventFlags::ONESHOT;
-        Ok(epoll::add(&self.queues.events, &self.socket, label, flags)?)
+        Ok(epoll::add(&self.queues.epoll, &self.socket, label, flags)?)
     }
 
     /// Whether the peer has hung up, for a thread that may not take the lane's events.
-    pub fn is_deserted(&self) -> bool {
+    pub fn peer_has_closed(&self) -> bool {
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
         !matches!(
             rustix::net::recv(&self.socket, &mut [0], flags),
@@ -256,13 +262,13 @@ impl Seat {
     }
 
     /// Tells the peer why the link is about to close.
-    pub fn say(&self, why: &str) {
+    pub fn send_close_reason(&self, why: &str) {
         rustix::net::send(&self.socket, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
             .ok();
     }
 
     /// The error for a socket that has closed, with whatever the peer said before.
-    pub fn last_words(&self) -> io::Error {
+    pub fn close_reason(&self) -> io::Error {
         let mut text = [0; 256];
         let Ok((len @ 1.., _)) = rustix::net::recv(&self.socket, &mut text, RecvFlags::DONTWAIT)
         else {
@@ -274,17 +280,17 @@ impl Seat {
     }
 
     /// Takes what has happened to the link. Any thread may call this.
-    pub fn poll(&self) -> io::Result<News> {
+    pub fn poll(&self) -> io::Result<LinkEvents> {
         self.collect(lock(&self.queues.state))
     }
 
-    fn collect(&self, mut state: MutexGuard<'_, State>) -> io::Result<News> {
+    fn collect(&self, mut state: MutexGuard<'_, SharedQueuesState>) -> io::Result<LinkEvents> {
         self.queues.poll(&mut state)?;
-        Ok(state.mailboxes.get_mut(&self.number).map(std::mem::take).unwrap_or_default())
+        Ok(state.link_events.get_mut(&self.number).map(std::mem::take).unwrap_or_default())
     }
 
-    /// Takes what has happened so far. Whatever happens later ends [`Seat::sleep`].
-    pub fn arm(&mut self) -> io::Result<News> {
+    /// Takes what has happened so far. Whatever happens later ends [`QueueAttachment::sleep`].
+    pub fn arm(&mut self) -> io::Result<LinkEvents> {
         let mut state = lock(&self.queues.state);
         if state.sleepers == 0 {
             // An event may be left from completions that were polled long ago.
@@ -306,7 +312,7 @@ impl Seat {
     }
 
     pub fn sleep(&self) -> Sleep<'_> {
-        Sleep::until_readable(self.queues.events.as_fd())
+        Sleep::until_readable(self.queues.epoll.as_fd())
     }
 
     pub fn disarm(&mut self) {
@@ -322,16 +328,16 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for QueueAttachment {
     fn drop(&mut self) {
         if !self.queues.adapter.fork.is_forked() {
             let mut state = lock(&self.queues.state);
-            epoll::delete(&self.queues.events, &self.socket).ok();
+            epoll::delete(&self.queues.epoll, &self.socket).ok();
             self.socket.shutdown(Shutdown::Both).ok();
             state.sleepers -= usize::from(self.armed);
             // Its number may be used again, and must find none of these completions.
             self.queues.poll(&mut state).ok();
-            state.mailboxes.remove(&self.number);
+            state.link_events.remove(&self.number);
         }
     }
 }

@@ -12,8 +12,8 @@ use super::End;
 use super::adapter::{Adapter, blame_lock_limit};
 use super::flow::LARGEST;
 use super::link::VerbsLink;
-use super::pair::Card;
-use super::queues::Queues;
+use super::queue_pair::QueuePairInfo;
+use super::queues::SharedQueues;
 use crate::memory::page_size;
 use crate::one_sided::RemoteAddress;
 use crate::{Link, lock};
@@ -23,18 +23,18 @@ const PROBE: usize = 8 << 10;
 
 /// The RDMA devices that a worker or a server has opened, each on first use.
 #[derive(Debug, Default)]
-pub struct Devices(Mutex<HashMap<String, Device>>);
+pub struct Devices(Mutex<HashMap<String, OpenDevice>>);
 
 #[derive(Debug)]
-struct Device {
+struct OpenDevice {
     adapter: Arc<Adapter>,
     /// The queues that each lane's next link joins.
-    lanes: HashMap<u32, Weak<Queues>>,
+    lanes: HashMap<u32, Weak<SharedQueues>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Offer {
-    card: Card,
+struct LinkOffer {
+    info: QueuePairInfo,
     ring: u64,
     key: u32,
     /// Ring sizes depend on the page size too.
@@ -51,8 +51,8 @@ impl Devices {
     pub(super) fn link(&self, socket: TcpStream, end: End<'_>) -> io::Result<Box<VerbsLink>> {
         let socket = Arc::new(socket);
         let made = self.make(&socket, end).map_err(|error| within(end.rail, error));
-        let offer = made.as_ref().map(|link| Offer {
-            card: link.pair.card.clone(),
+        let offer = made.as_ref().map(|link| LinkOffer {
+            info: link.queue_pair.info.clone(),
             ring: link.incoming.address(),
             key: link.incoming.key,
             size: link.incoming.size(),
@@ -66,17 +66,17 @@ impl Devices {
         }
         link.remote = RemoteAddress { address: theirs.ring, key: theirs.key };
         let no_route = |error| {
-            let (from, to) = (end.rail, &theirs.card.rail);
+            let (from, to) = (end.rail, &theirs.info.rail);
             io::Error::other(format!(
                 "there is no route from {from} to {to}: {error}; check the network and its MTU with \
                  ib_write_bw, or choose other ports with nic"
             ))
         };
         let connected =
-            link.pair.connect(&theirs.card, end.timeout).map_err(no_route).and_then(|()| {
-                let VerbsLink { pair, incoming: ring, .. } = &mut *link;
+            link.queue_pair.connect(&theirs.info, end.timeout).map_err(no_route).and_then(|()| {
+                let VerbsLink { queue_pair, incoming: ring, .. } = &mut *link;
                 if let Some(window) = &ring.window {
-                    pair.bind(window, ring.key, &ring.region)?;
+                    queue_pair.bind(window, ring.key, &ring.region)?;
                 }
                 link.settle(0, end.timeout)
                     .map_err(|error| within("binding a memory window", error))
@@ -85,7 +85,7 @@ impl Devices {
         // Half of the time, so that the peer is still listening when we give up.
         let probed = link.probe(PROBE, end.timeout / 2).map_err(no_route);
         exchange(&socket, probed.as_ref().copied())?;
-        link.seat.watch()?;
+        link.attachment.watch()?;
         Ok(link)
     }
 
@@ -97,14 +97,14 @@ impl Devices {
         let mut devices = lock(&self.0);
         if !devices.contains_key(&end.rail.device) {
             let adapter = Arc::new(Adapter::open(&end.rail.device)?);
-            devices.insert(end.rail.device.clone(), Device { adapter, lanes: HashMap::new() });
+            devices.insert(end.rail.device.clone(), OpenDevice { adapter, lanes: HashMap::new() });
         }
-        let Some(Device { adapter, lanes }) = devices.get_mut(&end.rail.device) else {
+        let Some(OpenDevice { adapter, lanes }) = devices.get_mut(&end.rail.device) else {
             unreachable!()
         };
         let queues = match lanes.get(&end.lane).and_then(Weak::upgrade) {
-            Some(queues) if queues.has_room() => queues,
-            _ => Queues::new(adapter, end.links)
+            Some(queues) if queues.can_attach() => queues,
+            _ => SharedQueues::new(adapter, end.links)
                 .map_err(|error| blame_lock_limit(error, 2 * end.capacity as u64))?
                 .into(),
         };
@@ -122,17 +122,17 @@ fn exchange<T: Serialize + DeserializeOwned>(
     mut socket: &TcpStream,
     ours: Result<T, &io::Error>,
 ) -> io::Result<T> {
-    let said = postcard::to_stdvec(&ours.as_ref().map_err(ToString::to_string))
+    let sent = postcard::to_stdvec(&ours.as_ref().map_err(ToString::to_string))
         .map_err(io::Error::other)?;
-    let mut talk = || {
-        socket.write_all(&[&(said.len() as u16).to_le_bytes(), &said[..]].concat())?;
+    let mut swap = || {
+        socket.write_all(&[&(sent.len() as u16).to_le_bytes(), &sent[..]].concat())?;
         let mut len = [0; 2];
         socket.read_exact(&mut len)?;
-        let mut heard = vec![0; u16::from_le_bytes(len).into()];
-        socket.read_exact(&mut heard)?;
-        postcard::from_bytes::<Result<T, String>>(&heard).map_err(io::Error::other)
+        let mut received = vec![0; u16::from_le_bytes(len).into()];
+        socket.read_exact(&mut received)?;
+        postcard::from_bytes::<Result<T, String>>(&received).map_err(io::Error::other)
     };
-    match (ours, talk()) {
+    match (ours, swap()) {
         (Err(error), _) => Err(io::Error::new(error.kind(), error.to_string())),
         (Ok(_), Ok(theirs)) => {
             theirs.map_err(|why| io::Error::other(format!("at the other end, {why}")))

@@ -13,38 +13,38 @@ use crate::memory::page_size;
 use crate::one_sided::{Local, Nic, NicCounters, OneSided, RemoteAddress, TransferId};
 use crate::verbs::End;
 use crate::verbs::adapter::blame_lock_limit;
-use crate::verbs::flow::Flow;
-use crate::verbs::pair::{Action, DEPTH, Pair, Work};
-use crate::verbs::queues::{News, Queues, Seat};
-use crate::verbs::ring::Ring;
+use crate::verbs::flow::FlowControl;
+use crate::verbs::queue_pair::{DEPTH, Opcode, QueuePair, WorkRequest};
+use crate::verbs::queues::{LinkEvents, QueueAttachment, SharedQueues};
+use crate::verbs::ring::RegisteredRing;
 use crate::{Interest, Link, Sleep};
 
 /// How long a link that is dropped waits for its last bytes to be acknowledged.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// A work request that waits for a flush.
-struct Waiting {
-    work: Work,
+struct UnpostedRequest {
+    work: WorkRequest,
     /// How far the stream will have been posted after it.
     reaches: u64,
     /// The caller's memory, if this is the last request of an in-place transfer.
-    loan: Option<Local>,
+    in_place: Option<Local>,
 }
 
 /// Fields drop in order: the attachment and the window before the queue pair, and that before any
 /// memory that it may be using.
 pub(super) struct VerbsLink {
-    pub seat: Seat,
-    pub incoming: Ring,
-    pub pair: Pair,
-    outgoing: Ring,
-    waiting: VecDeque<Waiting>,
+    pub attachment: QueueAttachment,
+    pub incoming: RegisteredRing,
+    pub queue_pair: QueuePair,
+    outgoing: RegisteredRing,
+    unposted: VecDeque<UnpostedRequest>,
     /// The memory of posted in-place transfers, with the number of the last request of each.
-    loans: VecDeque<(u64, Local)>,
+    in_place: VecDeque<(u64, Local)>,
     /// The peer's incoming ring.
     pub remote: RemoteAddress,
     capacity: usize,
-    flow: Flow,
+    flow: FlowControl,
     /// How far the outgoing stream has been cut into requests, and how far that has been posted.
     cut: u64,
     posted: u64,
@@ -52,7 +52,7 @@ pub(super) struct VerbsLink {
     signalled: u64,
     completed: u64,
     /// The last in-place transfer that was started, and the last that has ended.
-    lent: TransferId,
+    started: TransferId,
     passed: TransferId,
     /// The flow's `arrived` and `freed`, as our user last saw them.
     seen_arrived: u64,
@@ -66,25 +66,25 @@ pub(super) struct VerbsLink {
 impl VerbsLink {
     /// A link that is yet to be connected.
     pub fn new(
-        queues: &Arc<Queues>,
+        queues: &Arc<SharedQueues>,
         nic: Arc<dyn Nic>,
         socket: Arc<TcpStream>,
         end: End<'_>,
     ) -> io::Result<VerbsLink> {
         let adapter = &queues.adapter;
-        let flow = Flow::new(end.capacity, page_size());
+        let flow = FlowControl::new(end.capacity, page_size());
         let size = flow.size();
         let blame = |error| blame_lock_limit(error, 2 * size as u64);
-        let pair = Pair::new(queues, end.rail).map_err(blame)?;
-        let outgoing = Ring::outgoing(adapter, size).map_err(blame)?;
-        let incoming = Ring::incoming(adapter, size).map_err(blame)?;
+        let queue_pair = QueuePair::new(queues, end.rail).map_err(blame)?;
+        let outgoing = RegisteredRing::outgoing(adapter, size).map_err(blame)?;
+        let incoming = RegisteredRing::incoming(adapter, size).map_err(blame)?;
         Ok(VerbsLink {
-            seat: queues.attach(pair.number(), socket),
+            attachment: queues.attach(queue_pair.number(), socket),
             incoming,
-            pair,
+            queue_pair,
             outgoing,
-            waiting: VecDeque::new(),
-            loans: VecDeque::new(),
+            unposted: VecDeque::new(),
+            in_place: VecDeque::new(),
             remote: RemoteAddress::default(),
             capacity: end.capacity,
             flow,
@@ -92,7 +92,7 @@ impl VerbsLink {
             posted: 0,
             signalled: 0,
             completed: 0,
-            lent: TransferId(0),
+            started: TransferId(0),
             passed: TransferId(0),
             seen_arrived: 0,
             seen_freed: 0,
@@ -108,7 +108,7 @@ impl VerbsLink {
         self.settle(DEPTH - 1, timeout)?;
         let work = self.ring_work(0, len.min(self.flow.size()));
         // SAFETY: the ring outlives the queue pair.
-        unsafe { self.pair.post([work].into_iter(), None, true)? };
+        unsafe { self.queue_pair.post([work].into_iter(), None, true)? };
         self.settle(0, timeout)
     }
 
@@ -119,11 +119,11 @@ impl VerbsLink {
         let mut pause = Duration::from_micros(20);
         loop {
             self.poll();
-            if self.pair.posted - self.completed <= unfinished {
+            if self.queue_pair.posted - self.completed <= unfinished {
                 return Ok(());
             } else if let Some(error) = &self.broken {
                 return Err(copy(error));
-            } else if self.seat.is_deserted() {
+            } else if self.attachment.peer_has_closed() {
                 return Err(closed());
             } else if started.elapsed() > timeout {
                 return Err(io::Error::new(
@@ -137,30 +137,30 @@ impl VerbsLink {
     }
 
     fn poll(&mut self) {
-        let news = self.seat.poll();
-        self.absorb(news);
+        let events = self.attachment.poll();
+        self.apply_events(events);
     }
 
     /// Takes in what has happened, and keeps the first error.
-    fn absorb(&mut self, news: io::Result<News>) {
-        let heard = news.and_then(|news| {
-            self.completed = self.completed.max(news.completed);
-            self.flow.hear(news.notes)?;
-            match news.failure {
+    fn apply_events(&mut self, events: io::Result<LinkEvents>) {
+        let received = events.and_then(|events| {
+            self.completed = self.completed.max(events.completed);
+            self.flow.receive(events.immediates)?;
+            match events.failure {
                 Some(failure) => Err(io::Error::other(failure)),
-                None if news.closed => Err(self.seat.last_words()),
+                None if events.closed => Err(self.attachment.close_reason()),
                 None => Ok(()),
             }
         });
         if self.broken.is_none() {
-            self.broken = heard.err();
+            self.broken = received.err();
         }
     }
 
     /// Fails if the link is broken, and names the device.
     fn check(&self) -> io::Result<()> {
         let Some(error) = &self.broken else { return Ok(()) };
-        let rail = &self.pair.card.rail;
+        let rail = &self.queue_pair.info.rail;
         Err(io::Error::new(error.kind(), format!("{} port {}: {error}", rail.device, rail.port)))
     }
 
@@ -189,9 +189,9 @@ impl VerbsLink {
     }
 
     /// A write from our ring to the same place in the peer's.
-    fn ring_work(&self, offset: usize, len: usize) -> Work {
-        Work {
-            action: Action::Write,
+    fn ring_work(&self, offset: usize, len: usize) -> WorkRequest {
+        WorkRequest {
+            opcode: Opcode::Write,
             address: self.outgoing.address() + offset as u64,
             len: len as u32,
             key: self.outgoing.key,
@@ -211,69 +211,74 @@ impl VerbsLink {
             let left = self.flow.written - self.cut;
             let mut work = self.ring_work(offset, (left as usize).min(self.flow.size() - offset));
             if let Some(source) = &source {
-                work.action = Action::WriteInPlace;
+                work.opcode = Opcode::WriteInPlace;
                 work.key = source.registration().local_key;
                 work.address = source.addresses().start + (self.cut - first);
             }
             self.cut += u64::from(work.len);
-            let loan = source.take_if(|_| self.cut == self.flow.written);
-            self.waiting.push_back(Waiting { work, reaches: self.cut, loan });
+            let in_place = source.take_if(|_| self.cut == self.flow.written);
+            self.unposted.push_back(UnpostedRequest { work, reaches: self.cut, in_place });
         }
     }
 
-    fn lend(&mut self, bytes: &Local) -> TransferId {
+    fn start_transfer(&mut self, bytes: &Local) -> TransferId {
         self.meter.in_place.add(bytes.bytes());
-        self.lent.0 += 1;
-        self.lent
+        self.started.0 += 1;
+        self.started
     }
 
     /// The free entries of the send queue.
-    fn room(&self) -> usize {
-        (DEPTH - (self.pair.posted - self.completed)) as usize
+    fn free_entries(&self) -> usize {
+        (DEPTH - (self.queue_pair.posted - self.completed)) as usize
     }
 
     fn has_work(&self) -> bool {
-        !self.waiting.is_empty() || self.cut < self.flow.written || self.flow.has_note(self.posted)
+        !self.unposted.is_empty()
+            || self.cut < self.flow.written
+            || self.flow.has_immediate(self.posted)
     }
 
     /// Whether its user would get further now than at the last try.
-    fn has_news(&self, interest: Interest) -> bool {
+    fn has_progress(&self, interest: Interest) -> bool {
         self.broken.is_some()
             || (interest.data && self.seen_arrived != self.flow.arrived)
             || (interest.credit && self.seen_freed != self.flow.freed)
-            || self.loans.front().is_some_and(|(number, _)| *number <= self.completed)
-            || (self.room() > 1 && self.has_work())
+            || self.in_place.front().is_some_and(|(number, _)| *number <= self.completed)
+            || (self.free_entries() > 1 && self.has_work())
     }
 
     /// Posts all that the send queue has room for as one chain, with at most one immediate.
     fn post(&mut self) -> io::Result<()> {
         self.cut(None);
         // One entry is kept for an immediate that has no write to carry it.
-        let count = self.waiting.len().min(self.room().saturating_sub(1));
-        let chain = self.waiting.range(..count);
+        let count = self.unposted.len().min(self.free_entries().saturating_sub(1));
+        let chain = self.unposted.range(..count);
         self.posted = chain.clone().next_back().map_or(self.posted, |last| last.reaches);
-        let note = if self.room() > 0 { self.flow.take_note(self.posted) } else { None };
+        let immediate =
+            if self.free_entries() > 0 { self.flow.take_immediate(self.posted) } else { None };
         // The last write carries the immediate. If there is none, an empty write is added for it.
-        let carrier = chain.clone().rposition(|waiting| waiting.work.action != Action::Read);
-        let bare = (note.is_some() && carrier.is_none()).then(|| self.ring_work(0, 0));
-        let first = self.pair.posted + 1;
+        let carrier = chain.clone().rposition(|unposted| unposted.work.opcode != Opcode::Read);
+        let bare = (immediate.is_some() && carrier.is_none()).then(|| self.ring_work(0, 0));
+        let first = self.queue_pair.posted + 1;
         let len = count + usize::from(bare.is_some());
         if len == 0 {
             return Ok(());
         }
-        let last = self.pair.posted + len as u64;
+        let last = self.queue_pair.posted + len as u64;
         // A completion frees the places of all requests before it, so few need one.
-        if last - self.signalled >= DEPTH / 4 || chain.clone().any(|waiting| waiting.loan.is_some())
+        if last - self.signalled >= DEPTH / 4
+            || chain.clone().any(|unposted| unposted.in_place.is_some())
         {
             self.signalled = last;
         }
-        let work = chain.map(|waiting| waiting.work);
-        let note = note.map(|note| (carrier.unwrap_or(count), note));
+        let work = chain.map(|unposted| unposted.work);
+        let immediate = immediate.map(|immediate| (carrier.unwrap_or(count), immediate));
         // SAFETY: our ring is not written again until the peer has freed the place, and in-place
         // memory is kept until its request has completed or the queue pair is gone.
-        unsafe { self.pair.post(work.chain(bare), note, self.signalled == last)? };
-        let posted = (first..).zip(self.waiting.drain(..count));
-        self.loans.extend(posted.filter_map(|(number, waiting)| Some((number, waiting.loan?))));
+        unsafe { self.queue_pair.post(work.chain(bare), immediate, self.signalled == last)? };
+        let posted = (first..).zip(self.unposted.drain(..count));
+        self.in_place
+            .extend(posted.filter_map(|(number, unposted)| Some((number, unposted.in_place?))));
         self.meter.work_requests.add(len);
         self.meter.doorbells.add(1);
         Ok(())
@@ -318,17 +323,17 @@ impl Link for VerbsLink {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let is_stuck = self.unsent() > 0 && !self.flow.has_note(self.flow.written);
-        if is_stuck || self.passed < self.lent || self.room() < DEPTH as usize / 2 {
+        let is_stuck = self.unsent() > 0 && !self.flow.has_immediate(self.flow.written);
+        if is_stuck || self.passed < self.started || self.free_entries() < DEPTH as usize / 2 {
             self.poll();
         }
-        while self.loans.pop_front_if(|(number, _)| *number <= self.completed).is_some() {
+        while self.in_place.pop_front_if(|(number, _)| *number <= self.completed).is_some() {
             self.passed.0 += 1;
         }
         if self.broken.is_none() && self.has_work() {
             self.broken = self.post().err();
         }
-        if self.unsent() > 0 || self.passed < self.lent { self.check() } else { Ok(()) }
+        if self.unsent() > 0 || self.passed < self.started { self.check() } else { Ok(()) }
     }
 
     fn unsent(&self) -> usize {
@@ -340,18 +345,18 @@ impl Link for VerbsLink {
     }
 
     fn arm(&mut self, interest: Interest) -> Option<Sleep<'_>> {
-        let news = self.seat.arm();
-        self.absorb(news);
-        let awake = self.has_news(interest);
+        let events = self.attachment.arm();
+        self.apply_events(events);
+        let awake = self.has_progress(interest);
         self.seen_arrived = self.flow.arrived;
         self.seen_freed = self.flow.freed;
-        (!awake).then(|| self.seat.sleep())
+        (!awake).then(|| self.attachment.sleep())
     }
 
     fn disarm(&mut self) -> bool {
-        self.seat.disarm();
+        self.attachment.disarm();
         self.poll();
-        self.has_news(Interest { data: true, credit: true })
+        self.has_progress(Interest { data: true, credit: true })
     }
 }
 
@@ -364,27 +369,27 @@ impl OneSided for VerbsLink {
         if !self.has_credit(bytes.bytes())? {
             return Err(io::ErrorKind::WouldBlock.into());
         } else if bytes.bytes() == 0 {
-            return Ok(self.lent);
+            return Ok(self.started);
         }
         self.cut(None);
         self.commit(bytes.bytes());
-        let mark = self.lend(&bytes);
+        let transfer = self.start_transfer(&bytes);
         self.cut(Some(bytes));
-        Ok(mark)
+        Ok(transfer)
     }
 
     fn read(&mut self, remote: RemoteAddress, to: Local) -> TransferId {
         let Range { start, end } = to.addresses();
         let key = to.registration().local_key;
         let len = u32::try_from(end - start).expect("a read is a chunk, far below 4 GiB");
-        let work = Work { action: Action::Read, address: start, len, key, remote };
-        let mark = self.lend(&to);
-        self.waiting.push_back(Waiting { work, reaches: self.cut, loan: Some(to) });
-        mark
+        let work = WorkRequest { opcode: Opcode::Read, address: start, len, key, remote };
+        let transfer = self.start_transfer(&to);
+        self.unposted.push_back(UnpostedRequest { work, reaches: self.cut, in_place: Some(to) });
+        transfer
     }
 
-    fn has_passed(&self, mark: TransferId) -> bool {
-        mark <= self.passed
+    fn has_passed(&self, transfer: TransferId) -> bool {
+        transfer <= self.passed
     }
 
     fn meter(&self) -> &Arc<NicCounters> {
@@ -394,7 +399,7 @@ impl OneSided for VerbsLink {
 
 impl Drop for VerbsLink {
     fn drop(&mut self) {
-        let queues = self.seat.queues.clone();
+        let queues = self.attachment.queues.clone();
         if queues.adapter.fork.is_forked() {
             return;
         }
@@ -402,16 +407,16 @@ impl Drop for VerbsLink {
         if let Err(error) = self.check()
             && error.kind() == io::ErrorKind::Other
         {
-            self.seat.say(&error.to_string());
+            self.attachment.send_close_reason(&error.to_string());
         }
         // Destroying the queue pair would cut short what it is still sending.
-        let is_sending = self.posted > 0 && self.pair.posted > self.completed;
-        if self.broken.is_none() && is_sending && !queues.impatient.load(Relaxed) {
+        let is_sending = self.posted > 0 && self.queue_pair.posted > self.completed;
+        if self.broken.is_none() && is_sending && !queues.linger_timed_out.load(Relaxed) {
             let timed_out =
                 self.probe(0, LINGER).is_err_and(|error| error.kind() == io::ErrorKind::TimedOut);
-            queues.impatient.fetch_or(timed_out, Relaxed);
+            queues.linger_timed_out.fetch_or(timed_out, Relaxed);
         }
-        self.pair.stop();
+        self.queue_pair.stop();
     }
 }
 

@@ -91,7 +91,7 @@ fn a_peer_cannot_reach_a_tensor() {
 fn the_links_of_a_lane_share_its_queues() {
     let server = Devices::default();
     let [[_a, first], [_b, second]] = [link(&server), link(&server)];
-    assert!(Arc::ptr_eq(&first.seat.queues, &second.seat.queues));
+    assert!(Arc::ptr_eq(&first.attachment.queues, &second.attachment.queues));
 }
 
 #[test]

@@ -8,9 +8,9 @@ use std::time::Duration;
 use rdma_sys::*;
 use serde::{Deserialize, Serialize};
 
-use super::adapter::Region;
+use super::adapter::MemoryRegion;
 use super::library::{Owned, check, zeroed};
-use super::queues::Queues;
+use super::queues::SharedQueues;
 use super::{Protocol, Rail};
 use crate::one_sided::RemoteAddress;
 
@@ -19,11 +19,11 @@ pub(super) const DEPTH: u64 = 64;
 /// Tried in turn, since no verb tells how much a device can take inline.
 const INLINE: [u32; 3] = [220, 64, 0];
 /// A job whose timeout is below this gets fewer retries.
-const IMPATIENT: Duration = Duration::from_secs(5);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a peer must know in order to connect to a queue pair.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Card {
+pub(super) struct QueuePairInfo {
     pub rail: Rail,
     number: u32,
     first_packet: u32,
@@ -34,8 +34,8 @@ pub(super) struct Card {
 
 /// One work request.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Work {
-    pub action: Action,
+pub(super) struct WorkRequest {
+    pub opcode: Opcode,
     pub address: u64,
     pub len: u32,
     pub key: u32,
@@ -43,7 +43,7 @@ pub(super) struct Work {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Action {
+pub(super) enum Opcode {
     /// From memory that the CPU can read, and so inline if it is tiny.
     Write,
     /// From any registered memory.
@@ -51,25 +51,25 @@ pub(super) enum Action {
     Read,
 }
 
-pub(super) struct Pair {
+pub(super) struct QueuePair {
     object: Owned<ibv_qp>,
-    pub card: Card,
+    pub info: QueuePairInfo,
     inline: u32,
     /// The requests so far. Each has its count for a number.
     pub posted: u64,
-    chain: Chain,
-    queues: Arc<Queues>,
+    chain: RequestChain,
+    queues: Arc<SharedQueues>,
 }
 
 /// Memory in which a chain of requests is built, kept for the next one.
 #[derive(Default)]
-struct Chain(Vec<(ibv_send_wr, ibv_sge)>);
+struct RequestChain(Vec<(ibv_send_wr, ibv_sge)>);
 
-// SAFETY: its pointers mean nothing outside `Pair::post`.
-unsafe impl Send for Chain {}
+// SAFETY: its pointers mean nothing outside `QueuePair::post`.
+unsafe impl Send for RequestChain {}
 
-impl Pair {
-    pub fn new(queues: &Arc<Queues>, rail: &Rail) -> io::Result<Pair> {
+impl QueuePair {
+    pub fn new(queues: &Arc<SharedQueues>, rail: &Rail) -> io::Result<QueuePair> {
         let adapter = &queues.adapter;
         let create = |inline| {
             let mut wanted = ibv_qp_init_attr {
@@ -94,7 +94,7 @@ impl Pair {
         let mut random = [0; 4];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
         let limits = &adapter.limits;
-        let card = Card {
+        let info = QueuePairInfo {
             rail: rail.clone(),
             // SAFETY: the object is alive, and its number never changes.
             number: unsafe { (*object.as_ptr()).qp_num },
@@ -103,24 +103,24 @@ impl Pair {
             mtu: adapter.mtu(rail.port)?,
             reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, 16) as u8,
         };
-        Ok(Pair {
+        Ok(QueuePair {
             object,
-            card,
+            info,
             inline,
             posted: 0,
-            chain: Chain::default(),
+            chain: RequestChain::default(),
             queues: queues.clone(),
         })
     }
 
     pub fn number(&self) -> u32 {
-        self.card.number
+        self.info.number
     }
 
     /// Makes it ready to send to `peer`, whose NIC then has about `timeout` for any answer.
-    pub fn connect(&mut self, peer: &Card, timeout: Duration) -> io::Result<()> {
+    pub fn connect(&mut self, peer: &QueuePairInfo, timeout: Duration) -> io::Result<()> {
         use {ibv_access_flags as Access, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
-        let ours = &self.card;
+        let ours = &self.info;
         let reads = ours.reads.min(peer.reads);
         let mut set = ibv_qp_attr {
             port_num: ours.rail.port,
@@ -137,7 +137,7 @@ impl Pair {
             timeout: (timeout.as_nanos() / 8 / 4096).max(1).ilog2().clamp(10, 18) as u8,
             // Soft-RoCE takes 7, the most, to mean for ever, and spends any fewer on a lossy path that
             // is making progress. So only a job that wants to give up quickly gets fewer.
-            retry_cnt: if timeout < IMPATIENT { 6 } else { 7 },
+            retry_cnt: if timeout < SHORT_TIMEOUT { 6 } else { 7 },
             ..zeroed()
         };
         let native = ours.rail.protocol == Protocol::InfiniBand;
@@ -180,7 +180,7 @@ impl Pair {
         })
     }
 
-    /// Posts `work` with one doorbell. `note` is the index of a request, and the immediate
+    /// Posts `work` with one doorbell. `immediate` is the index of a request, and the immediate
     /// data that it carries. Only the last request is ever `signalled`.
     ///
     /// # Safety
@@ -188,26 +188,26 @@ impl Pair {
     /// The NIC may use the memory named in `work` until it completes, or we are dropped.
     pub unsafe fn post(
         &mut self,
-        work: impl Iterator<Item = Work>,
-        note: Option<(usize, u32)>,
+        work: impl Iterator<Item = WorkRequest>,
+        immediate: Option<(usize, u32)>,
         signalled: bool,
     ) -> io::Result<()> {
         let mut chain = std::mem::take(&mut self.chain.0);
-        chain.extend(work.map(|Work { action, address, len, key, remote }| {
+        chain.extend(work.map(|WorkRequest { opcode, address, len, key, remote }| {
             let mut request = ibv_send_wr { num_sge: i32::from(len > 0), ..zeroed() };
             request.wr.rdma = rdma_t { remote_addr: remote.address, rkey: remote.key };
-            request.opcode = match action {
-                Action::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
-                Action::Write | Action::WriteInPlace => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+            request.opcode = match opcode {
+                Opcode::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
+                Opcode::Write | Opcode::WriteInPlace => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
             };
-            if action == Action::Write && (1..=self.inline).contains(&len) {
+            if opcode == Opcode::Write && (1..=self.inline).contains(&len) {
                 request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
             }
             (request, ibv_sge { addr: address, length: len, lkey: key })
         }));
-        if let Some((index, note)) = note {
+        if let Some((index, immediate)) = immediate {
             chain[index].0.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
-            chain[index].0.imm_data_invalidated_rkey_union.imm_data = note.to_be();
+            chain[index].0.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
         }
         // SAFETY: our caller's promise.
         let posted = unsafe { self.post_chain(&mut chain, signalled) };
@@ -217,7 +217,12 @@ impl Pair {
     }
 
     /// Opens `window` on all of `region`, for writes that come through this pair alone.
-    pub fn bind(&mut self, window: &Owned<ibv_mw>, key: u32, region: &Region) -> io::Result<()> {
+    pub fn bind(
+        &mut self,
+        window: &Owned<ibv_mw>,
+        key: u32,
+        region: &MemoryRegion,
+    ) -> io::Result<()> {
         let mut request = ibv_send_wr { opcode: ibv_wr_opcode::IBV_WR_BIND_MW, ..zeroed() };
         let mr = region.object.as_ptr();
         // SAFETY: the region is alive, and a bind moves no bytes.
@@ -235,7 +240,7 @@ impl Pair {
     ///
     /// # Safety
     ///
-    /// As for [`Pair::post`].
+    /// As for [`QueuePair::post`].
     unsafe fn post_chain(
         &mut self,
         chain: &mut [(ibv_send_wr, ibv_sge)],

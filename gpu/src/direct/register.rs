@@ -13,46 +13,46 @@ const GPU_PAGE: u64 = 64 << 10;
 
 /// How an allocation's bytes reach a NIC, with the reason why no better way works.
 #[derive(Debug)]
-pub(super) enum Rung {
+pub(super) enum NicPath {
     DmaBuf,
     Peermem(String),
     /// Not registered: the bytes pass through pinned host memory.
     Staged(String),
 }
 
-impl fmt::Display for Rung {
+impl fmt::Display for NicPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Rung::DmaBuf => write!(f, "directly, by dma-buf"),
-            Rung::Peermem(why) => write!(f, "directly, by nvidia-peermem ({why})"),
-            Rung::Staged(why) => write!(f, "through pinned host memory ({why})"),
+            NicPath::DmaBuf => write!(f, "directly, by dma-buf"),
+            NicPath::Peermem(why) => write!(f, "directly, by nvidia-peermem ({why})"),
+            NicPath::Staged(why) => write!(f, "through pinned host memory ({why})"),
         }
     }
 }
 
 /// Registers all of `allocation`, in the first way that works.
-pub(super) fn climb(
+pub(super) fn register(
     gpu: &Gpu,
     allocation: &Allocation,
     nic: &dyn Nic,
-) -> (Rung, Option<Registration>) {
+) -> (NicPath, Option<Registration>) {
     if !allocation.is_fixed {
         let why = "the pages of managed memory, of cudaMallocAsync and of PyTorch's \
                    expandable_segments can change under a NIC; allocate with cudaMalloc";
-        return (Rung::Staged(why.into()), None);
+        return (NicPath::Staged(why.into()), None);
     }
     if let Err(error) = gpu.sync_copies(allocation) {
-        return (Rung::Staged(error.to_string()), None);
+        return (NicPath::Staged(error.to_string()), None);
     }
     let why = match by_dma_buf(gpu, allocation.span, nic) {
-        Ok(registration) => return (Rung::DmaBuf, Some(registration)),
+        Ok(registration) => return (NicPath::DmaBuf, Some(registration)),
         Err(error) => format!("dma-buf: {error}"),
     };
     match nic.register(pages(allocation.span, GPU_PAGE), Pages::Own) {
-        Ok(registration) => (Rung::Peermem(why), Some(registration)),
+        Ok(registration) => (NicPath::Peermem(why), Some(registration)),
         Err(error) => {
             let remedy = "is that module loaded, and has the GPU's BAR1 room?";
-            (Rung::Staged(format!("{why}; nvidia-peermem: {error}; {remedy}")), None)
+            (NicPath::Staged(format!("{why}; nvidia-peermem: {error}; {remedy}")), None)
         }
     }
 }

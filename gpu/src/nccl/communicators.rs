@@ -6,13 +6,13 @@ use std::ptr;
 use cudarc::nccl::sys::{cudaStream_t, ncclComm_t};
 use rowire_kernels::cuda::{Error, Gpu, Result};
 
-use super::library::{Nccl, Status};
+use super::library::{Nccl, NcclStatus};
 
 /// One communicator for each of some GPUs, which one thread at a time drives.
 ///
 /// NCCL switches devices and then switches back, which would leave a context current on a thread
 /// that had none. So every call is made within the first GPU's context.
-pub(super) struct Ranks {
+pub(super) struct Communicators {
     nccl: &'static Nccl,
     /// Never empty.
     gpus: Vec<Gpu>,
@@ -21,17 +21,17 @@ pub(super) struct Ranks {
 }
 
 // SAFETY: NCCL lets any thread use a communicator, as long as no two do at once.
-unsafe impl Send for Ranks {}
+unsafe impl Send for Communicators {}
 
 /// What one rank's part of a collective needs.
-pub(super) struct Rank {
+pub(super) struct RankArguments {
     pub(super) index: usize,
     pub(super) communicator: ncclComm_t,
     pub(super) stream: cudaStream_t,
 }
 
-impl Ranks {
-    pub(super) fn new(gpus: &[Gpu]) -> Result<Ranks> {
+impl Communicators {
+    pub(super) fn new(gpus: &[Gpu]) -> Result<Communicators> {
         let first = gpus.first().ok_or_else(|| Error::new("NCCL needs at least one GPU"))?;
         let mut devices: Vec<c_int> = Vec::new();
         for gpu in gpus {
@@ -52,7 +52,7 @@ impl Ranks {
                 devices.as_ptr(),
             )
         })?;
-        Ok(Ranks { nccl, gpus: gpus.to_vec(), communicators: Ok(communicators) })
+        Ok(Communicators { nccl, gpus: gpus.to_vec(), communicators: Ok(communicators) })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -60,14 +60,18 @@ impl Ranks {
     }
 
     /// Makes every rank's `call` in one group: alone, the first would wait for ever for the rest.
-    pub(super) fn group(&mut self, name: &str, call: impl Fn(&Nccl, Rank) -> Status) -> Result<()> {
+    pub(super) fn group(
+        &mut self,
+        name: &str,
+        call: impl Fn(&Nccl, RankArguments) -> NcclStatus,
+    ) -> Result<()> {
         self.or_abort(|nccl, gpus, communicators| {
             // SAFETY: no pointers are passed.
             nccl.check(name, unsafe { (nccl.ncclGroupStart)() })?;
             let mut ranks = gpus.iter().zip(communicators).enumerate();
             let called = ranks.try_for_each(|(index, (gpu, &communicator))| {
                 let stream = ptr::with_exposed_provenance_mut(gpu.stream());
-                nccl.check(name, call(nccl, Rank { index, communicator, stream }))
+                nccl.check(name, call(nccl, RankArguments { index, communicator, stream }))
             });
             // SAFETY: no pointers are passed. A group in which a call failed must be ended too.
             called.and(nccl.check(name, unsafe { (nccl.ncclGroupEnd)() }))
@@ -78,7 +82,7 @@ impl Ranks {
     pub(super) fn poll(&mut self) -> Result<()> {
         self.or_abort(|nccl, _, communicators| {
             communicators.iter().try_for_each(|&communicator| {
-                let mut status: Status = 0;
+                let mut status: NcclStatus = 0;
                 // SAFETY: the communicator is alive, and an `ncclResult_t` is stored as a `u32`.
                 nccl.check("ncclCommGetAsyncError", unsafe {
                     (nccl.ncclCommGetAsyncError)(communicator, (&raw mut status).cast())
@@ -120,7 +124,7 @@ impl Ranks {
     }
 }
 
-impl Drop for Ranks {
+impl Drop for Communicators {
     fn drop(&mut self) {
         self.abort(Error::new("dropped"));
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rowire_kernels::cuda::{Allocation, Gpu, Span, Visibility};
 
-use super::ladder::{Rung, climb};
+use super::register::{NicPath, register};
 use crate::lock;
 use rowire_transport::one_sided::{Nic, Registration};
 
@@ -18,30 +18,30 @@ const KEPT: usize = 1024;
 /// a thread checks this often for freed allocations, while there are entries.
 const SWEEP: Duration = Duration::from_millis(200);
 
-pub(crate) struct Registry {
+pub(crate) struct RegistrationCache {
     gpu: Gpu,
-    state: Mutex<State>,
+    state: Mutex<RegistrationCacheState>,
 }
 
 #[derive(Default)]
-struct State {
+struct RegistrationCacheState {
     /// From the least recently used.
-    entries: VecDeque<Entry>,
+    entries: VecDeque<CachedRegistration>,
     /// The paths that each NIC, by name, has taken so far. Each is logged once.
-    reached: Vec<(String, Discriminant<Rung>)>,
+    paths: Vec<(String, Discriminant<NicPath>)>,
     sweeping: bool,
 }
 
-struct Entry {
+struct CachedRegistration {
     allocation: Allocation,
     nic: Arc<dyn Nic>,
     /// `None` if it was refused.
     registration: Option<Arc<Registration>>,
 }
 
-impl Registry {
-    pub fn new(gpu: Gpu) -> Arc<Registry> {
-        Arc::new(Registry { gpu, state: Mutex::default() })
+impl RegistrationCache {
+    pub fn new(gpu: Gpu) -> Arc<RegistrationCache> {
+        Arc::new(RegistrationCache { gpu, state: Mutex::default() })
     }
 
     /// A registration of the allocation that holds `span` now, or `None` if it must be staged.
@@ -61,44 +61,48 @@ impl Registry {
 
     fn admit(
         self: &Arc<Self>,
-        state: &mut State,
+        state: &mut RegistrationCacheState,
         allocation: Allocation,
         nic: &Arc<dyn Nic>,
-    ) -> Entry {
+    ) -> CachedRegistration {
         if state.entries.len() == KEPT {
             state.entries.pop_front();
         }
         if !state.sweeping {
-            let registry = Arc::downgrade(self);
+            let cache = Arc::downgrade(self);
             let spawned = thread::Builder::new()
                 .name("rowire-sweeper".into())
-                .spawn(move || keep_sweeping(&registry));
+                .spawn(move || keep_sweeping(&cache));
             state.sweeping = spawned.is_ok();
         }
-        let (rung, registration) = climb(&self.gpu, &allocation, &**nic);
-        let reached = (nic.name().to_owned(), discriminant(&rung));
-        if !state.reached.contains(&reached) {
+        let (path, registration) = register(&self.gpu, &allocation, &**nic);
+        let taken = (nic.name().to_owned(), discriminant(&path));
+        if !state.paths.contains(&taken) {
             let pulls = match self.gpu.visibility() {
                 Ok(Visibility::Immediate | Visibility::AfterFlush) => "",
                 _ => "; pulls are staged, since the GPU cannot flush a NIC's writes",
             };
-            tracing::info!("memory of {} reaches {} {rung}{pulls}", self.gpu, nic.name());
-            state.reached.push(reached);
+            tracing::info!("memory of {} reaches {} {path}{pulls}", self.gpu, nic.name());
+            state.paths.push(taken);
         }
-        Entry { allocation, nic: nic.clone(), registration: registration.map(Arc::new) }
+        CachedRegistration {
+            allocation,
+            nic: nic.clone(),
+            registration: registration.map(Arc::new),
+        }
     }
 
     /// Whether any memory has ever been registered with the NIC of this name.
     pub fn has_reached(&self, nic: &str) -> bool {
-        let staged = discriminant(&Rung::Staged(String::new()));
-        lock(&self.state).reached.iter().any(|(name, rung)| name == nic && *rung != staged)
+        let staged = discriminant(&NicPath::Staged(String::new()));
+        lock(&self.state).paths.iter().any(|(name, path)| name == nic && *path != staged)
     }
 
     /// Forgets the allocations that have been freed, and says whether there were any.
     pub fn sweep(&self) -> bool {
         let entries = &mut lock(&self.state).entries;
         let before = entries.len();
-        entries.retain(|Entry { allocation, .. }| {
+        entries.retain(|CachedRegistration { allocation, .. }| {
             self.gpu
                 .allocation_at(allocation.span.address)
                 .is_ok_and(|now| now == Some(*allocation))
@@ -107,12 +111,12 @@ impl Registry {
     }
 }
 
-fn keep_sweeping(registry: &Weak<Registry>) {
+fn keep_sweeping(cache: &Weak<RegistrationCache>) {
     loop {
         thread::sleep(SWEEP);
-        let Some(registry) = registry.upgrade() else { return };
-        registry.sweep();
-        let mut state = lock(&registry.state);
+        let Some(cache) = cache.upgrade() else { return };
+        cache.sweep();
+        let mut state = lock(&cache.state);
         state.sweeping = !state.entries.is_empty();
         if !state.sweeping {
             return;
