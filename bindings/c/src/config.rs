@@ -17,11 +17,11 @@ pub struct RowireConfig(Config);
 /// The header's rule for pointers.
 pub(crate) unsafe fn starting(config: *const RowireConfig) -> Result<Config> {
     crate::log::start();
-    match config.is_null() {
-        true => Ok(Config::from_env()?),
-        // SAFETY: our caller's promise.
-        false => Ok(unsafe { required(config, "config") }?.0.clone()),
+    if config.is_null() {
+        return Ok(Config::from_env()?);
     }
+    // SAFETY: our caller's promise.
+    Ok(unsafe { required(config, "config") }?.0.clone())
 }
 
 /// Makes the default settings, whatever the environment says.

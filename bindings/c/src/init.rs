@@ -83,9 +83,11 @@ impl RowireInit {
         value: Option<&'a ForeignTensor>,
         book: Option<&'a ForeignTensor>,
     ) -> Result<Init<'a>> {
-        // SAFETY: our caller's promise.
-        let update =
-            if self.rule.is_null() { None } else { Some(unsafe { rule::update(self.rule) }?) };
+        let mut update = None;
+        if !self.rule.is_null() {
+            // SAFETY: our caller's promise.
+            update = Some(unsafe { rule::update(self.rule) }?);
+        }
         // SAFETY: our caller's promise.
         let shape = unsafe { read_shape(self.shape, self.ndim) }?;
         let fill = self.fill()?;

@@ -14,8 +14,8 @@ use rowire_transport::one_sided::{Nic, Registration};
 
 /// The most entries. Beyond it, the least recently used goes.
 const KEPT: usize = 1024;
-/// A registration keeps a GPU from reusing memory that was freed, and CUDA does not report frees. So
-/// a thread checks this often for freed allocations, while there are entries.
+/// A registration keeps a GPU from reusing memory that was freed, and CUDA does not report frees.
+/// So a thread checks this often for freed allocations, while there are entries.
 const SWEEP: Duration = Duration::from_millis(200);
 
 pub(crate) struct RegistrationCache {

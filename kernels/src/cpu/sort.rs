@@ -10,7 +10,8 @@ const FEW: usize = 256;
 const CACHED: usize = 32 << 10;
 const WIDEST_DIGIT: u32 = 11;
 
-/// Sorts `words`, which ascend in the bits below `bits`, and agree in those above. `spare` is as long.
+/// Sorts `words`, which ascend in the bits below `bits`, and agree in those above. `spare` is as
+/// long as `words`.
 pub(super) fn sort(words: &mut [u64], spare: &mut [u64], bits: Range<u32>) {
     if words.len() < FEW {
         return words.sort_unstable();

@@ -8,8 +8,8 @@
 //! | 21 to 24 | units of space freed in the sender's ring |
 //! | 25 to 31 | the receiver's immediates that the sender has taken in |
 //!
-//! Each immediate uses up one of the peer's posted receives. A side never has more than [`RECEIVES_PER_LINK`]
-//! that the peer has not acknowledged, so a receive is always posted.
+//! Each immediate uses up one of the peer's posted receives. A side never has more than
+//! [`RECEIVES_PER_LINK`] that the peer has not acknowledged, so a receive is always posted.
 
 use std::io;
 

@@ -135,7 +135,7 @@ impl SharedQueues {
     ) -> QueueAttachment {
         let mut state = lock(&self.state);
         state.link_events.insert(number, LinkEvents::default());
-        // Fill the receive queue, since a queue pair that is destroyed takes its unseen receives with it.
+        // Fill the receive queue: a destroyed queue pair takes its unseen receives with it.
         for _ in 0..self.max_links as u64 * RECEIVES_PER_LINK {
             if self.post_receives(1).is_err() {
                 break;

@@ -52,7 +52,9 @@ pub fn drop_without_gil(call: impl FnOnce() -> rowire::Result<()> + Send) {
             PyErr::from(error).write_unraisable(py, None);
         }
         INTERRUPTION.set(interruption);
-        passing.into_iter().for_each(|error| error.restore(py));
+        if let Some(error) = passing {
+            error.restore(py);
+        }
     });
 }
 
@@ -92,7 +94,9 @@ fn run_errands(py: Python<'_>) {
             Errand::Log(line) => {
                 let failure =
                     line.emit(py).err().and_then(|raised| unless_interruption(py, raised));
-                failure.into_iter().for_each(|error| error.write_unraisable(py, None));
+                if let Some(error) = failure {
+                    error.write_unraisable(py, None);
+                }
             }
         }
     }

@@ -143,7 +143,7 @@ impl VerbsLink {
 
     /// Takes in what has happened, and keeps the first error.
     fn apply_events(&mut self, events: io::Result<LinkEvents>) {
-        let received = events.and_then(|events| {
+        let result = events.and_then(|events| {
             self.completed = self.completed.max(events.completed);
             self.flow.receive(events.immediates)?;
             match events.failure {
@@ -153,7 +153,7 @@ impl VerbsLink {
             }
         });
         if self.broken.is_none() {
-            self.broken = received.err();
+            self.broken = result.err();
         }
     }
 
