@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use rowire_kernels::cuda::{DeviceMemory, Event, Gpu, HostMemory, Result, Visibility};
+use rowire_kernels::cuda::{
+    CudaEvent, CudaStream, DeviceMemory, Gpu, HostMemory, Result, Visibility,
+};
 
-use super::direct::Registry;
+use super::direct::RegistrationCache;
 use super::lock;
 use super::spare::{Spare, block_size};
 
@@ -18,13 +20,13 @@ const WORKSPACE: usize = 4 << 20;
 pub(super) struct Device {
     pub gpu: Gpu,
     /// Dropped before the memory that it may have registered.
-    pub registry: Arc<Registry>,
+    pub registry: Arc<RegistrationCache>,
     pub visibility: Visibility,
     /// The names of the NICs that may reach it.
     pub nearest: OnceLock<Vec<String>>,
     spare: Mutex<Spare<DeviceMemory>>,
     pinned: Mutex<Spare<HostMemory>>,
-    events: Mutex<Vec<Event>>,
+    spare_events: Mutex<Vec<CudaEvent>>,
     workspace: Mutex<Weak<Mutex<DeviceMemory>>>,
 }
 
@@ -32,13 +34,13 @@ impl Device {
     pub fn open(ordinal: u32) -> Result<Arc<Device>> {
         let gpu = Gpu::open(ordinal)?;
         Ok(Arc::new(Device {
-            registry: Registry::new(gpu.clone()),
+            registry: RegistrationCache::new(gpu.clone()),
             visibility: gpu.visibility().unwrap_or(Visibility::Unknown),
             gpu,
             nearest: OnceLock::new(),
             spare: Mutex::new(Spare::new(KEPT)),
             pinned: Mutex::new(Spare::new(KEPT_PINNED)),
-            events: Mutex::default(),
+            spare_events: Mutex::default(),
             workspace: Mutex::default(),
         }))
     }
@@ -57,12 +59,12 @@ impl Device {
         take(&self.pinned, len, |size| self.gpu.alloc_host(size))
     }
 
-    /// Exactly `len` bytes, that will not come back.
+    /// Exactly `len` bytes, which are freed when dropped and never kept as a spare.
     pub fn allocate(&self, len: usize) -> Result<DeviceMemory> {
         allocate(&self.spare, || self.alloc(len))
     }
 
-    /// Tries again if memory runs out while NICs keep some that was freed.
+    /// If memory runs out, drops the registrations that still hold freed memory, and tries again.
     fn alloc(&self, len: usize) -> Result<DeviceMemory> {
         match self.gpu.alloc(len) {
             Err(error) if error.is_out_of_memory() && self.registry.sweep() => self.gpu.alloc(len),
@@ -92,22 +94,22 @@ impl Device {
     }
 
     /// Has our stream wait for what is now queued on the caller's.
-    pub fn follow(&self, stream: usize) -> Result<()> {
+    pub fn follow(&self, stream: CudaStream<'_>) -> Result<()> {
         let event = self.event()?;
         self.gpu.follow(stream, &event)?;
-        lock(&self.events).push(event);
+        lock(&self.spare_events).push(event);
         Ok(())
     }
 
-    /// Marks the end of what is now queued on our stream.
-    pub fn mark(self: &Arc<Device>) -> Result<Mark> {
+    /// Records an event after what is now queued on our stream.
+    pub fn record_event(self: &Arc<Device>) -> Result<RecordedEvent> {
         let event = self.event()?;
         self.gpu.record(&event)?;
-        Ok(Mark { device: self.clone(), event: Some(event) })
+        Ok(RecordedEvent { device: self.clone(), event: Some(event) })
     }
 
-    fn event(&self) -> Result<Event> {
-        let spare = lock(&self.events).pop();
+    fn event(&self) -> Result<CudaEvent> {
+        let spare = lock(&self.spare_events).pop();
         spare.map_or_else(|| self.gpu.event(), Ok)
     }
 }
@@ -118,7 +120,9 @@ fn take<T>(spare: &Mutex<Spare<T>>, len: usize, new: impl Fn(usize) -> Result<T>
     if let Some(block) = lock(spare).take(size) {
         return Ok(block);
     }
-    allocate(spare, || new(size)).inspect(|_| lock(spare).count(size))
+    let block = allocate(spare, || new(size))?;
+    lock(spare).count(size);
+    Ok(block)
 }
 
 /// Tries `new` again if it runs out of memory and there are spare blocks to free.
@@ -133,33 +137,39 @@ fn allocate<T>(spare: &Mutex<Spare<T>>, new: impl Fn() -> Result<T>) -> Result<T
     })
 }
 
-/// A point in a GPU's stream.
-pub(super) struct Mark {
+/// An event that was recorded on a GPU's stream. It returns to that GPU's spare events on drop.
+pub(super) struct RecordedEvent {
     device: Arc<Device>,
-    event: Option<Event>,
+    /// `None` only during the drop.
+    event: Option<CudaEvent>,
 }
 
-impl Mark {
-    pub fn is_passed(&self) -> Result<bool> {
-        self.event.as_ref().map_or(Ok(true), Event::is_done)
+impl RecordedEvent {
+    pub fn is_done(&self) -> Result<bool> {
+        self.event.as_ref().map_or(Ok(true), CudaEvent::is_done)
     }
 
     pub fn wait(&self) -> Result<()> {
-        self.event.as_ref().map_or(Ok(()), Event::synchronize)
+        self.event.as_ref().map_or(Ok(()), CudaEvent::synchronize)
     }
 
-    /// Has another GPU's stream wait for this point.
-    pub fn hold(&self, other: &Device) -> Result<()> {
+    /// Has another GPU's stream wait for this event.
+    pub fn make_wait(&self, other: &Device) -> Result<()> {
         self.event.as_ref().map_or(Ok(()), |event| other.gpu.wait(event))
     }
 }
 
-impl Drop for Mark {
+impl Drop for RecordedEvent {
     fn drop(&mut self) {
-        lock(&self.device.events).extend(self.event.take());
+        lock(&self.device.spare_events).extend(self.event.take());
     }
 }
 
-pub(super) fn all_passed(marks: &[Mark]) -> Result<bool> {
-    marks.iter().try_fold(true, |passed, mark| Ok(passed && mark.is_passed()?))
+pub(super) fn all_done(events: &[RecordedEvent]) -> Result<bool> {
+    for event in events {
+        if !event.is_done()? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -1,4 +1,4 @@
-//! The values of a pull, taken up chunk by chunk and then spread over the outputs' GPUs.
+//! The values of a pull, uploaded chunk by chunk and then spread over the outputs' GPUs.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,10 +9,10 @@ use rowire_kernels::{DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::aggregate::Pieces;
-use super::direct::{Lender, holder};
-use super::pool::Mark;
-use super::team::Team;
-use super::work::{Placed, Work, devices_of, ordinal_of, overlap, share, span_of};
+use super::direct::{CallRegistrations, piece_holding};
+use super::pool::RecordedEvent;
+use super::team::SharedClique;
+use super::work::{Placed, Work, check_pick, devices_of, ordinal_of, overlap, share, span_of};
 use super::{Gpus, SPLIT};
 use rowire_transport::one_sided::{Local, Nic};
 
@@ -32,18 +32,18 @@ pub struct GpuSink {
     scatter: Option<Rows>,
     /// The outputs that are not among `copies`.
     others: SmallVec<[Tensor<'static>; 1]>,
-    /// The team of the copies' GPUs. It is found early, since joining would hold up other calls.
-    team: Option<Arc<Team>>,
-    spread: bool,
-    lender: Lender,
+    /// The clique of the copies' GPUs. It is found early, since making one would hold up other calls.
+    clique: Option<Arc<SharedClique>>,
+    is_spread: bool,
+    registrations: CallRegistrations,
     /// The pieces of `landing` that have been offered to NICs.
-    offered: SmallVec<[Offered; 1]>,
+    offered: SmallVec<[OfferedPiece; 1]>,
 }
 
-struct Offered {
+struct OfferedPiece {
     piece: usize,
-    /// Where the work that used its memory before ends, until that has passed.
-    busy_until: Option<Mark>,
+    /// The end of the earlier work that may use its memory. `None` once that is done.
+    busy_until: Option<RecordedEvent>,
 }
 
 impl GpuSink {
@@ -60,13 +60,16 @@ impl GpuSink {
         places: Pick<'_>,
         home: Option<u32>,
     ) -> Result<GpuSink> {
-        let (mut work, len) = (Work::new(gpus), places.len() * dtype.size());
-        let (mut copies, mut others) = (Pieces::new(), SmallVec::<[_; 1]>::new());
+        let mut work = Work::new(gpus);
+        let len = places.len() * dtype.size();
+        let mut copies = Pieces::new();
+        let mut others = SmallVec::<[_; 1]>::new();
         for output in outputs {
             let device = work.follow(output)?;
-            match span_of(output).filter(|_| !copies.iter().any(|copy| copy.is_on(&device))) {
-                Some(span) => copies.push(Placed { device, span }),
-                None => others.push(output.clone()),
+            let has_copy = copies.iter().any(|copy| copy.is_on(&device));
+            match span_of(output) {
+                Some(span) if !has_copy => copies.push(Placed { device, span }),
+                _ => others.push(output.clone()),
             }
         }
         for ordinal in others.iter().filter_map(ordinal_of).chain(home) {
@@ -82,15 +85,20 @@ impl GpuSink {
         if home.is_none() {
             gpus.up.prepare(&first.device)?;
         }
-        let scatter = places.row_ids().map(|_| work.rows(&first.device, places)).transpose()?;
-        let team = gpus.teams.of(&devices_of(&copies));
-        let splits = home.is_none() && scatter.is_none() && len >= SPLIT && team.is_some();
+        let mut scatter = None;
+        if places.row_ids().is_some() {
+            check_pick(places, dtype, first.span)?;
+            scatter = Some(work.rows(&first.device, places)?);
+        }
+        let clique = gpus.teams.of(&devices_of(&copies));
+        let splits = home.is_none() && scatter.is_none() && len >= SPLIT && clique.is_some();
         let share = if splits { share(len, copies.len()) } else { 0 };
-        let shares = copies
-            .iter()
-            .enumerate()
-            .map(|(index, copy)| copy.slice(index * share..(index + 1) * share));
-        let mut landing: Pieces = shares.filter(|_| splits).collect();
+        let mut landing = Pieces::new();
+        if splits {
+            for (index, copy) in copies.iter().enumerate() {
+                landing.push(copy.slice(index * share..(index + 1) * share));
+            }
+        }
         landing.push(match scatter {
             Some(_) => work.scratch(&first.device, len)?,
             None => first.slice(share * copies.len()..len),
@@ -104,9 +112,9 @@ impl GpuSink {
             share,
             scatter,
             others,
-            team,
-            spread: false,
-            lender: Lender::default(),
+            clique,
+            is_spread: false,
+            registrations: CallRegistrations::default(),
             offered: SmallVec::new(),
         })
     }
@@ -128,22 +136,25 @@ impl GpuSink {
         bytes: Range<usize>,
         nic: &Arc<dyn Nic>,
     ) -> Result<Poll<Option<Local>>> {
-        let Some((piece, _)) = holder(&self.landing, &bytes) else { return Ok(Poll::Ready(None)) };
+        let Some((piece, _)) = piece_holding(&self.landing, &bytes) else {
+            return Ok(Poll::Ready(None));
+        };
         let device = &self.landing[piece].device;
         if device.visibility == Visibility::Unknown {
             return Ok(Poll::Ready(None));
         }
-        // SAFETY: the landing is ours alone once its mark has passed, and our caller keeps us.
-        let lent = unsafe { self.lender.lend(&self.work.gpus, &self.landing, bytes, nic) };
-        let Some(local) = lent else { return Ok(Poll::Ready(None)) };
+        // SAFETY: the landing is ours alone once its event is done, and our caller keeps us.
+        let in_place =
+            unsafe { self.registrations.in_place(&self.work.gpus, &self.landing, bytes, nic) };
+        let Some(local) = in_place else { return Ok(Poll::Ready(None)) };
         let known = self.offered.iter().position(|offered| offered.piece == piece);
         let index = known.unwrap_or(self.offered.len());
         if known.is_none() {
             // Our stream has followed the outputs' since we were made.
-            self.offered.push(Offered { piece, busy_until: Some(device.mark()?) });
+            self.offered.push(OfferedPiece { piece, busy_until: Some(device.record_event()?) });
         }
         let busy_until = &mut self.offered[index].busy_until;
-        if !busy_until.as_ref().map_or(Ok(true), Mark::is_passed)? {
+        if !busy_until.as_ref().map_or(Ok(true), RecordedEvent::is_done)? {
             self.work.gpus.teams.watch();
             return Ok(Poll::Pending);
         }
@@ -159,8 +170,8 @@ impl GpuSink {
             .try_for_each(|device| device.gpu.flush_remote_writes())
     }
 
-    /// Lets `fill` write the chunk that is these `bytes` of the arriving values, and sends it up if
-    /// `fill` returns true. Returns that, or `None` if the ring has no room now.
+    /// Lets `fill` write the chunk that is these `bytes` of the arriving values, and uploads it if
+    /// `fill` returns true. Returns what `fill` did, or `None` if the ring has no free slot now.
     pub fn put(
         &mut self,
         bytes: Range<usize>,
@@ -174,11 +185,11 @@ impl GpuSink {
         };
         let filled = fill(&mut slot.memory[..bytes.len()]);
         let sent = overlap(&self.landing, bytes).filter(|_| filled).try_for_each(|(at, piece)| {
-            // SAFETY: the piece lives as long as `work`, and the ring keeps the slot until its mark.
+            // SAFETY: the piece lives as long as `work`, and the ring keeps the slot until its event.
             let queued = unsafe {
                 self.work.on(&piece.device).upload(piece.span, &slot.memory[at..][..piece.span.len])
             };
-            slot.marks.push(piece.device.mark()?);
+            slot.events.push(piece.device.record_event()?);
             queued
         });
         self.work.gpus.up.give(slot);
@@ -187,7 +198,8 @@ impl GpuSink {
 
     /// Once all values have arrived, spreads them. Says whether every output is ready.
     pub fn finish(&mut self) -> Result<bool> {
-        if !std::mem::replace(&mut self.spread, true) {
+        if !self.is_spread {
+            self.is_spread = true;
             self.flush()?;
             self.offered.clear();
             self.spread()?;
@@ -201,20 +213,24 @@ impl GpuSink {
     }
 
     fn spread(&mut self) -> Result<()> {
-        let (work, copies, root) = (&mut self.work, &self.copies, self.root);
-        let (first, devices) = (&copies[root], devices_of(copies));
+        let GpuSink { work, copies, .. } = self;
+        let root = self.root;
+        let first = &copies[root];
+        let devices = devices_of(&*copies);
         if let Some(to) = self.scatter {
-            let (landed, all) =
-                (self.landing[0].span, Rows::span(0..first.span.len / self.dtype.size()));
-            // SAFETY: the spans live as long as `work`, and the places are the output's rows.
+            let landed = self.landing[0].span;
+            let all = Rows::span(0..first.span.len / self.dtype.size());
+            // SAFETY: the spans live as long as `work`, and `new` checked the places.
             unsafe { work.on(&first.device).copy(self.dtype, first.span, to, landed, all)? };
         }
-        let (shared, len) = (self.share * copies.len(), first.span.len);
+        let shared = self.share * copies.len();
+        let len = first.span.len;
         let parts = |bytes: Range<usize>| -> SmallVec<[Span; 8]> {
             copies.iter().map(|copy| copy.span.slice(bytes.clone())).collect()
         };
-        // If the team has failed in another call since, peer copies do its work.
-        if work.join_team(self.team.take().filter(|team| team.check().is_ok())) {
+        // If the clique has failed in another call since, peer copies do its work.
+        work.clique = self.clique.take().filter(|clique| clique.check().is_ok());
+        if work.clique.is_some() {
             let shares: SmallVec<[Span; 8]> =
                 self.landing.iter().take(copies.len()).map(|piece| piece.span).collect();
             work.collective(&devices, |clique| {
@@ -236,15 +252,14 @@ impl GpuSink {
             })?;
         } else {
             // What landed in shares is first made whole at the root.
-            let mut elsewhere =
-                overlap(&self.landing, 0..shared).filter(|(_, piece)| !piece.is_on(&first.device));
-            elsewhere.try_for_each(|(at, piece)| {
-                work.copy(&first.slice(at..at + piece.span.len), &piece)
-            })?;
-            copies
-                .iter()
-                .filter(|copy| !copy.is_on(&first.device))
-                .try_for_each(|copy| work.copy(copy, first))?;
+            for (at, piece) in overlap(&self.landing, 0..shared) {
+                if !piece.is_on(&first.device) {
+                    work.copy(&first.slice(at..at + piece.span.len), &piece)?;
+                }
+            }
+            for copy in copies.iter().filter(|copy| !copy.is_on(&first.device)) {
+                work.copy(copy, first)?;
+            }
         }
         for output in &self.others {
             let here = copies

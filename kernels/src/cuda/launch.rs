@@ -25,13 +25,13 @@ const BLOCK: u32 = 256;
 pub(super) const PIECE: usize = 16;
 
 /// A kernel's operation and type.
-pub(super) type Name = (&'static str, &'static str);
+pub(super) type KernelName = (&'static str, &'static str);
 
 /// The kernels, as loaded into one context.
 #[derive(Default)]
 pub(super) struct Kernels {
     module: Option<CUmodule>,
-    functions: HashMap<Name, CUfunction>,
+    functions: HashMap<KernelName, CUfunction>,
 }
 
 impl Kernels {
@@ -44,7 +44,8 @@ impl Kernels {
             error.within("the kernels need compute capability 7.0 and a driver for CUDA 12")
         })?;
         let mut kernels = Kernels { module: Some(module), functions: HashMap::new() };
-        match kernels.find_all(module) {
+        // SAFETY: the module was just loaded.
+        match unsafe { kernels.find_all(module) } {
             Ok(()) => Ok(kernels),
             Err(error) => {
                 // SAFETY: nothing has been launched.
@@ -54,12 +55,15 @@ impl Kernels {
         }
     }
 
-    fn find_all(&mut self, module: CUmodule) -> Result<()> {
+    /// # Safety
+    ///
+    /// `module` must be loaded.
+    unsafe fn find_all(&mut self, module: CUmodule) -> Result<()> {
         let entries = PTX.split(".entry ").skip(1);
         for name in entries.filter_map(|entry| entry.split_once('(')?.0.rsplit_once('_')) {
             let symbol = CString::new(format!("{}_{}", name.0, name.1)).unwrap_or_default();
             let mut function = ptr::null_mut();
-            // SAFETY: the module is loaded, and the pointers are to locals.
+            // SAFETY: our caller's promise, and the pointers are to locals.
             unsafe { call!(cuModuleGetFunction(&mut function, module, symbol.as_ptr())) }?;
             self.functions.insert(name, function);
         }
@@ -86,7 +90,7 @@ impl Gpu {
     /// `P` must mirror the kernel's structure, and its addresses be fit for queued work.
     pub(super) unsafe fn launch<P>(
         &self,
-        name: Name,
+        name: KernelName,
         threads: usize,
         parameters: &P,
     ) -> Result<()> {
@@ -95,7 +99,9 @@ impl Gpu {
             let function = *self.0.kernels.functions.get(&name).ok_or_else(missing)?;
             let blocks = threads.div_ceil(BLOCK as usize);
             ensure!(blocks <= i32::MAX as usize, "{threads} threads are too many for one kernel");
-            let (blocks, stream, mut size) = (blocks as u32, self.0.stream, size_of::<P>());
+            let blocks = blocks as u32;
+            let stream = self.0.stream;
+            let mut size = size_of::<P>();
             let mut extra: [*mut c_void; 5] = [
                 ptr::without_provenance_mut(CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize),
                 ptr::from_ref(parameters).cast_mut().cast(),
@@ -103,7 +109,9 @@ impl Gpu {
                 ptr::from_mut(&mut size).cast(),
                 ptr::null_mut(),
             ];
-            let (unused, extra) = (ptr::null_mut(), extra.as_mut_ptr());
+            // The parameters go in `extra`, so the list of them is null.
+            let unused = ptr::null_mut();
+            let extra = extra.as_mut_ptr();
             // SAFETY: our caller's promise. The driver copies the parameters before it returns.
             unsafe {
                 call!(cuLaunchKernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, unused, extra))
@@ -139,14 +147,14 @@ pub(super) fn word(size: usize) -> &'static str {
 /// How many runs a kernel works on, and the elements in each.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Shape {
+pub(super) struct RunShape {
     pub(super) count: usize,
     pub(super) width: usize,
 }
 
-impl Shape {
-    pub(super) fn of(rows: Rows) -> Shape {
-        Shape { count: rows.count(), width: rows.width }
+impl RunShape {
+    pub(super) fn of(rows: Rows) -> RunShape {
+        RunShape { count: rows.count(), width: rows.width }
     }
 
     /// One thread for each piece of each run.
@@ -155,7 +163,7 @@ impl Shape {
     }
 }
 
-/// Where the runs of a [`Shape`] lie in one array.
+/// Where the runs of a [`RunShape`] lie in one array.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Runs {
@@ -167,7 +175,7 @@ pub(super) struct Runs {
 
 impl Runs {
     /// The runs of `rows`. A span is cut into those of `shape`.
-    pub(super) fn new(rows: Rows, shape: Shape) -> Result<Runs> {
+    pub(super) fn new(rows: Rows, shape: RunShape) -> Result<Runs> {
         let Rows { ids, stride, start, .. } = rows;
         Ok(match ids {
             Some(ids) => Runs { ids: ids.holding(shape.count, DType::U64)?, stride, start },

@@ -1,7 +1,7 @@
 //! Kernels for the memory of CUDA devices, and as much of the driver as they need.
 //!
 //! The driver is loaded on first use, so one build runs with or without it. The kernels' source is
-//! in `kernels/cuda/`, and is shipped as PTX. Each gives the same bits as its twin in
+//! in `kernels/cuda/`, and is shipped as PTX. Each gives the same bits as its namesake in
 //! [`cpu`](crate::cpu), except that a NaN may be another NaN.
 //!
 //! # Queued work
@@ -12,7 +12,7 @@
 //!
 //! - every [`Span`] is memory of that GPU, and every slice stays where it is;
 //! - what the work reads is not written, and what it writes is not touched, except by work that is
-//!   ordered with it by a stream or an [`Event`];
+//!   ordered with it by a stream or an [`CudaEvent`];
 //! - every id names a row of its array, and rows that are written are named once.
 
 mod devices;
@@ -26,6 +26,7 @@ mod library;
 mod memory;
 mod rows;
 mod span;
+mod stream;
 mod strided;
 mod sum;
 mod transfer;
@@ -34,9 +35,10 @@ mod update;
 pub use devices::{active_ordinals, device_count, name, pci_id};
 pub use direct::{Allocation, Visibility};
 pub use error::{Error, Result};
-pub use event::Event;
+pub use event::CudaEvent;
 pub use gpu::{Entered, Gpu};
 #[doc(hidden)]
 pub use library::Library;
 pub use memory::{DeviceMemory, HostMemory, exclude_frees};
 pub use span::{Rows, Span};
+pub use stream::CudaStream;

@@ -3,7 +3,7 @@
 //! `dtype` is always that of the values. Sums have the dtype `dtype.summed()`.
 
 use super::error::ensure;
-use super::launch::{Shape, number};
+use super::launch::{RunShape, number};
 use super::{Gpu, Result, Span};
 use crate::DType;
 
@@ -16,7 +16,7 @@ struct Total {
     terms: [u64; TERMS],
     count: u32,
     onto: u32,
-    shape: Shape,
+    shape: RunShape,
 }
 
 #[repr(C)]
@@ -25,14 +25,14 @@ struct Merge {
     source: u64,
     places: u64,
     starts: u64,
-    shape: Shape,
+    shape: RunShape,
 }
 
 #[repr(C)]
 struct Divide {
     sums: u64,
     divisor: u64,
-    shape: Shape,
+    shape: RunShape,
 }
 
 impl Gpu {
@@ -48,11 +48,15 @@ impl Gpu {
             return Ok(());
         }
         // All are checked first, so that a refusal leaves the sums as they were.
-        terms.iter().try_for_each(|term| term.holding(width, dtype).map(drop))?;
-        let (sums, shape) = (sums.holding(width, dtype.summed())?, Shape { count: 1, width });
+        for term in terms {
+            term.holding(width, dtype)?;
+        }
+        let sums = sums.holding(width, dtype.summed())?;
+        let shape = RunShape { count: 1, width };
         for (index, batch) in terms.chunks(TERMS).enumerate() {
             let terms = std::array::from_fn(|at| batch.get(at).map_or(0, |term| term.address));
-            let (count, onto) = (batch.len() as u32, u32::from(onto || index > 0));
+            let count = batch.len() as u32;
+            let onto = u32::from(onto || index > 0);
             let parameters = Total { sums, terms, count, onto, shape };
             // SAFETY: our caller's promise, and the lengths were checked.
             unsafe { self.launch(("sum", number(dtype)), shape.threads(dtype), &parameters) }?;
@@ -86,7 +90,7 @@ impl Gpu {
             source: source.holding(width, dtype)?,
             places: places.holding(1, DType::U64)?,
             starts: starts.holding(count + 1, DType::U64)?,
-            shape: Shape { count, width },
+            shape: RunShape { count, width },
         };
         // SAFETY: our caller's promise, and the lengths were checked.
         unsafe {
@@ -102,7 +106,7 @@ impl Gpu {
     pub unsafe fn divide(&self, dtype: DType, sums: Span, divisor: u32) -> Result<()> {
         ensure!(dtype.is_float(), "only floats have a mean, not {dtype}");
         let dtype = dtype.summed();
-        let shape = Shape { count: 1, width: sums.len / dtype.size() };
+        let shape = RunShape { count: 1, width: sums.len / dtype.size() };
         if shape.width == 0 {
             return Ok(());
         }

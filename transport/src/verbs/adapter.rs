@@ -19,9 +19,10 @@ const RELAXED_ORDERING: u32 = 1 << 20;
 
 /// A device and its one protection domain. Clones share them.
 #[derive(Clone)]
-pub(super) struct Adapter(Arc<Opened>);
+pub(super) struct Adapter(Arc<AdapterHandles>);
 
-pub(super) struct Opened {
+/// The library's objects behind an [`Adapter`] and its clones.
+pub(super) struct AdapterHandles {
     pub domain: Owned<ibv_pd>,
     pub context: Owned<ibv_context>,
     pub verbs: &'static Verbs,
@@ -31,15 +32,17 @@ pub(super) struct Opened {
 }
 
 /// Registered memory.
-pub(super) struct Region {
+pub(super) struct MemoryRegion {
     pub object: Owned<ibv_mr>,
     _adapter: Adapter,
 }
 
 impl Adapter {
     pub fn open(name: &str) -> io::Result<Adapter> {
-        let (verbs, fork) = (verbs().map_err(io::Error::other)?, Arc::default());
-        let (mut count, mut limits) = (0, zeroed());
+        let verbs = verbs().map_err(io::Error::other)?;
+        let fork = Arc::default();
+        let mut count = 0;
+        let mut limits = zeroed();
         // SAFETY: the list has `count` devices, and is freed only once ours is open. Each object
         // is new, and is given the function that destroys it.
         unsafe {
@@ -55,7 +58,8 @@ impl Adapter {
             if !list.is_null() {
                 (verbs.ibv_free_device_list)(list);
             }
-            let context = context.unwrap_or_else(|| Err(io::Error::other("libibverbs does not list it")));
+            let context =
+                context.unwrap_or_else(|| Err(io::Error::other("libibverbs does not list it")));
             let context = context.map_err(|error| {
                 io::Error::other(format!(
                     "{error}; install its driver (on Debian, ibverbs-providers), and see that this \
@@ -65,7 +69,14 @@ impl Adapter {
             check("ibv_query_device", (verbs.ibv_query_device)(context.as_ptr(), &mut limits))?;
             let domain = (verbs.ibv_alloc_pd)(context.as_ptr());
             let domain = Owned::new("ibv_alloc_pd", domain, verbs.ibv_dealloc_pd, &fork)?;
-            Ok(Adapter(Arc::new(Opened { domain, context, verbs, name: name.into(), limits, fork })))
+            Ok(Adapter(Arc::new(AdapterHandles {
+                domain,
+                context,
+                verbs,
+                name: name.into(),
+                limits,
+                fork,
+            })))
         }
     }
 
@@ -81,28 +92,43 @@ impl Adapter {
     }
 
     /// Registers pages of this process.
-    pub fn region(&self, addresses: &Range<u64>, access: ibv_access_flags) -> io::Result<Region> {
-        let (Range { start, end }, access) = (addresses.clone(), access.0 | RELAXED_ORDERING);
+    ///
+    /// # Safety
+    ///
+    /// If `access` lets peers write, or lets a window be bound, any bytes may change at any time
+    /// while the region lives. Whatever is at the addresses must bear that.
+    pub unsafe fn region(
+        &self,
+        addresses: &Range<u64>,
+        access: ibv_access_flags,
+    ) -> io::Result<MemoryRegion> {
+        let Range { start, end } = *addresses;
+        let access = access.0 | RELAXED_ORDERING;
         if end - start > self.limits.max_mr_size {
             let most = self.limits.max_mr_size;
             return Err(io::Error::other(format!("it registers at most {most} bytes at once")));
         }
-        // SAFETY: the kernel checks the addresses, and touches nothing at them.
-        self.own("ibv_reg_mr", unsafe {
-            let (domain, len) = (self.domain.as_ptr(), (end - start) as usize);
-            (self.verbs.ibv_reg_mr_iova2)(domain, start as _, len, start, access)
-        })
+        let len = (end - start) as usize;
+        // SAFETY: the kernel checks the addresses, and touches nothing at them. The region is new.
+        unsafe {
+            let made =
+                (self.verbs.ibv_reg_mr_iova2)(self.domain.as_ptr(), start as _, len, start, access);
+            self.own("ibv_reg_mr", made)
+        }
     }
 
-    fn own(&self, verb: &str, region: *mut ibv_mr) -> io::Result<Region> {
-        // SAFETY: our callers have just made it, and a `Region` keeps the domain.
+    /// # Safety
+    ///
+    /// `region` must be what `verb` has just returned for our domain, and nobody else's.
+    unsafe fn own(&self, verb: &str, region: *mut ibv_mr) -> io::Result<MemoryRegion> {
+        // SAFETY: our caller's promise, and the result keeps the domain.
         let object = unsafe { Owned::new(verb, region, self.verbs.ibv_dereg_mr, &self.fork)? };
-        Ok(Region { object, _adapter: self.clone() })
+        Ok(MemoryRegion { object, _adapter: self.clone() })
     }
 }
 
-impl Region {
-    /// The keys that name it here, and at a peer.
+impl MemoryRegion {
+    /// Its `lkey` and its `rkey`.
     pub fn keys(&self) -> (u32, u32) {
         // SAFETY: the object is alive, and its keys never change.
         unsafe { ((*self.object.as_ptr()).lkey, (*self.object.as_ptr()).rkey) }
@@ -115,16 +141,31 @@ impl Nic for Adapter {
     }
 
     fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration> {
-        let (own, len) = (ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, addresses.end - addresses.start);
+        let local_write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        let remote_read = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
+        let len = addresses.end - addresses.start;
         let region = match (pages, self.verbs.ibv_reg_dmabuf_mr) {
-            (Pages::Own, _) => self.region(&addresses, own),
-            (Pages::Readable, _) => self.region(&addresses, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
+            // SAFETY: this access lets no peer write.
+            (Pages::Own, _) => unsafe { self.region(&addresses, local_write) },
+            // SAFETY: nor does this one.
+            (Pages::Readable, _) => unsafe { self.region(&addresses, remote_read) },
             (Pages::DmaBuf(_), None) => Err(io::Error::other("libibverbs is too old for dma-buf")),
-            // SAFETY: the kernel checks the file and the length.
-            (Pages::DmaBuf(file), Some(register)) => self.own("ibv_reg_dmabuf_mr", unsafe {
-                let (file, access) = (file.as_raw_fd(), (own.0 | RELAXED_ORDERING) as i32);
-                register(self.domain.as_ptr(), 0, len as usize, addresses.start, file, access)
-            }),
+            (Pages::DmaBuf(file), Some(register)) => {
+                let domain = self.domain.as_ptr();
+                let access = (local_write.0 | RELAXED_ORDERING) as i32;
+                // SAFETY: the kernel checks the file and the length. The region is new.
+                unsafe {
+                    let made = register(
+                        domain,
+                        0,
+                        len as usize,
+                        addresses.start,
+                        file.as_raw_fd(),
+                        access,
+                    );
+                    self.own("ibv_reg_dmabuf_mr", made)
+                }
+            }
         };
         let region = region.map_err(|error| blame_lock_limit(error, len))?;
         let (local_key, remote_key) = region.keys();
@@ -140,7 +181,8 @@ pub(super) fn blame_lock_limit(error: io::Error, len: u64) -> io::Error {
         line.trim().strip_suffix(" kB")?.parse::<u64>().ok()
     };
     let needed = pinned().unwrap_or(0) + len.div_ceil(1024);
-    let refused = matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
+    let refused =
+        matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
     match getrlimit(Resource::Memlock).current.map(|limit| limit / 1024) {
         Some(limit) if refused && limit < needed => io::Error::new(
             io::ErrorKind::OutOfMemory,
@@ -154,9 +196,9 @@ pub(super) fn blame_lock_limit(error: io::Error, len: u64) -> io::Error {
 }
 
 impl std::ops::Deref for Adapter {
-    type Target = Opened;
+    type Target = AdapterHandles;
 
-    fn deref(&self) -> &Opened {
+    fn deref(&self) -> &AdapterHandles {
         &self.0
     }
 }
