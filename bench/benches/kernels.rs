@@ -2,8 +2,8 @@
 
 use criterion::{BatchSize, Bencher, BenchmarkId, Criterion, Throughput};
 use fastrand::Rng;
-use rowire_kernels::cpu::{self, Groups, Weights};
-use rowire_kernels::{DType, Method, Optimizer, Pick};
+use rowire_kernels::cpu::{self, Groups, OptimizerArrays};
+use rowire_kernels::{DType, Method, OptimizerSettings, Pick};
 use rowire_transport::Memory;
 
 const ROWS: usize = 1 << 20;
@@ -83,12 +83,12 @@ fn update(criterion: &mut Criterion) {
         ("adagrad-rowwise", Method::Adagrad { eps: 1e-10, rowwise: true }),
         ("adam", Method::Adam { beta1: 0.9, beta2: 0.999, eps: 1e-8, decoupled: false }),
     ] {
-        let optimizer = Optimizer::new(method, 0.01);
+        let optimizer = OptimizerSettings::new(method, 0.01);
         let [mut first, mut second] = optimizer.state_lens(ROWS, WIDTH).map(floats);
         group.bench_function(name, |bencher| {
             on_fresh_ids(bencher, ROWS, |ids| {
                 let state = [&mut *first, &mut *second];
-                let weights = Weights { values: &mut table, state, width: WIDTH };
+                let weights = OptimizerArrays { values: &mut table, state, width: WIDTH };
                 cpu::step(DType::F32, &optimizer, 1, weights, Pick::rows(ids, WIDTH), &gradients);
             });
         });

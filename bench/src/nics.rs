@@ -1,6 +1,6 @@
 //! The RDMA ports that a host's side of a benchmark uses.
 
-use rowire_transport::verbs::{self, Rail, Wanted};
+use rowire_transport::verbs::{self, NicSpec, Rail};
 use serde::{Deserialize, Serialize};
 
 /// The ports over which a host's servers spread their lanes.
@@ -31,7 +31,7 @@ pub(crate) fn is_emulated(device: &str) -> bool {
     verbs::ports().iter().any(|port| port.device == device && port.pci.is_none())
 }
 
-fn wanted(nic: Option<&str>) -> Result<Vec<Wanted>, String> {
+fn wanted(nic: Option<&str>) -> Result<Vec<NicSpec>, String> {
     let names = nic.unwrap_or_default().split(',').filter(|name| !name.trim().is_empty());
     names.map(str::parse).collect()
 }

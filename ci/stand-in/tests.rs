@@ -2,7 +2,7 @@
 //! They are part of the `gpu` tests of `rowire-kernels`, and do nothing on a real driver.
 
 use rowire_kernels::DType;
-use rowire_kernels::cuda::{DeviceMemory, Gpu, Rows, Span};
+use rowire_kernels::cuda::{DeviceMemory, DeviceRows, Gpu, Span};
 
 use crate::support::{Counter, Machine, StandIn};
 
@@ -159,11 +159,11 @@ fn a_row_beyond_its_table_is_caught() {
     assert_caught("a kernel went out of bounds", |_, gpu, table| {
         let memory = gpu.alloc(16).unwrap();
         let (id, row) = (memory.span().slice(0..8), memory.span().slice(8..16));
-        let from = Rows { ids: Some(id), stride: 8, start: 0, width: 8 };
+        let from = DeviceRows { ids: Some(id), stride: 8, start: 0, width: 8 };
         // SAFETY: none, which the stand-in must notice.
         unsafe {
             gpu.upload(id, &(LEN / 8).to_ne_bytes()).unwrap();
-            gpu.copy(DType::U8, row, Rows::span(0..8), table, from).unwrap();
+            gpu.copy(DType::U8, row, DeviceRows::span(0..8), table, from).unwrap();
         }
     });
 }

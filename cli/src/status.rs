@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::time::Duration;
 
-use rowire::status::{JobReport, LinkReport, MemberReport, MemberRole, TableReport, Traffic};
+use rowire::status::{JobReport, LinkReport, MemberReport, MemberRole, TableReport, TrafficCounts};
 use rowire::{Config, Error, ErrorKind, Result};
 
 use crate::{FAILURE, SUCCESS, USAGE, fail};
@@ -234,8 +234,8 @@ fn columns<const N: usize>(
     rows.iter().filter(|_| rows.len() > 1).map(line).collect()
 }
 
-fn rates(rates: impl Iterator<Item = Traffic<f64>> + Clone) -> [String; 4] {
-    let sum = |of: fn(Traffic<f64>) -> f64| rates.clone().map(of).sum::<f64>();
+fn rates(rates: impl Iterator<Item = TrafficCounts<f64>> + Clone) -> [String; 4] {
+    let sum = |of: fn(TrafficCounts<f64>) -> f64| rates.clone().map(of).sum::<f64>();
     [
         format!("{:.0}", sum(|rate| rate.pushes)),
         bytes(sum(|rate| rate.pushed_bytes)),

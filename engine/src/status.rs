@@ -5,5 +5,5 @@
 pub use crate::node::status::gather::look;
 pub use crate::protocol::report::{
     JobReport, LaneReport, LinkReport, MemberReport, MemberRole, MemberState, SliceReport,
-    TableReport, Traffic, WaitCause, WaitReport,
+    TableReport, TrafficCounts, WaitCause, WaitReport,
 };

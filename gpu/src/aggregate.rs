@@ -3,31 +3,31 @@
 use std::sync::Arc;
 
 use rowire_kernels::cpu::Groups;
-use rowire_kernels::cuda::{Result, Rows, Span};
+use rowire_kernels::cuda::{DeviceRows, Result, Span};
 use rowire_kernels::{DType, Pick};
 use smallvec::{SmallVec, smallvec};
 
 use super::SPLIT;
-use super::pool::Device;
-use super::work::{Placed, Work, check_pick, devices_of, share};
+use super::pool::GpuDevice;
+use super::work::{DeviceBytes, QueuedWork, check_pick, devices_of, share};
 use crate::nccl::Clique;
 
 /// One array, as its parts on one or more GPUs.
-pub(super) type Pieces = SmallVec<[Placed; 2]>;
+pub(super) type Pieces = SmallVec<[DeviceBytes; 2]>;
 
-impl Work {
+impl QueuedWork {
     /// The sum of several whole tensors. Unless it may be `split`, it is one piece, on `home`.
     pub(super) fn sum(
         &mut self,
         dtype: DType,
-        terms: &[Placed],
-        home: &Arc<Device>,
+        terms: &[DeviceBytes],
+        home: &Arc<GpuDevice>,
         split: bool,
     ) -> Result<Pieces> {
         let devices = devices_of(terms);
         let root = devices.iter().position(|device| Arc::ptr_eq(device, home));
         let may_use_nccl = !self.gpus.ordered && Clique::supports(dtype.summed());
-        self.clique = if may_use_nccl { self.gpus.teams.of(&devices) } else { None };
+        self.clique = if may_use_nccl { self.gpus.cliques.of(&devices) } else { None };
         if self.clique.is_none() {
             return Ok(smallvec![self.sum_on(dtype, terms.iter(), home)?]);
         }
@@ -77,9 +77,9 @@ impl Work {
     fn sum_on<'a>(
         &mut self,
         dtype: DType,
-        terms: impl Iterator<Item = &'a Placed> + Clone,
-        device: &Arc<Device>,
-    ) -> Result<Placed> {
+        terms: impl Iterator<Item = &'a DeviceBytes> + Clone,
+        device: &Arc<GpuDevice>,
+    ) -> Result<DeviceBytes> {
         let len = terms.clone().next().map_or(0, |term| term.span.len);
         let sums = self.scratch(device, len / dtype.size() * dtype.summed().size())?;
         let foreign = terms.clone().any(|term| !term.is_on(device));
@@ -107,12 +107,12 @@ impl Work {
     pub(super) fn gather(
         &mut self,
         dtype: DType,
-        source: &Placed,
+        source: &DeviceBytes,
         from: Pick<'_>,
-    ) -> Result<Placed> {
+    ) -> Result<DeviceBytes> {
         check_pick(from, dtype, source.span)?;
         let device = &source.device;
-        let all = Rows::span(0..from.len());
+        let all = DeviceRows::span(0..from.len());
         let packed = self.scratch(device, from.len() * dtype.size())?;
         let from = self.rows(device, from)?;
         // SAFETY: the spans are placed by us, and the rows were checked against the source.
@@ -124,10 +124,10 @@ impl Work {
     pub(super) fn merge(
         &mut self,
         dtype: DType,
-        source: &Placed,
+        source: &DeviceBytes,
         width: usize,
         groups: &Groups,
-    ) -> Result<Placed> {
+    ) -> Result<DeviceBytes> {
         let device = &source.device;
         let count = groups.ids().len();
         let places = groups.places(0..count);
@@ -141,16 +141,16 @@ impl Work {
         Ok(sums)
     }
 
-    /// [`Work::merge`] for the rows of several `tensors`, whose ids are `ids`, on `home`.
+    /// [`QueuedWork::merge`] for the rows of several `tensors`, whose ids are `ids`, on `home`.
     pub(super) fn merge_all(
         &mut self,
         dtype: DType,
-        tensors: &[Placed],
+        tensors: &[DeviceBytes],
         width: usize,
         ids: &[u64],
         groups: &Groups,
-        home: &Arc<Device>,
-    ) -> Result<Placed> {
+        home: &Arc<GpuDevice>,
+    ) -> Result<DeviceBytes> {
         if self.gpus.ordered || tensors.iter().all(|tensor| tensor.is_on(home)) {
             let joined = self.join(tensors, home)?;
             return self.merge(dtype, &joined, width, groups);
@@ -174,7 +174,7 @@ impl Work {
     }
 
     /// `parts`, laid end to end on `home`.
-    fn join(&mut self, parts: &[Placed], home: &Arc<Device>) -> Result<Placed> {
+    fn join(&mut self, parts: &[DeviceBytes], home: &Arc<GpuDevice>) -> Result<DeviceBytes> {
         let joined = self.scratch(home, parts.iter().map(|part| part.span.len).sum())?;
         let mut end = 0;
         for part in parts {

@@ -13,6 +13,7 @@
 //! GPUs by events. A table that lives on a GPU is a [`GpuStorage`].
 
 mod aggregate;
+mod cliques;
 mod direct;
 pub mod nccl;
 mod pool;
@@ -21,7 +22,7 @@ mod sink;
 mod source;
 mod spare;
 mod storage;
-mod team;
+
 mod work;
 
 use std::collections::BTreeMap;
@@ -33,10 +34,10 @@ pub use sink::GpuSink;
 pub use source::{GpuSource, SourceRows};
 pub use storage::{GpuInput, GpuStorage, GpuSums};
 
-use self::pool::Device;
-use self::ring::Ring;
-use self::team::Teams;
-use self::work::Work;
+use self::cliques::CliqueCache;
+use self::pool::GpuDevice;
+use self::ring::StagingRing;
+use self::work::QueuedWork;
 
 /// From this size on, a sum or a broadcast is split, so that every GPU's PCIe link carries a part.
 const SPLIT: usize = 1 << 20;
@@ -46,12 +47,12 @@ type Nearest = dyn Fn(u32) -> Vec<String> + Send + Sync;
 
 /// A process's GPUs, each opened on first use. Making one touches no driver.
 pub struct Gpus {
-    devices: Mutex<BTreeMap<u32, Arc<Device>>>,
-    teams: Teams,
+    devices: Mutex<BTreeMap<u32, Arc<GpuDevice>>>,
+    cliques: CliqueCache,
     /// Each way has a ring of its own, or pushes that wait for a link could keep the answers out
     /// that the link is waiting to deliver.
-    down: Ring,
-    up: Ring,
+    down: StagingRing,
+    up: StagingRing,
     /// Lists are summed in their own order, which NCCL does not promise.
     ordered: bool,
     nearest: OnceLock<Box<Nearest>>,
@@ -62,8 +63,15 @@ pub struct Gpus {
 impl Gpus {
     /// With `ordered`, the order of a sum depends only on positions in the list.
     pub fn new(ordered: bool) -> Arc<Gpus> {
-        let (devices, teams, down, up, nearest) = Default::default();
-        Arc::new(Gpus { devices, teams, down, up, ordered, nearest, far: Once::new() })
+        Arc::new(Gpus {
+            devices: Mutex::default(),
+            cliques: CliqueCache::default(),
+            down: StagingRing::default(),
+            up: StagingRing::default(),
+            ordered,
+            nearest: OnceLock::new(),
+            far: Once::new(),
+        })
     }
 
     /// Lets only the NICs that `nearest` names for a GPU's ordinal reach its memory, or all if it
@@ -72,7 +80,7 @@ impl Gpus {
         self.nearest.get_or_init(|| Box::new(nearest));
     }
 
-    fn is_near(&self, device: &Device, nic: &str) -> bool {
+    fn is_near(&self, device: &GpuDevice, nic: &str) -> bool {
         let Some(nearest) = self.nearest.get() else { return true };
         let nics = device.nearest.get_or_init(|| nearest(device.ordinal()));
         let is_near = nics.is_empty() || nics.iter().any(|name| name == nic);
@@ -91,13 +99,13 @@ impl Gpus {
 
     /// Whether a GPU's memory has been registered with the NIC of this name.
     pub fn is_direct(&self, nic: &str) -> bool {
-        lock(&self.devices).values().any(|device| device.registry.has_reached(nic))
+        lock(&self.devices).values().any(|device| device.registry.has_registered(nic))
     }
 
-    fn device(&self, ordinal: u32) -> Result<Arc<Device>> {
+    fn device(&self, ordinal: u32) -> Result<Arc<GpuDevice>> {
         let mut devices = lock(&self.devices);
         if !devices.contains_key(&ordinal) {
-            let device = Device::open(ordinal)?;
+            let device = GpuDevice::open(ordinal)?;
             for other in devices.values() {
                 // Without peer access, the driver copies through the host.
                 other.gpu.enable_peer(&device.gpu)?;
@@ -110,7 +118,7 @@ impl Gpus {
 
     /// Copies a device tensor's elements to the host, after the work queued on its stream.
     pub fn download(self: &Arc<Gpus>, tensor: &Tensor<'_>) -> Result<Buffer> {
-        let (mut work, mut bytes) = (Work::new(self), Buffer::default());
+        let (mut work, mut bytes) = (QueuedWork::new(self), Buffer::default());
         // SAFETY: `work` waits for the GPU before `tensor` and `bytes` are given back.
         let placed = unsafe { work.admit(tensor, None)? };
         work.download(bytes.resize(placed.span.len), &placed)?;

@@ -17,7 +17,7 @@ const KEPT_PINNED: usize = 64 << 20;
 /// Holds the largest chunk with its ids, and the copies that any rule makes of it.
 const WORKSPACE: usize = 4 << 20;
 
-pub(super) struct Device {
+pub(super) struct GpuDevice {
     pub gpu: Gpu,
     /// Dropped before the memory that it may have registered.
     pub registry: Arc<RegistrationCache>,
@@ -30,10 +30,10 @@ pub(super) struct Device {
     workspace: Mutex<Weak<Mutex<DeviceMemory>>>,
 }
 
-impl Device {
-    pub fn open(ordinal: u32) -> Result<Arc<Device>> {
+impl GpuDevice {
+    pub fn open(ordinal: u32) -> Result<Arc<GpuDevice>> {
         let gpu = Gpu::open(ordinal)?;
-        Ok(Arc::new(Device {
+        Ok(Arc::new(GpuDevice {
             registry: RegistrationCache::new(gpu.clone()),
             visibility: gpu.visibility().unwrap_or(Visibility::Unknown),
             gpu,
@@ -83,12 +83,12 @@ impl Device {
         Ok(workspace)
     }
 
-    /// Takes back memory from [`Device::take`] that no stream uses any more.
+    /// Takes back memory from [`GpuDevice::take`] that no stream uses any more.
     pub fn give(&self, memory: DeviceMemory) {
         let _evicted = lock(&self.spare).give(memory.span().len, memory);
     }
 
-    /// The same for [`Device::take_pinned`].
+    /// The same for [`GpuDevice::take_pinned`].
     pub fn give_pinned(&self, memory: HostMemory) {
         let _evicted = lock(&self.pinned).give(memory.len(), memory);
     }
@@ -102,7 +102,7 @@ impl Device {
     }
 
     /// Records an event after what is now queued on our stream.
-    pub fn record_event(self: &Arc<Device>) -> Result<RecordedEvent> {
+    pub fn record_event(self: &Arc<GpuDevice>) -> Result<RecordedEvent> {
         let event = self.event()?;
         self.gpu.record(&event)?;
         Ok(RecordedEvent { device: self.clone(), event: Some(event) })
@@ -139,7 +139,7 @@ fn allocate<T>(spare: &Mutex<Spare<T>>, new: impl Fn() -> Result<T>) -> Result<T
 
 /// An event that was recorded on a GPU's stream. It returns to that GPU's spare events on drop.
 pub(super) struct RecordedEvent {
-    device: Arc<Device>,
+    device: Arc<GpuDevice>,
     /// `None` only during the drop.
     event: Option<CudaEvent>,
 }
@@ -154,7 +154,7 @@ impl RecordedEvent {
     }
 
     /// Has another GPU's stream wait for this event.
-    pub fn make_wait(&self, other: &Device) -> Result<()> {
+    pub fn make_wait(&self, other: &GpuDevice) -> Result<()> {
         self.event.as_ref().map_or(Ok(()), |event| other.gpu.wait(event))
     }
 }

@@ -7,7 +7,7 @@ use rowire_kernels::cuda::{HostMemory, Result};
 use smallvec::SmallVec;
 
 use super::lock;
-use super::pool::{Device, RecordedEvent, all_done};
+use super::pool::{GpuDevice, RecordedEvent, all_done};
 
 /// The largest chunk: a whole row of 16-bit floats, summed as `float32`.
 const SLOT: usize = 512 << 10;
@@ -30,11 +30,11 @@ impl Drop for StagingSlot {
 
 /// Slots come back in the order of their use, so the oldest is the first to be free.
 #[derive(Default)]
-pub(super) struct Ring(Mutex<Option<VecDeque<StagingSlot>>>);
+pub(super) struct StagingRing(Mutex<Option<VecDeque<StagingSlot>>>);
 
-impl Ring {
+impl StagingRing {
     /// Allocates the slots, once. Afterwards nothing about the ring can run out of memory.
-    pub fn prepare(&self, device: &Device) -> Result<()> {
+    pub fn prepare(&self, device: &GpuDevice) -> Result<()> {
         let mut slots = lock(&self.0);
         if slots.is_none() {
             let slot = |_| {

@@ -4,21 +4,23 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 
-use rowire_kernels::cuda::{Error, Result, Rows, Span, Visibility};
+use rowire_kernels::cuda::{DeviceRows, Error, Result, Span, Visibility};
 use rowire_kernels::{DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::aggregate::Pieces;
+use super::cliques::SharedClique;
 use super::direct::{CallRegistrations, piece_holding};
 use super::pool::RecordedEvent;
-use super::team::SharedClique;
-use super::work::{Placed, Work, check_pick, devices_of, ordinal_of, overlap, share, span_of};
+use super::work::{
+    DeviceBytes, QueuedWork, check_pick, devices_of, ordinal_of, overlap, share, span_of,
+};
 use super::{Gpus, SPLIT};
 use rowire_transport::one_sided::{Local, Nic};
 
 /// Values on their way in. All memory is taken when it is made.
 pub struct GpuSink {
-    pub(super) work: Work,
+    pub(super) work: QueuedWork,
     dtype: DType,
     /// The whole result on each GPU that needs it, in the order of their ordinals.
     copies: Pieces,
@@ -29,7 +31,7 @@ pub struct GpuSink {
     /// The bytes of each GPU's share, if the result lands in shares.
     share: usize,
     /// The rows of the result that the landed rows are.
-    scatter: Option<Rows>,
+    scatter: Option<DeviceRows>,
     /// The outputs that are not among `copies`.
     others: SmallVec<[Tensor<'static>; 1]>,
     /// The clique of the copies' GPUs. It is found early, since making one would hold up other calls.
@@ -60,7 +62,7 @@ impl GpuSink {
         places: Pick<'_>,
         home: Option<u32>,
     ) -> Result<GpuSink> {
-        let mut work = Work::new(gpus);
+        let mut work = QueuedWork::new(gpus);
         let len = places.len() * dtype.size();
         let mut copies = Pieces::new();
         let mut others = SmallVec::<[_; 1]>::new();
@@ -68,7 +70,7 @@ impl GpuSink {
             let device = work.follow(output)?;
             let has_copy = copies.iter().any(|copy| copy.is_on(&device));
             match span_of(output) {
-                Some(span) if !has_copy => copies.push(Placed { device, span }),
+                Some(span) if !has_copy => copies.push(DeviceBytes { device, span }),
                 _ => others.push(output.clone()),
             }
         }
@@ -90,7 +92,7 @@ impl GpuSink {
             check_pick(places, dtype, first.span)?;
             scatter = Some(work.rows(&first.device, places)?);
         }
-        let clique = gpus.teams.of(&devices_of(&copies));
+        let clique = gpus.cliques.of(&devices_of(&copies));
         let splits = home.is_none() && scatter.is_none() && len >= SPLIT && clique.is_some();
         let share = if splits { share(len, copies.len()) } else { 0 };
         let mut landing = Pieces::new();
@@ -119,7 +121,7 @@ impl GpuSink {
         })
     }
 
-    pub(super) fn on_home(&self) -> Placed {
+    pub(super) fn on_home(&self) -> DeviceBytes {
         self.copies[self.root].clone()
     }
 
@@ -155,7 +157,7 @@ impl GpuSink {
         }
         let busy_until = &mut self.offered[index].busy_until;
         if !busy_until.as_ref().map_or(Ok(true), RecordedEvent::is_done)? {
-            self.work.gpus.teams.watch();
+            self.work.gpus.cliques.watch();
             return Ok(Poll::Pending);
         }
         *busy_until = None;
@@ -180,7 +182,7 @@ impl GpuSink {
         // The chunk may replace one that a NIC wrote.
         self.flush()?;
         let Some(mut slot) = self.work.gpus.up.take()? else {
-            self.work.gpus.teams.watch();
+            self.work.gpus.cliques.watch();
             return Ok(None);
         };
         let filled = fill(&mut slot.memory[..bytes.len()]);
@@ -219,7 +221,7 @@ impl GpuSink {
         let devices = devices_of(&*copies);
         if let Some(to) = self.scatter {
             let landed = self.landing[0].span;
-            let all = Rows::span(0..first.span.len / self.dtype.size());
+            let all = DeviceRows::span(0..first.span.len / self.dtype.size());
             // SAFETY: the spans live as long as `work`, and `new` checked the places.
             unsafe { work.on(&first.device).copy(self.dtype, first.span, to, landed, all)? };
         }

@@ -14,7 +14,7 @@ use super::aggregate::Pieces;
 use super::direct::CallRegistrations;
 use super::pool::all_done;
 use super::ring::StagingSlot;
-use super::work::{Placed, Work, ordinal_of, overlap};
+use super::work::{DeviceBytes, QueuedWork, ordinal_of, overlap};
 use rowire_transport::one_sided::{Local, Nic};
 
 /// The chunks of one leg that cross PCIe while an earlier one crosses the link.
@@ -40,7 +40,7 @@ pub enum SourceRows<'a> {
 
 /// Values on their way out. All memory is taken when it is made, so a lack of it uses up no round.
 pub struct GpuSource {
-    work: Work,
+    work: QueuedWork,
     dtype: DType,
     pieces: Pieces,
     legs: Vec<LegDownloads>,
@@ -75,7 +75,7 @@ impl GpuSource {
             return Err(Error::new("there is nothing to send from a GPU"));
         };
         let device = gpus.device(ordinal)?;
-        let mut work = Work::new(gpus);
+        let mut work = QueuedWork::new(gpus);
         if home.is_none() {
             gpus.down.prepare(&device)?;
         }
@@ -123,7 +123,7 @@ impl GpuSource {
         self.work.is_done()
     }
 
-    pub(super) fn on_home(&self) -> &Placed {
+    pub(super) fn on_home(&self) -> &DeviceBytes {
         &self.pieces[0]
     }
 
@@ -181,7 +181,7 @@ impl GpuSource {
         match downloads.front() {
             Some((slot, len)) if all_done(&slot.events)? => Ok(Some(&slot.memory[..*len])),
             _ => {
-                self.work.gpus.teams.watch();
+                self.work.gpus.cliques.watch();
                 Ok(None)
             }
         }
@@ -190,7 +190,7 @@ impl GpuSource {
     /// Moves on from the chunk that [`GpuSource::peek`] gave.
     pub fn pop(&mut self, leg: usize) {
         if let Some((mut slot, _)) = self.legs[leg].downloads.pop_front() {
-            self.work.gpus.teams.wait(&slot.events);
+            self.work.gpus.cliques.wait(&slot.events);
             slot.events.clear();
             self.work.gpus.down.give(slot);
         }

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use rowire_kernels::cuda::{DeviceMemory, Error, Result, Rows, Span};
-use rowire_kernels::{Context, DType, Optimizer, Pick, Tensor, TensorMut};
+use rowire_kernels::cuda::{DeviceMemory, DeviceRows, Error, Result, Span};
+use rowire_kernels::{Context, DType, OptimizerSettings, Pick, Tensor, TensorMut};
 
-use crate::pool::Device;
-use crate::work::{Placed, Work};
+use crate::pool::GpuDevice;
+use crate::work::{DeviceBytes, QueuedWork, check_pick};
 use crate::{GpuSink, GpuSource, Gpus, lock};
 
 /// Packed values for a [`GpuStorage`].
@@ -39,7 +39,7 @@ pub struct GpuSums<'a> {
 /// cannot run out between the chunks of a round.
 pub struct GpuStorage {
     gpus: Arc<Gpus>,
-    device: Arc<Device>,
+    device: Arc<GpuDevice>,
     dtype: DType,
     memory: DeviceMemory,
     workspace: Arc<Mutex<DeviceMemory>>,
@@ -76,9 +76,9 @@ impl GpuStorage {
 
     /// Copies the `at` part to the host.
     pub fn read(&self, at: Pick<'_>, packed: &mut [u8]) -> Result<()> {
-        self.check(at)?;
+        check_pick(at, self.dtype, self.span())?;
         check_length(at, self.dtype, packed.len())?;
-        let mut work = Work::new(&self.gpus);
+        let mut work = QueuedWork::new(&self.gpus);
         let (extent, size) = (at.extent(), self.dtype.size());
         let from = match at.row_ids() {
             None => self.whole().slice(extent.start * size..extent.end * size),
@@ -90,7 +90,7 @@ impl GpuStorage {
     /// Queues a copy of the `at` part to a pull whose home is this array's GPU.
     pub fn read_into(&self, at: Pick<'_>, sink: &mut GpuSink) -> Result<()> {
         let to = sink.on_home();
-        self.check(at)?;
+        check_pick(at, self.dtype, self.span())?;
         self.check_device(&to.device)?;
         check_length(at, self.dtype, to.span.len)?;
         let from = sink.work.rows(&self.device, at)?;
@@ -107,7 +107,7 @@ impl GpuStorage {
         values: GpuInput<'_>,
         master: Option<&mut GpuStorage>,
     ) -> Result<()> {
-        self.check(at)?;
+        check_pick(at, self.dtype, self.span())?;
         let master = self.state_span(master, self.elements())?;
         self.in_workspace(|work| {
             let (given, packed) = self.admit(work, at, values)?;
@@ -146,7 +146,7 @@ impl GpuStorage {
     pub fn step(
         &mut self,
         sums: GpuSums<'_>,
-        (optimizer, step): (&Optimizer, u64),
+        (optimizer, step): (&OptimizerSettings, u64),
         width: usize,
         [master, first, second]: [Option<&mut GpuStorage>; 3],
     ) -> Result<()> {
@@ -211,9 +211,9 @@ impl GpuStorage {
     fn update(
         &self,
         GpuSums { at, values, divisor }: GpuSums<'_>,
-        queue: impl FnOnce(&mut Work, Rows, Span) -> Result<()>,
+        queue: impl FnOnce(&mut QueuedWork, DeviceRows, Span) -> Result<()>,
     ) -> Result<()> {
-        self.check(at)?;
+        check_pick(at, self.dtype, self.span())?;
         self.in_workspace(|work| {
             let (given, mut sums) = self.admit(work, at, values)?;
             let to = work.rows(&self.device, at)?;
@@ -231,17 +231,22 @@ impl GpuStorage {
 
     /// Lets `queue` queue work whose scratch comes from the workspace, and waits for that work. The
     /// arrays on one GPU share a workspace, so it is locked meanwhile.
-    fn in_workspace(&self, queue: impl FnOnce(&mut Work) -> Result<()>) -> Result<()> {
+    fn in_workspace(&self, queue: impl FnOnce(&mut QueuedWork) -> Result<()>) -> Result<()> {
         let workspace = lock(&self.workspace);
-        let mut work = Work::new(&self.gpus);
+        let mut work = QueuedWork::new(&self.gpus);
         // SAFETY: `work` is dropped before the lock.
-        unsafe { work.lend(Placed { device: self.device.clone(), span: workspace.span() }) };
+        unsafe { work.lend(DeviceBytes { device: self.device.clone(), span: workspace.span() }) };
         queue(&mut work)?;
         work.wait()
     }
 
     /// The `values` of the `at` part, on this GPU for as long as `work` lasts.
-    fn admit(&self, work: &mut Work, at: Pick<'_>, values: GpuInput<'_>) -> Result<(DType, Span)> {
+    fn admit(
+        &self,
+        work: &mut QueuedWork,
+        at: Pick<'_>,
+        values: GpuInput<'_>,
+    ) -> Result<(DType, Span)> {
         let (dtype, placed) = match values {
             GpuInput::Source(source) => (source.dtype(), source.on_home().clone()),
             GpuInput::Host(dtype, bytes) => {
@@ -259,7 +264,7 @@ impl GpuStorage {
     }
 
     /// A copy of `len` values, in the summing dtype.
-    fn widen(&self, work: &mut Work, given: DType, values: Span, len: usize) -> Result<Span> {
+    fn widen(&self, work: &mut QueuedWork, given: DType, values: Span, len: usize) -> Result<Span> {
         let wide = work.scratch(&self.device, len * given.summed().size())?.span;
         // SAFETY: both spans live as long as `work`.
         unsafe { work.on(&self.device).sum(given, wide, &[values], false)? };
@@ -274,15 +279,8 @@ impl GpuStorage {
         Ok(Some(state.span()))
     }
 
-    fn check(&self, at: Pick<'_>) -> Result<()> {
-        if !at.is_within(self.elements()) {
-            return Err(Error::new(format!("rows outside an array of {}", self.elements())));
-        }
-        Ok(())
-    }
-
     /// Only work on one stream is in order, and each [`Gpus`] has its own.
-    fn check_device(&self, device: &Arc<Device>) -> Result<()> {
+    fn check_device(&self, device: &Arc<GpuDevice>) -> Result<()> {
         if !Arc::ptr_eq(device, &self.device) {
             return Err(Error::new("the memory belongs to another GPU, or to another stream"));
         }
@@ -293,14 +291,14 @@ impl GpuStorage {
         self.memory.span()
     }
 
-    fn whole(&self) -> Placed {
-        Placed { device: self.device.clone(), span: self.span() }
+    fn whole(&self) -> DeviceBytes {
+        DeviceBytes { device: self.device.clone(), span: self.span() }
     }
 }
 
 /// All of an array in which the `at` part of another is packed.
-fn all(at: Pick<'_>) -> Rows {
-    Rows::span(0..at.len())
+fn all(at: Pick<'_>) -> DeviceRows {
+    DeviceRows::span(0..at.len())
 }
 
 fn check_length(at: Pick<'_>, dtype: DType, bytes: usize) -> Result<()> {

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rowire_kernels::cuda::{DeviceMemory, Error, HostMemory, Result, Rows, Span};
+use rowire_kernels::cuda::{DeviceMemory, DeviceRows, Error, HostMemory, Result, Span};
 use rowire_kernels::{Context, DType, Pick, Tensor};
 use smallvec::SmallVec;
 
 use super::Gpus;
-use super::pool::{Device, RecordedEvent, all_done};
-use super::team::SharedClique;
+use super::cliques::SharedClique;
+use super::pool::{GpuDevice, RecordedEvent, all_done};
 use crate::nccl::Clique;
 
 /// Parts of an allocation start where the driver's own allocations would.
@@ -19,26 +19,26 @@ const PIECE: usize = 4 << 20;
 
 /// Bytes on a GPU. They hold their values once the work now queued on its stream is done.
 #[derive(Clone)]
-pub(super) struct Placed {
-    pub device: Arc<Device>,
+pub(super) struct DeviceBytes {
+    pub device: Arc<GpuDevice>,
     pub span: Span,
 }
 
-impl Placed {
-    pub fn slice(&self, bytes: Range<usize>) -> Placed {
-        Placed { device: self.device.clone(), span: self.span.slice(bytes) }
+impl DeviceBytes {
+    pub fn slice(&self, bytes: Range<usize>) -> DeviceBytes {
+        DeviceBytes { device: self.device.clone(), span: self.span.slice(bytes) }
     }
 
-    pub fn is_on(&self, device: &Device) -> bool {
+    pub fn is_on(&self, device: &GpuDevice) -> bool {
         self.device.ordinal() == device.ordinal()
     }
 }
 
 /// The parts of `pieces`, laid end to end, that hold `bytes`; each with its offset in `bytes`.
 pub(super) fn overlap(
-    pieces: &[Placed],
+    pieces: &[DeviceBytes],
     bytes: Range<usize>,
-) -> impl Iterator<Item = (usize, Placed)> {
+) -> impl Iterator<Item = (usize, DeviceBytes)> {
     let mut next = 0;
     pieces.iter().filter_map(move |piece| {
         let at = next;
@@ -50,24 +50,24 @@ pub(super) fn overlap(
 
 /// The copies, kernels and collectives that one call has queued, with their scratch memory.
 ///
-/// Dropping it waits until the GPUs are done with them. So every [`Placed`] that it hands out stays
+/// Dropping it waits until the GPUs are done with them. So every [`DeviceBytes`] that it hands out stays
 /// valid for all that is queued through it. That is what "placed by us" means in this crate.
-pub(super) struct Work {
+pub(super) struct QueuedWork {
     pub gpus: Arc<Gpus>,
     /// The GPUs that were given work since `events` were recorded.
-    unrecorded: SmallVec<[Arc<Device>; 4]>,
+    unrecorded: SmallVec<[Arc<GpuDevice>; 4]>,
     events: SmallVec<[RecordedEvent; 4]>,
-    scratch: SmallVec<[(Arc<Device>, DeviceMemory); 4]>,
-    pinned: SmallVec<[(Arc<Device>, HostMemory); 2]>,
+    scratch: SmallVec<[(Arc<GpuDevice>, DeviceMemory); 4]>,
+    pinned: SmallVec<[(Arc<GpuDevice>, HostMemory); 2]>,
     /// What is left of the memory that was lent to it.
-    lent: Option<Placed>,
+    lent: Option<DeviceBytes>,
     /// The clique that takes its collectives, until they are done.
     pub clique: Option<Arc<SharedClique>>,
 }
 
-impl Work {
-    pub fn new(gpus: &Arc<Gpus>) -> Work {
-        Work {
+impl QueuedWork {
+    pub fn new(gpus: &Arc<Gpus>) -> QueuedWork {
+        QueuedWork {
             gpus: gpus.clone(),
             unrecorded: SmallVec::new(),
             events: SmallVec::new(),
@@ -83,19 +83,19 @@ impl Work {
     /// # Safety
     ///
     /// Nothing else may use or free the memory until `self` is dropped.
-    pub unsafe fn lend(&mut self, memory: Placed) {
+    pub unsafe fn lend(&mut self, memory: DeviceBytes) {
         self.lent = Some(memory);
     }
 
     /// The GPU, to queue work on.
-    pub fn on<'a>(&mut self, device: &'a Arc<Device>) -> &'a rowire_kernels::cuda::Gpu {
+    pub fn on<'a>(&mut self, device: &'a Arc<GpuDevice>) -> &'a rowire_kernels::cuda::Gpu {
         if !self.unrecorded.iter().any(|known| Arc::ptr_eq(known, device)) {
             self.unrecorded.push(device.clone());
         }
         &device.gpu
     }
 
-    pub fn scratch(&mut self, device: &Arc<Device>, len: usize) -> Result<Placed> {
+    pub fn scratch(&mut self, device: &Arc<GpuDevice>, len: usize) -> Result<DeviceBytes> {
         let padded = len.next_multiple_of(ALIGN);
         if let Some(lent) = &mut self.lent
             && lent.is_on(device)
@@ -107,11 +107,11 @@ impl Work {
         let memory = device.take(len)?;
         let span = memory.span().slice(0..len);
         self.scratch.push((device.clone(), memory));
-        Ok(Placed { device: device.clone(), span })
+        Ok(DeviceBytes { device: device.clone(), span })
     }
 
     /// The GPU of a device tensor, made to wait for the work queued on the tensor's stream.
-    pub fn follow(&mut self, tensor: &Tensor<'_>) -> Result<Arc<Device>> {
+    pub fn follow(&mut self, tensor: &Tensor<'_>) -> Result<Arc<GpuDevice>> {
         let Some(ordinal) = ordinal_of(tensor) else {
             return Err(Error::new(format!("a tensor on {} is not on a GPU", tensor.context())));
         };
@@ -128,15 +128,15 @@ impl Work {
     pub unsafe fn admit(
         &mut self,
         tensor: &Tensor<'_>,
-        host_to: Option<&Arc<Device>>,
-    ) -> Result<Placed> {
+        host_to: Option<&Arc<GpuDevice>>,
+    ) -> Result<DeviceBytes> {
         if let Some((bytes, device)) = tensor.as_bytes().zip(host_to) {
             return self.upload(device, bytes, PIECE);
         }
         let device = self.follow(tensor)?;
         if let Some(span) = span_of(tensor) {
             self.on(&device);
-            return Ok(Placed { device, span });
+            return Ok(DeviceBytes { device, span });
         }
         let placed = self.scratch(&device, tensor.len() * tensor.dtype().size())?;
         // SAFETY: our caller keeps the tensor, and the scratch is ours.
@@ -145,14 +145,23 @@ impl Work {
     }
 
     /// A list of numbers on a GPU.
-    pub fn list<T: bytemuck::Pod>(&mut self, device: &Arc<Device>, numbers: &[T]) -> Result<Span> {
+    pub fn list<T: bytemuck::Pod>(
+        &mut self,
+        device: &Arc<GpuDevice>,
+        numbers: &[T],
+    ) -> Result<Span> {
         // In one piece, so that it never waits.
         Ok(self.upload(device, bytemuck::cast_slice(numbers), usize::MAX)?.span)
     }
 
     /// A copy of `bytes`, which are read before this returns. It waits for the GPUs only between
     /// one `piece` of them and the next.
-    fn upload(&mut self, device: &Arc<Device>, bytes: &[u8], piece: usize) -> Result<Placed> {
+    fn upload(
+        &mut self,
+        device: &Arc<GpuDevice>,
+        bytes: &[u8],
+        piece: usize,
+    ) -> Result<DeviceBytes> {
         let placed = self.scratch(device, bytes.len())?;
         let Ok(block) = self.pin(device, bytes.len().min(piece)) else {
             // This may be a chunk in the middle of a round, which must not fail for lack of memory.
@@ -176,30 +185,30 @@ impl Work {
 
     /// The index in `pinned` of a new block. A copy of pageable memory could block in the driver,
     /// behind a caller's stream or a failed collective.
-    fn pin(&mut self, device: &Arc<Device>, len: usize) -> Result<usize> {
+    fn pin(&mut self, device: &Arc<GpuDevice>, len: usize) -> Result<usize> {
         self.pinned.push((device.clone(), device.take_pinned(len)?));
         Ok(self.pinned.len() - 1)
     }
 
-    pub fn rows(&mut self, device: &Arc<Device>, pick: Pick<'_>) -> Result<Rows> {
+    pub fn rows(&mut self, device: &Arc<GpuDevice>, pick: Pick<'_>) -> Result<DeviceRows> {
         let ids = pick.row_ids().map(|ids| self.list(device, ids)).transpose()?;
-        Ok(Rows::like(pick, ids.unwrap_or_default()))
+        Ok(DeviceRows::like(pick, ids.unwrap_or_default()))
     }
 
     /// Copies between any two GPUs, in the order of both their streams.
-    pub fn copy(&mut self, to: &Placed, from: &Placed) -> Result<()> {
+    pub fn copy(&mut self, to: &DeviceBytes, from: &DeviceBytes) -> Result<()> {
         let across = !from.is_on(&to.device);
         if across {
-            self.gpus.teams.order(&from.device, &to.device)?;
+            self.gpus.cliques.order(&from.device, &to.device)?;
         }
         // SAFETY: both are placed by us.
         unsafe { self.on(&to.device).copy_from(to.span, &from.device.gpu, from.span)? };
         // The source may be a table or an input, which its own stream goes on to change.
-        if across { self.gpus.teams.order(&to.device, &from.device) } else { Ok(()) }
+        if across { self.gpus.cliques.order(&to.device, &from.device) } else { Ok(()) }
     }
 
     /// `from`, or a copy of it if it is not on `device`.
-    pub fn bring(&mut self, from: Placed, device: &Arc<Device>) -> Result<Placed> {
+    pub fn bring(&mut self, from: DeviceBytes, device: &Arc<GpuDevice>) -> Result<DeviceBytes> {
         if from.is_on(device) {
             return Ok(from);
         }
@@ -208,7 +217,7 @@ impl Work {
     }
 
     /// Copies to the host, and waits for that.
-    pub fn download(&mut self, to: &mut [u8], from: &Placed) -> Result<()> {
+    pub fn download(&mut self, to: &mut [u8], from: &DeviceBytes) -> Result<()> {
         let block = self.pin(&from.device, to.len().min(PIECE))?;
         for (index, part) in to.chunks_mut(PIECE).enumerate() {
             let gpu = self.on(&from.device);
@@ -228,13 +237,13 @@ impl Work {
     /// Queues collectives on `clique`, which is that of `devices`.
     pub fn collective(
         &mut self,
-        devices: &[Arc<Device>],
+        devices: &[Arc<GpuDevice>],
         call: impl FnOnce(&mut Clique) -> Result<()>,
     ) -> Result<()> {
         for device in devices {
             self.on(device);
         }
-        self.clique.as_ref().map_or(Ok(()), |clique| self.gpus.teams.call(clique, call))
+        self.clique.as_ref().map_or(Ok(()), |clique| self.gpus.cliques.call(clique, call))
     }
 
     /// Records an event on each GPU, after what has been queued there.
@@ -256,7 +265,7 @@ impl Work {
             self.events.clear();
             self.clique = None;
         } else {
-            self.gpus.teams.watch();
+            self.gpus.cliques.watch();
         }
         Ok(done)
     }
@@ -270,11 +279,11 @@ impl Work {
     }
 }
 
-impl Drop for Work {
+impl Drop for QueuedWork {
     fn drop(&mut self) {
         if self.wait().is_err() {
             // The clique is aborted by now, so the streams drain. A failed GPU does no more work.
-            self.gpus.teams.wait(&self.events);
+            self.gpus.cliques.wait(&self.events);
             for device in &self.unrecorded {
                 device.gpu.synchronize().ok();
             }
@@ -299,17 +308,16 @@ pub(super) fn span_of(tensor: &Tensor<'_>) -> Option<Span> {
 /// Refuses a pick that reaches beyond `array`. A kernel would not notice.
 pub(super) fn check_pick(pick: Pick<'_>, dtype: DType, array: Span) -> Result<()> {
     let elements = array.len / dtype.size();
-    let end = pick.hull().end;
-    if end > elements && !pick.is_empty() {
-        return Err(Error::new(format!("cannot reach {end} elements into an array of {elements}")));
+    if !pick.is_within(elements) {
+        return Err(Error::new(format!("rows outside an array of {elements}")));
     }
     Ok(())
 }
 
 /// The GPUs of some pieces, ascending, each once.
 pub(super) fn devices_of<'a>(
-    pieces: impl IntoIterator<Item = &'a Placed>,
-) -> SmallVec<[Arc<Device>; 8]> {
+    pieces: impl IntoIterator<Item = &'a DeviceBytes>,
+) -> SmallVec<[Arc<GpuDevice>; 8]> {
     let mut devices: SmallVec<[_; 8]> =
         pieces.into_iter().map(|piece| piece.device.clone()).collect();
     devices.sort_unstable_by_key(|device| device.ordinal());

@@ -18,6 +18,6 @@ pub use buffer::Buffer;
 pub use dtype::{DType, Element, UnknownDType};
 pub use fill::Fill;
 pub use half::{bf16, f16};
-pub use optimizer::{Method, Optimizer};
+pub use optimizer::{Method, OptimizerSettings};
 pub use pick::Pick;
 pub use tensor::{Context, Tensor, TensorMut};

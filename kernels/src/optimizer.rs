@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// An optimizer. Each starts from `g = clamp(grad_scale * G, ±clip) + weight_decay * w`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Optimizer {
+pub struct OptimizerSettings {
     /// What is done with `g`.
     pub method: Method,
     /// The learning rate.
@@ -17,7 +17,7 @@ pub struct Optimizer {
     pub weight_decay: f64,
 }
 
-/// The step that an [`Optimizer`] takes.
+/// The step that an [`OptimizerSettings`] takes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the fields are the symbols of each variant's formula")]
 pub enum Method {
@@ -30,10 +30,10 @@ pub enum Method {
     Adam { beta1: f64, beta2: f64, eps: f64, decoupled: bool },
 }
 
-impl Optimizer {
+impl OptimizerSettings {
     /// An optimizer that neither scales, clips nor decays.
-    pub const fn new(method: Method, lr: f64) -> Optimizer {
-        Optimizer { method, lr, grad_scale: 1.0, clip: f64::INFINITY, weight_decay: 0.0 }
+    pub const fn new(method: Method, lr: f64) -> OptimizerSettings {
+        OptimizerSettings { method, lr, grad_scale: 1.0, clip: f64::INFINITY, weight_decay: 0.0 }
     }
 
     /// The lengths of the two state arrays, for a table of `rows` by `width` elements.
@@ -47,7 +47,7 @@ impl Optimizer {
     }
 
     /// Whether `next` is this kind of optimizer, and so carries on with its state.
-    pub fn shares_state_with(&self, next: &Optimizer) -> bool {
+    pub fn shares_state_with(&self, next: &OptimizerSettings) -> bool {
         std::mem::discriminant(&self.method) == std::mem::discriminant(&next.method)
             && self.is_rowwise() == next.is_rowwise()
     }

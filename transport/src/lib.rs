@@ -4,6 +4,7 @@
 //!
 //! A transport is one folder that implements [`Link`] and passes `tests/conformance.rs`.
 
+mod available_memory;
 mod budget;
 mod byte_queue;
 mod fork;
@@ -15,7 +16,7 @@ mod memory;
 pub mod one_sided;
 mod registry;
 pub mod ring;
-mod room;
+
 mod seqlock;
 pub mod shm;
 mod sync;
@@ -31,7 +32,7 @@ pub use helper::Helper;
 pub use journal::Changes;
 pub use link::{ALIGNMENT, Interest, Link, Sleep};
 pub use memory::Memory;
-pub use registry::{Registrable, Registry};
+pub use registry::{MemoryRegistry, Registrable};
 pub use seqlock::{SeqlockMemory, SeqlockReader};
 pub use wait::{Doorbell, Spinner, sleep};
 

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::available_memory;
 use crate::registry::Registrations;
-use crate::room;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1's request for huge pages now, whatever the system's default for shared memory.
@@ -93,7 +93,11 @@ impl Mapping {
 
     /// Backs some bytes of a shared mapping with huge pages where it can. The kernel needs one small
     /// page of each huge one to be present.
-    pub(crate) fn collapse(&self, bytes: Range<usize>) {
+    ///
+    /// # Safety
+    ///
+    /// A file must have been mapped over the bytes.
+    pub(crate) unsafe fn collapse(&self, bytes: Range<usize>) {
         assert!(bytes.end <= self.len);
         for offset in (bytes.start / HUGE_PAGE..bytes.end / HUGE_PAGE).map(|page| page * HUGE_PAGE)
         {
@@ -115,7 +119,7 @@ impl Mapping {
 
     /// The same, with `prepare` called before each piece.
     pub(crate) fn populate_with(&self, prepare: impl Fn(Range<usize>)) -> io::Result<()> {
-        room::take(self.len, |piece| {
+        available_memory::take(self.len, |piece| {
             prepare(piece.clone());
             // SAFETY: the range is ours, and the advice leaves its contents alone.
             match unsafe {
@@ -192,7 +196,7 @@ pub struct Memory {
 impl Memory {
     /// Memory that the system may page out.
     pub fn new(len: usize) -> io::Result<Memory> {
-        room::check(len)?;
+        available_memory::check(len)?;
         let mapping = Mapping::private(len)?;
         mapping.populate()?;
         Ok(Memory { mapping: Arc::new(mapping), len, pinned: false })

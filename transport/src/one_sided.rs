@@ -18,12 +18,12 @@ pub trait Nic: Debug + Send + Sync {
 
     /// Pins whatever pages are at `addresses` now. The registration keeps those very pages, so it
     /// must not be used once the addresses have been freed.
-    fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration>;
+    fn register(&self, addresses: Range<u64>, pages: PageSource<'_>) -> io::Result<Registration>;
 }
 
 /// What is being registered, and for whom.
 #[derive(Clone, Copy, Debug)]
-pub enum Pages<'a> {
+pub enum PageSource<'a> {
     /// This process's, or a GPU's through nvidia-peermem, for our own transfers.
     Own,
     /// A GPU's, exported from its first byte, for our own transfers.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::memory::Mapping;
-use crate::one_sided::{Nic, Pages, Registration};
+use crate::one_sided::{Nic, PageSource, Registration};
 use crate::{Memory, lock};
 
 /// A mapping's registration with each NIC.
@@ -23,7 +23,7 @@ impl Registrations {
         &self,
         nic: &Arc<dyn Nic>,
         addresses: Range<u64>,
-        pages: Pages<'_>,
+        pages: PageSource<'_>,
     ) -> Option<Arc<Registration>> {
         let mut attempts = lock(&self.0);
         if let Some((_, known)) = attempts.iter().find(|(with, _)| Arc::ptr_eq(with, nic)) {
@@ -47,13 +47,13 @@ impl Registrations {
 
 /// Finds the [`Memory`] that some bytes lie in, among those that it was told of and that still live.
 #[derive(Debug, Default)]
-pub struct Registry(Mutex<BTreeMap<u64, Weak<Mapping>>>);
+pub struct MemoryRegistry(Mutex<BTreeMap<u64, Weak<Mapping>>>);
 
-/// A mapping that a [`Registry`] found.
+/// A mapping that a [`MemoryRegistry`] found.
 #[derive(Debug)]
 pub struct Registrable(Arc<Mapping>);
 
-impl Registry {
+impl MemoryRegistry {
     /// Tells it of `memory`.
     pub fn add(&self, memory: &Memory) {
         let mut known = lock(&self.0);
@@ -76,6 +76,6 @@ impl Registry {
 impl Registrable {
     /// Its registration for our own transfers through `nic`, unless that is refused.
     pub fn with(&self, nic: &Arc<dyn Nic>) -> Option<Arc<Registration>> {
-        self.0.registrations.with(nic, self.0.addresses(), Pages::Own)
+        self.0.registrations.with(nic, self.0.addresses(), PageSource::Own)
     }
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use rustix::fs::SealFlags;
 
+use crate::available_memory;
 use crate::journal::{Changes, Journal};
 use crate::memory::{Mapping, page_size, shared_file};
-use crate::one_sided::{Nic, Pages, Registration};
-use crate::room;
+use crate::one_sided::{Nic, PageSource, Registration};
 
 /// `len` bytes, followed by their journal.
 #[derive(Debug)]
@@ -56,7 +56,7 @@ pub struct SeqlockMemory(Arc<SeqlockRegion>);
 impl SeqlockMemory {
     /// Memory for readers in this process alone.
     pub fn private(len: usize) -> io::Result<SeqlockMemory> {
-        room::check(len)?;
+        available_memory::check(len)?;
         let mapping = Mapping::private(SeqlockRegion::size(len)?)?;
         mapping.populate()?;
         Ok(SeqlockMemory(Arc::new(SeqlockRegion { mapping, len })))
@@ -64,10 +64,11 @@ impl SeqlockMemory {
 
     /// Memory, and a file by which other processes can read it but never write it.
     pub fn shared(len: usize) -> io::Result<(SeqlockMemory, OwnedFd)> {
-        room::check(len)?;
+        available_memory::check(len)?;
         let file = shared_file("rowire-table", SeqlockRegion::size(len)?)?;
         let region = SeqlockRegion::map(file.as_fd(), len, true)?;
-        region.mapping.populate_with(|piece| region.mapping.collapse(piece))?;
+        // SAFETY: the file is mapped over the whole region.
+        region.mapping.populate_with(|piece| unsafe { region.mapping.collapse(piece) })?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
         Ok((SeqlockMemory(Arc::new(region)), file))
     }
@@ -89,7 +90,11 @@ impl SeqlockMemory {
     /// readable, if stale, for as long as the result is kept.
     pub fn expose(&self, nic: &Arc<dyn Nic>) -> Option<Arc<Registration>> {
         let start = self.0.mapping.addresses().start;
-        self.0.mapping.registrations.with(nic, start..start + self.0.len as u64, Pages::Readable)
+        self.0.mapping.registrations.with(
+            nic,
+            start..start + self.0.len as u64,
+            PageSource::Readable,
+        )
     }
 
     /// The number of updates so far.
@@ -116,7 +121,8 @@ impl SeqlockReader {
     /// Maps the file of a [`SeqlockMemory::shared`] of `len` bytes.
     pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<SeqlockReader> {
         let region = SeqlockRegion::map(file, len, false)?;
-        region.mapping.collapse(0..SeqlockRegion::size(len)?);
+        // SAFETY: the file is mapped over the whole region.
+        unsafe { region.mapping.collapse(0..SeqlockRegion::size(len)?) };
         Ok(SeqlockReader(Arc::new(region)))
     }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use rowire_transport::verbs::Protocol::{InfiniBand, RoceV1, RoceV2};
-use rowire_transport::verbs::{Gid, Port, Protocol, Rail, Wanted, rails, rails_to};
+use rowire_transport::verbs::{Gid, NicSpec, Port, Protocol, Rail, rails, rails_to};
 
 /// Port 1 of `device`, up. IPv4 subnets are /24 and IPv6 ones /64.
 fn port(device: &str, gids: &[(u8, Protocol, &str)]) -> Port {
@@ -34,7 +34,7 @@ fn in_state(state: &str, port: Port) -> Port {
     Port { state: state.into(), ..port }
 }
 
-fn wanted(list: &str) -> Vec<Wanted> {
+fn wanted(list: &str) -> Vec<NicSpec> {
     list.split_terminator(',').map(|one| one.parse().unwrap()).collect()
 }
 
@@ -173,10 +173,10 @@ fn a_name_that_cannot_be_obeyed_is_refused_and_not_replaced() {
 #[test]
 fn a_nic_prints_as_it_is_written_and_a_bad_one_is_refused() {
     for text in ["mlx5_0", "mlx5_0:2", "mlx5_0:1:255"] {
-        assert_eq!(text.parse::<Wanted>().unwrap().to_string(), text);
+        assert_eq!(text.parse::<NicSpec>().unwrap().to_string(), text);
     }
     for text in ["", ":1", "a:", "a:x", "a::3", "a:1:256", "a:-1", "a:1:2:3"] {
-        let error = text.parse::<Wanted>().unwrap_err();
+        let error = text.parse::<NicSpec>().unwrap_err();
         assert!(error.starts_with(&format!("{text:?} is not a NIC; write")), "{error}");
     }
 }

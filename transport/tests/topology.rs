@@ -9,14 +9,14 @@ const NICS: [&str; 4] = ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"];
 fn this_host_loads_and_knows_its_nodes_only_with_hwloc() {
     let host = Topology::load();
     assert_eq!(host.nodes() > 0, Topology::AVAILABLE);
-    assert_eq!(host.seat("absent"), None);
+    assert_eq!(host.affinity("absent"), None);
     assert!(host.nearest_nics(GPUS[0], &["absent"]).is_empty());
 }
 
 #[test]
 fn an_empty_topology_has_no_opinion() {
     assert!(Topology::default().nearest_nics(GPUS[0], &NICS).is_empty());
-    assert_eq!(Topology::default().seat(NICS[0]), None);
+    assert_eq!(Topology::default().affinity(NICS[0]), None);
 }
 
 #[cfg(feature = "hwloc")]
@@ -104,12 +104,12 @@ mod synthetic {
             assert!(host().nearest_nics(id, &NICS).is_empty(), "{id}");
         }
         assert_eq!(host().nearest_nics(GPUS[0], &["rxe0", "cuda0", "mlx5_3"]), ["mlx5_3"]);
-        assert_eq!(host().seat("rxe0"), None);
+        assert_eq!(host().affinity("rxe0"), None);
     }
 
     #[test]
     fn a_nic_s_seat_is_its_numa_node() {
-        let seats = NICS.map(|nic| host().seat(nic).unwrap().to_string());
+        let seats = NICS.map(|nic| host().affinity(nic).unwrap().to_string());
         let (first, second) = ("NUMA node 0, CPUs 0-1", "NUMA node 1, CPUs 2-3");
         assert_eq!(seats, [first, first, second, second]);
         assert_eq!(GPUS.map(|gpu| host().node(gpu).unwrap()), [0, 0, 1, 1]);
@@ -118,22 +118,22 @@ mod synthetic {
     #[test]
     fn a_seat_holds_only_allowed_cpus() {
         let host = host().within(|cpu| cpu == 3);
-        assert_eq!(host.seat("mlx5_2").unwrap().cpus(), [3]);
-        assert_eq!(host.seat("mlx5_0"), None);
+        assert_eq!(host.affinity("mlx5_2").unwrap().cpus(), [3]);
+        assert_eq!(host.affinity("mlx5_0"), None);
         assert_eq!(host.nearest_nics(GPUS[0], &NICS), ["mlx5_0"]);
     }
 
     #[test]
     fn a_host_with_one_node_binds_nothing() {
         let host = small_host(0, false);
-        assert_eq!((host.node("0000:01:01.0"), host.seat("mlx5_0")), (Some(0), None));
+        assert_eq!((host.node("0000:01:01.0"), host.affinity("mlx5_0")), (Some(0), None));
     }
 
     #[test]
     fn binding_moves_the_calling_thread_and_no_other() {
         let before = sched_getaffinity(None).unwrap();
         let cpu = (0..CpuSet::MAX_CPU).rfind(|&cpu| before.is_set(cpu)).unwrap();
-        let seat = small_host(cpu, true).seat("mlx5_0").unwrap();
+        let seat = small_host(cpu, true).affinity("mlx5_0").unwrap();
         let bound = thread::spawn(move || {
             seat.bind_thread();
             (sched_getaffinity(None).unwrap().count(), sched_getcpu())
@@ -146,7 +146,7 @@ mod synthetic {
     #[ignore = "needs a kernel with NUMA, and leave to call set_mempolicy"]
     fn binding_prefers_the_node_s_memory() {
         let maps = || fs::read_to_string("/proc/thread-self/numa_maps").unwrap();
-        let seat = host().seat("mlx5_0").unwrap();
+        let seat = host().affinity("mlx5_0").unwrap();
         let bound = thread::spawn(move || {
             seat.bind_thread();
             maps()
@@ -158,7 +158,7 @@ mod synthetic {
     #[test]
     fn a_seat_that_this_host_lacks_changes_nothing() {
         let before = sched_getaffinity(None).unwrap();
-        let seat = small_host(4000, true).seat("mlx5_0").unwrap();
+        let seat = small_host(4000, true).affinity("mlx5_0").unwrap();
         let bound = thread::spawn(move || {
             seat.bind_thread();
             sched_getaffinity(None).unwrap()

@@ -7,7 +7,7 @@
 
 use fastrand::Rng;
 use rowire::DType;
-use rowire_kernels::cuda::{self, Gpu, Rows};
+use rowire_kernels::cuda::{self, DeviceRows, Gpu};
 
 use super::array::{Array, finish};
 use crate::report::{Comparison, Trial};
@@ -29,12 +29,12 @@ pub(super) fn measure(gpu: &Gpu, size: Size, steps: Steps) -> Result<Comparison>
     table.write(&values)?;
     let (mut order, mut rng) = (Vec::from_iter(0..rows as u64), Rng::with_seed(0));
 
-    let picked = Rows { ids: Some(ids.span()), stride: WIDTH, start: 0, width: WIDTH };
+    let picked = DeviceRows { ids: Some(ids.span()), stride: WIDTH, start: 0, width: WIDTH };
     let (to, from) = (out.span(), table.span());
     // SAFETY: the two arrays are this GPU's, and `repeat` waits before either is touched again.
     let copy = || unsafe { gpu.copy_from(to, gpu, from) };
     // SAFETY: likewise, and the ids are the table's own rows, shuffled.
-    let gather = || unsafe { gpu.copy(DType::U32, to, Rows::span(0..len), from, picked) };
+    let gather = || unsafe { gpu.copy(DType::U32, to, DeviceRows::span(0..len), from, picked) };
 
     let (mut copies, mut gathers, mut wrong) = (Stopwatch::new(steps), Stopwatch::new(steps), 0);
     for _ in steps.all() {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use rowire_transport::topology::Topology;
-use rowire_transport::verbs::{self, Rail, Wanted};
+use rowire_transport::verbs::{self, NicSpec, Rail};
 use serde::{Deserialize, Serialize};
 
 const MELLANOX: &str = "0x15b3";
@@ -53,7 +53,7 @@ pub(super) fn survey(nic: Option<&str>) -> Rdma {
     let ports = verbs::ports();
     let topology = if ports.is_empty() { Topology::default() } else { Topology::load() };
     let named = nic.into_iter().flat_map(|list| list.split(',')).filter(|it| !it.trim().is_empty());
-    let wanted: Result<Vec<Wanted>, String> = named.map(str::parse).collect();
+    let wanted: Result<Vec<NicSpec>, String> = named.map(str::parse).collect();
     let rails = wanted.and_then(|wanted| verbs::rails(&ports, &wanted));
     let chosen = rails.as_deref().unwrap_or_default();
     Rdma {
@@ -89,7 +89,7 @@ fn describe(port: &verbs::Port, rails: &[Rail], named: bool, topology: &Topology
         lid: port.lid,
         pci: port.pci.clone(),
         numa_node: port.pci.as_ref().and_then(|pci| topology.node(pci)),
-        seat: topology.seat(&port.device).map(|seat| seat.to_string()),
+        seat: topology.affinity(&port.device).map(|affinity| affinity.to_string()),
         gids: port.gids.iter().map(gid).collect(),
         chosen_gid: rail.map(|rail| rail.gid_index),
         passed_over: rail.is_none().then(passed_over),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use rowire_gpu::Gpus;
 use rowire_kernels::DType;
-use rowire_transport::{ForkDetector, Registry};
+use rowire_transport::{ForkDetector, MemoryRegistry};
 
 use super::Table;
 use super::call::OpSpecs;
@@ -52,7 +52,7 @@ pub(super) struct Session {
     pub driver: Arc<WorkerDriver>,
     pub gpus: Arc<Gpus>,
     /// The memory from `empty`.
-    pub registry: Registry,
+    pub registry: MemoryRegistry,
     catalog: Arc<KnownTables>,
     pub reach: Reach,
     /// Held while a table is opened, so that it is opened once.
@@ -84,7 +84,7 @@ impl Session {
             identity,
             driver,
             gpus,
-            registry: Registry::default(),
+            registry: MemoryRegistry::default(),
             catalog,
             reach,
             opening: Mutex::default(),

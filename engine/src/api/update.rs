@@ -25,7 +25,7 @@ impl Update {
 /// Each starts from `g = clamp(grad_scale * G, ±clip) + weight_decay * w`, changes only the rows
 /// that a round names, and keeps `float32` master weights for a 16-bit table.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Optimizer(pub(super) kernels::Optimizer);
+pub struct Optimizer(pub(super) kernels::OptimizerSettings);
 
 impl<T: Into<Optimizer>> From<T> for Update {
     fn from(optimizer: T) -> Update {
@@ -40,12 +40,12 @@ macro_rules! optimizer {
     ) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq)]
-        pub struct $name(kernels::Optimizer);
+        pub struct $name(kernels::OptimizerSettings);
 
         impl $name {
             /// With this learning rate, and the defaults for all else.
             pub fn new(lr: f64) -> $name {
-                $name(kernels::Optimizer::new(Method::$method { $($default)* }, lr))
+                $name(kernels::OptimizerSettings::new(Method::$method { $($default)* }, lr))
             }
 
             $(
@@ -61,17 +61,17 @@ macro_rules! optimizer {
 
             /// Multiplies the gradient. The default is 1.
             pub fn grad_scale(self, grad_scale: f64) -> $name {
-                $name(kernels::Optimizer { grad_scale, ..self.0 })
+                $name(kernels::OptimizerSettings { grad_scale, ..self.0 })
             }
 
             /// Bounds each element of the scaled gradient. The default is no bound.
             pub fn clip(self, clip: f64) -> $name {
-                $name(kernels::Optimizer { clip, ..self.0 })
+                $name(kernels::OptimizerSettings { clip, ..self.0 })
             }
 
             /// The L2 penalty. The default is 0.
             pub fn weight_decay(self, weight_decay: f64) -> $name {
-                $name(kernels::Optimizer { weight_decay, ..self.0 })
+                $name(kernels::OptimizerSettings { weight_decay, ..self.0 })
             }
         }
 

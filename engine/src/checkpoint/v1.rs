@@ -166,12 +166,13 @@ impl Table {
 
 impl From<&table::Rule> for Rule {
     fn from(rule: &table::Rule) -> Rule {
-        let rowire_kernels::Optimizer { method, lr, grad_scale, clip, weight_decay } = match rule {
-            table::Rule::Assign => return Rule::Assign,
-            table::Rule::Add => return Rule::Add,
-            table::Rule::Named(name) => return Rule::Updater(name.clone()),
-            table::Rule::Optimizer(optimizer) => *optimizer,
-        };
+        let rowire_kernels::OptimizerSettings { method, lr, grad_scale, clip, weight_decay } =
+            match rule {
+                table::Rule::Assign => return Rule::Assign,
+                table::Rule::Add => return Rule::Add,
+                table::Rule::Named(name) => return Rule::Updater(name.clone()),
+                table::Rule::Optimizer(optimizer) => *optimizer,
+            };
         let method = match method {
             Method::Sgd { momentum } => Step::Sgd { momentum },
             Method::Adagrad { eps, rowwise } => Step::Adagrad { eps, rowwise },
@@ -199,8 +200,13 @@ impl From<Rule> for table::Rule {
                     }
                 };
                 let clip = clip.unwrap_or(f64::INFINITY);
-                let optimizer =
-                    rowire_kernels::Optimizer { method, lr, grad_scale, clip, weight_decay };
+                let optimizer = rowire_kernels::OptimizerSettings {
+                    method,
+                    lr,
+                    grad_scale,
+                    clip,
+                    weight_decay,
+                };
                 table::Rule::Optimizer(optimizer)
             }
         }

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rowire_transport::verbs::Wanted;
+use rowire_transport::verbs::NicSpec;
 
 pub use self::choices::Kind;
 use self::launcher::Launcher;
@@ -277,7 +277,7 @@ impl Config {
         self.metrics.as_deref().map(parse).transpose()
     }
 
-    pub(crate) fn nics(&self) -> Result<Vec<Wanted>> {
+    pub(crate) fn nics(&self) -> Result<Vec<NicSpec>> {
         let names = self.nic.split(',').filter(|name| !name.trim().is_empty());
         names.map(str::parse).collect::<Result<_, _>>().or_else(|why| bail!(Config, "{why}"))
     }

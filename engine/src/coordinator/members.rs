@@ -164,7 +164,7 @@ impl Coordinator {
                 if role == Role::Worker
                     && self.workers[rank as usize].presence.member().is_none() =>
             {
-                bail!(Closed, "worker {rank} has left the job, and its join_as has ended")
+                bail!(Closed, "worker {rank} has left the job, and its part has ended")
             }
             Some(rank) => bail!(Config, "another process has joined the job as {role} {rank}"),
             None if free.is_empty() => {

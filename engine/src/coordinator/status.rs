@@ -7,8 +7,8 @@ use super::members::{Presence, WorkerSlot};
 use crate::error::Role;
 use crate::protocol::control::MemberId;
 use crate::protocol::report::{
-    JobReport, MemberReport, MemberRole, MemberState, SliceReport, TableReport, Traffic, WaitCause,
-    WaitReport,
+    JobReport, MemberReport, MemberRole, MemberState, SliceReport, TableReport, TrafficCounts,
+    WaitCause, WaitReport,
 };
 use crate::protocol::sample::{JobSnapshot, ServerContact, rule_name};
 use crate::protocol::table::{Spread, TableInfo};
@@ -147,7 +147,7 @@ fn summarize(TableInfo { id, spec, placement, .. }: &TableInfo) -> TableReport {
         bytes: spec.bytes() as u64,
         rounds: 0,
         slices: slices.collect(),
-        total: Traffic::default(),
-        rate: Traffic::default(),
+        total: TrafficCounts::default(),
+        rate: TrafficCounts::default(),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rowire_gpu::Gpus;
-use rowire_kernels::{Buffer, Context, DType, Fill, Method, Optimizer};
+use rowire_kernels::{Buffer, Context, DType, Fill, Method, OptimizerSettings};
 use rowire_transport::{Interest, Link, Sleep};
 
 use crate::protocol::channel::Channel;
@@ -75,7 +75,7 @@ pub(super) fn table(id: u32, setup: u8) -> Arc<TableInfo> {
     let (dtype, shape) = (DTYPES[dtype], SHAPES[shape]);
     let (lr, eps, weight_decay, grad_scale, clip) = (0.1, 1e-8, 0.0, 1.0, 1.0);
     let optimizer =
-        |method| Rule::Optimizer(Optimizer { method, lr, weight_decay, grad_scale, clip });
+        |method| Rule::Optimizer(OptimizerSettings { method, lr, weight_decay, grad_scale, clip });
     let rule = match (rule, dtype.is_float()) {
         (0, _) => Rule::Assign,
         (1, _) => Rule::Named("f".into()),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rowire_kernels::cuda;
 use rowire_transport::Link;
 use rowire_transport::topology::{Affinity, Topology};
-use rowire_transport::verbs::{self, Devices, End, Port, Rail, Wanted};
+use rowire_transport::verbs::{self, Devices, End, NicSpec, Port, Rail};
 
 use crate::config::Config;
 use crate::error::{Result, bail};
@@ -18,7 +18,7 @@ pub(crate) struct Fabric {
     /// The ports that would serve a lane.
     pub rails: Rails,
     ports: Vec<Port>,
-    wanted: Vec<Wanted>,
+    wanted: Vec<NicSpec>,
     topology: Topology,
     devices: Devices,
     timeout: Duration,
@@ -56,7 +56,7 @@ impl Fabric {
 
     /// Where a lane and its memory belong: next to its NIC.
     pub fn affinity(&self, lane: u32) -> Option<Affinity> {
-        self.topology.seat(&self.rail(lane)?.device)
+        self.topology.affinity(&self.rail(lane)?.device)
     }
 
     /// Gives the devices that are nearest to the GPU with an ordinal; none, if that is not known.

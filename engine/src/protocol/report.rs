@@ -146,9 +146,9 @@ pub struct LinkReport {
     /// The lane's RDMA device.
     pub nic: Option<String>,
     /// Since it opened.
-    pub total: Traffic<u64>,
+    pub total: TrafficCounts<u64>,
     /// In a second.
-    pub rate: Traffic<f64>,
+    pub rate: TrafficCounts<f64>,
 }
 
 /// A table.
@@ -177,9 +177,9 @@ pub struct TableReport {
     /// Where it lives.
     pub slices: Vec<SliceReport>,
     /// Since it was made. Its `pushes` are those of its busiest slice.
-    pub total: Traffic<u64>,
+    pub total: TrafficCounts<u64>,
     /// In a second.
-    pub rate: Traffic<f64>,
+    pub rate: TrafficCounts<f64>,
 }
 
 /// The rows of a table that one lane holds.
@@ -197,7 +197,7 @@ pub struct SliceReport {
 /// What has passed through a lane. Bytes are those of values, without ids or headers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Traffic<T> {
+pub struct TrafficCounts<T> {
     /// Whole pushes.
     pub pushes: T,
     /// Of pushes.
@@ -208,9 +208,9 @@ pub struct Traffic<T> {
     pub pulled_bytes: T,
 }
 
-impl<T: Copy> Traffic<T> {
-    pub(crate) fn zip<U>(self, other: Self, combine: impl Fn(T, T) -> U) -> Traffic<U> {
-        Traffic {
+impl<T: Copy> TrafficCounts<T> {
+    pub(crate) fn zip<U>(self, other: Self, combine: impl Fn(T, T) -> U) -> TrafficCounts<U> {
+        TrafficCounts {
             pushes: combine(self.pushes, other.pushes),
             pushed_bytes: combine(self.pushed_bytes, other.pushed_bytes),
             written_bytes: combine(self.written_bytes, other.written_bytes),

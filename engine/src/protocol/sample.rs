@@ -8,7 +8,7 @@ use rowire_kernels::Method;
 use serde::{Deserialize, Serialize};
 
 use super::key::Key;
-use super::report::{JobReport, Traffic};
+use super::report::{JobReport, TrafficCounts};
 use super::table::{Rule, TableId};
 use super::transport::Transport;
 
@@ -52,7 +52,7 @@ pub(crate) struct Caller {
 pub(crate) struct LinkSample {
     pub caller: Caller,
     pub nic: Option<String>,
-    pub traffic: Traffic<u64>,
+    pub traffic: TrafficCounts<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,7 +63,7 @@ pub(crate) struct SliceSample {
     /// The shared rounds that it has applied, and the ranks that the next one waits for.
     pub rounds: u64,
     pub missing: Vec<u32>,
-    pub traffic: Traffic<u64>,
+    pub traffic: TrafficCounts<u64>,
 }
 
 /// The kind of a rule, in a word.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rowire_kernels::{Context, DType, Fill, Optimizer};
+use rowire_kernels::{Context, DType, Fill, OptimizerSettings};
 use serde::{Deserialize, Serialize};
 
 use super::WHOLE_ROW_BYTES;
@@ -20,7 +20,7 @@ pub(crate) enum Rule {
     #[default]
     Assign,
     Add,
-    Optimizer(Optimizer),
+    Optimizer(OptimizerSettings),
     /// The updater that the server's own process registered under this name.
     Named(String),
 }
@@ -145,7 +145,7 @@ impl Rule {
             Adagrad { eps, .. } => (0.0, eps, [0.0; 2]),
             Adam { beta1, beta2, eps, .. } => (0.0, eps, [beta1, beta2]),
         };
-        let Optimizer { lr, weight_decay, grad_scale, clip, .. } = *optimizer;
+        let OptimizerSettings { lr, weight_decay, grad_scale, clip, .. } = *optimizer;
         for (name, value) in
             [("lr", lr), ("momentum", momentum), ("eps", eps), ("weight_decay", weight_decay)]
         {
@@ -174,7 +174,7 @@ impl Rule {
     pub fn counts_empty_rounds(&self) -> bool {
         matches!(
             self,
-            Rule::Optimizer(Optimizer { method: rowire_kernels::Method::Adam { .. }, .. })
+            Rule::Optimizer(OptimizerSettings { method: rowire_kernels::Method::Adam { .. }, .. })
         )
     }
 }

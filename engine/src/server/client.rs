@@ -14,7 +14,7 @@ use crate::protocol::channel::Channel;
 use crate::protocol::control::RoundMember;
 use crate::protocol::frame::{Frame, HEADER, LARGEST_PAYLOAD, PullFrame, PullMode};
 use crate::protocol::payload::Destination;
-use crate::protocol::report::Traffic;
+use crate::protocol::report::TrafficCounts;
 use crate::protocol::table::{TableId, deleted};
 use crate::protocol::violation;
 
@@ -33,7 +33,7 @@ pub(super) struct Client {
     /// The row ids of its last frame.
     pub ids: Vec<u64>,
     pub remote_reads: RemoteReads,
-    pub traffic: Traffic<u64>,
+    pub traffic: TrafficCounts<u64>,
 }
 
 impl Client {
@@ -146,7 +146,11 @@ impl Client {
     }
 
     /// All traffic counts twice: for its slice, and for its link.
-    pub fn count(&mut self, of_slice: &mut Traffic<u64>, add: impl Fn(&mut Traffic<u64>)) {
+    pub fn count(
+        &mut self,
+        of_slice: &mut TrafficCounts<u64>,
+        add: impl Fn(&mut TrafficCounts<u64>),
+    ) {
         add(of_slice);
         add(&mut self.traffic);
     }

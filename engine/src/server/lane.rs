@@ -20,7 +20,7 @@ use crate::protocol::channel::Channel;
 use crate::protocol::control::RoundMember;
 use crate::protocol::frame::{Form, Frame, PullFrame, PullMode, PushFrame};
 use crate::protocol::payload::{Payload, Values};
-use crate::protocol::report::Traffic;
+use crate::protocol::report::TrafficCounts;
 use crate::protocol::sample::SliceSample;
 use crate::protocol::table::{Rule, TableId, deleted};
 use crate::protocol::updater::Updaters;
@@ -274,7 +274,7 @@ impl Lane {
         self.clients.try_remove(client);
     }
 
-    pub fn traffic(&self, client: usize) -> Traffic<u64> {
+    pub fn traffic(&self, client: usize) -> TrafficCounts<u64> {
         self.clients[client].traffic
     }
 

@@ -6,7 +6,7 @@ use super::round::RoundQueue;
 use super::weights::Weights;
 use crate::error::Result;
 use crate::protocol::checkpoint::RuleState;
-use crate::protocol::report::Traffic;
+use crate::protocol::report::TrafficCounts;
 use crate::protocol::sample::{SliceSample, rule_name};
 use crate::protocol::table::TableInfo;
 use crate::protocol::updater::Updaters;
@@ -15,12 +15,12 @@ pub(crate) struct Slice {
     pub weights: Weights,
     /// The rounds that the workers of a sync job share.
     pub(super) rounds: RoundQueue,
-    pub(super) traffic: Traffic<u64>,
+    pub(super) traffic: TrafficCounts<u64>,
 }
 
 impl Slice {
     pub(super) fn new(weights: Weights) -> Slice {
-        Slice { weights, rounds: RoundQueue::default(), traffic: Traffic::default() }
+        Slice { weights, rounds: RoundQueue::default(), traffic: TrafficCounts::default() }
     }
 
     /// What the next round will start from, under the rule that it will follow.

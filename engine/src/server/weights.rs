@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rowire_kernels::{DType, Optimizer, Pick, Tensor, TensorMut};
+use rowire_kernels::{DType, OptimizerSettings, Pick, Tensor, TensorMut};
 use rowire_transport::SeqlockMemory;
 
 use super::storage::{Change, OptimizerState, RoundSums, StateLens, Storage, StorageScratch};
@@ -142,7 +142,7 @@ impl Weights {
     }
 
     /// The arrays that `optimizer` needs.
-    pub(super) fn state_lens(&self, optimizer: &Optimizer) -> StateLens {
+    pub(super) fn state_lens(&self, optimizer: &OptimizerSettings) -> StateLens {
         let needs_master = self.dtype() != self.dtype().summed();
         let [first, second] =
             optimizer.state_lens(self.rows, self.width).map(|len| (len > 0).then_some(len));

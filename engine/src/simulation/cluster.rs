@@ -148,7 +148,7 @@ impl<'a> Cluster<'a> {
         for (id, &lanes) in (0..).zip(&job.lanes) {
             let endpoint = Endpoint::nowhere(lanes);
             let join_as = JoinAs::Server { id: Some(id), endpoint, shards: Vec::new() };
-            cluster.request(id as usize, join(part));
+            cluster.request(id as usize, join(join_as));
         }
         // A process that dies before it has joined is only one that is late.
         (0..job.programs.len()).for_each(|process| _ = cluster.speak(process));
@@ -183,7 +183,7 @@ impl<'a> Cluster<'a> {
         let process = self.workers.len();
         let mut worker = Worker::new(process, rank, first_step);
         let join_as = JoinAs::Worker { rank: Some(rank as u32), mode: self.job.mode };
-        worker.scheduler.requests.push_back(join(part));
+        worker.scheduler.requests.push_back(join(join_as));
         self.newcomers
             .extend([Actor::Worker, Actor::Requests, Actor::Notices].map(|of| of(process)));
         for (lane, home) in self.homes.iter().enumerate() {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rowire_gpu::Gpus;
 use rowire_kernels::cpu::Cache;
 use rowire_kernels::{DType, Fill, Tensor};
-use rowire_transport::Registry;
+use rowire_transport::MemoryRegistry;
 
 use super::link::Awake;
 use super::program::{Call, Job, Partition, Step};
@@ -184,7 +184,7 @@ impl Worker {
             (None, Some(Some(_))) => selection.list(info),
             _ => selection.all(info),
         }
-        let (gpus, registry) = (&Gpus::new(false), &Registry::default());
+        let (gpus, registry) = (&Gpus::new(false), &MemoryRegistry::default());
         #[allow(unsafe_code)]
         // SAFETY: the buffers stay in the worker, unmoved on the heap, and it drops its scheduler first.
         let mut op =

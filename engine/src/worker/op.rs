@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rowire_gpu::{GpuSink, GpuSource, Gpus, SourceRows};
 use rowire_kernels::cpu::Cache;
 use rowire_kernels::{DType, Tensor, TensorMut};
-use rowire_transport::Registry;
+use rowire_transport::MemoryRegistry;
 use smallvec::SmallVec;
 
 use super::Ticket;
@@ -72,7 +72,7 @@ impl OpSpec<'_> {
 pub(crate) struct OpResources<'a> {
     pub gpus: &'a Arc<Gpus>,
     /// The memory that NICs may be given.
-    pub registry: &'a Registry,
+    pub registry: &'a MemoryRegistry,
     /// Whether outputs are worth keeping in the cache.
     pub cache: Cache,
 }

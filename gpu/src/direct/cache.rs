@@ -93,7 +93,7 @@ impl RegistrationCache {
     }
 
     /// Whether any memory has ever been registered with the NIC of this name.
-    pub fn has_reached(&self, nic: &str) -> bool {
+    pub fn has_registered(&self, nic: &str) -> bool {
         let staged = discriminant(&NicPath::Staged(String::new()));
         lock(&self.state).paths.iter().any(|(name, path)| name == nic && *path != staged)
     }

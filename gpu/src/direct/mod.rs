@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 pub(super) use self::cache::RegistrationCache;
 use super::Gpus;
-use super::work::Placed;
+use super::work::DeviceBytes;
 use rowire_transport::one_sided::{Local, Nic, Registration};
 
 /// The registrations of one call's memory. That memory stays allocated for the call, so each piece
@@ -35,12 +35,12 @@ impl CallRegistrations {
     pub unsafe fn in_place(
         &mut self,
         gpus: &Gpus,
-        pieces: &[Placed],
+        pieces: &[DeviceBytes],
         bytes: Range<usize>,
         nic: &Arc<dyn Nic>,
     ) -> Option<Local> {
         let (piece, offset) = piece_holding(pieces, &bytes)?;
-        let Placed { device, span } = &pieces[piece];
+        let DeviceBytes { device, span } = &pieces[piece];
         let is_match =
             |known: &PieceRegistration| known.piece == piece && Arc::ptr_eq(&known.nic, nic);
         if !self.0.iter().any(is_match) {
@@ -59,7 +59,10 @@ impl CallRegistrations {
 
 /// Lays `pieces` end to end, and finds the one that holds all of `bytes`: its index, and the offset
 /// of the bytes within it.
-pub(super) fn piece_holding(pieces: &[Placed], bytes: &Range<usize>) -> Option<(usize, usize)> {
+pub(super) fn piece_holding(
+    pieces: &[DeviceBytes],
+    bytes: &Range<usize>,
+) -> Option<(usize, usize)> {
     let mut offset = bytes.start;
     for (index, piece) in pieces.iter().enumerate() {
         if offset < piece.span.len {

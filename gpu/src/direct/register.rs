@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use rowire_kernels::cuda::{Allocation, Gpu, Span};
 
-use rowire_transport::one_sided::{Nic, Pages, Registration};
+use rowire_transport::one_sided::{Nic, PageSource, Registration};
 
 /// The unit in which nvidia-peermem pins.
 const GPU_PAGE: u64 = 64 << 10;
@@ -48,7 +48,7 @@ pub(super) fn register(
         Ok(registration) => return (NicPath::DmaBuf, Some(registration)),
         Err(error) => format!("dma-buf: {error}"),
     };
-    match nic.register(pages(allocation.span, GPU_PAGE), Pages::Own) {
+    match nic.register(pages(allocation.span, GPU_PAGE), PageSource::Own) {
         Ok(registration) => (NicPath::Peermem(why), Some(registration)),
         Err(error) => {
             let remedy = "is that module loaded, and has the GPU's BAR1 room?";
@@ -65,7 +65,7 @@ fn by_dma_buf(
     let pages = pages(span, rustix::param::page_size() as u64);
     // The NIC takes a reference of its own, so a registration costs no descriptor.
     let fd = gpu.export(Span { address: pages.start, len: (pages.end - pages.start) as usize })?;
-    Ok(nic.register(pages, Pages::DmaBuf(fd.as_fd()))?)
+    Ok(nic.register(pages, PageSource::DmaBuf(fd.as_fd()))?)
 }
 
 /// The pages of `size` bytes that hold `span`.

@@ -34,7 +34,7 @@ fn a_row_beyond_the_tensor_is_refused() {
             let scatter = GpuSink::new(&gpus, DType::U8, &tensors, rows, None).err();
             [gather, merge, scatter]
         };
-        let expected = (!fits).then_some("cannot reach 24 elements into an array of 16");
+        let expected = (!fits).then_some("rows outside an array of 16");
         for error in errors {
             assert_eq!(error.map(|error| error.to_string()).as_deref(), expected);
         }

@@ -9,7 +9,7 @@ use std::{io, ptr, thread};
 use rowire_gpu::{GpuSink, GpuSource, Gpus, SourceRows};
 use rowire_kernels::cuda::{DeviceMemory, Gpu, Span};
 use rowire_kernels::{Context, DType, Pick, Tensor};
-use rowire_transport::one_sided::{Local, Nic, Pages, Registration};
+use rowire_transport::one_sided::{Local, Nic, PageSource, Registration};
 
 use crate::support::{Counter, Machine, Quirk, StandIn};
 
@@ -36,11 +36,11 @@ impl Nic for FakeNic {
         "fake0"
     }
 
-    fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration> {
+    fn register(&self, addresses: Range<u64>, pages: PageSource<'_>) -> io::Result<Registration> {
         let (way, page) = match pages {
-            Pages::DmaBuf(_) => (Way::DmaBuf, 4 << 10),
-            Pages::Own => (Way::Peermem, 64 << 10),
-            Pages::Readable => panic!("a GPU's memory was opened to peers"),
+            PageSource::DmaBuf(_) => (Way::DmaBuf, 4 << 10),
+            PageSource::Own => (Way::Peermem, 64 << 10),
+            PageSource::Readable => panic!("a GPU's memory was opened to peers"),
         };
         assert_eq!([addresses.start % page, addresses.end % page], [0, 0]);
         let mut asked = self.asked.lock().unwrap();

@@ -1,13 +1,13 @@
 //! An array on a GPU trusts none of its arguments.
 
 use rowire_gpu::{GpuInput, GpuStorage, GpuSums, Gpus};
-use rowire_kernels::{DType, Method, Optimizer, Pick};
+use rowire_kernels::{DType, Method, OptimizerSettings, Pick};
 
 use crate::support::Machine;
 
 const ROWS: usize = 4;
 const WIDTH: usize = 2;
-const SGD: Optimizer = Optimizer::new(Method::Sgd { momentum: 0.5 }, 1.0);
+const SGD: OptimizerSettings = OptimizerSettings::new(Method::Sgd { momentum: 0.5 }, 1.0);
 
 fn array() -> GpuStorage {
     GpuStorage::new(&Gpus::new(false), 0, DType::F32, ROWS * WIDTH).unwrap()

@@ -19,7 +19,7 @@ pub use fill::fill;
 pub use ids::{BadId, often_repeat, read_ids};
 pub use merge::{Groups, merge, spread};
 pub use sum::{add, divide, narrow, sum};
-pub use update::{Weights, step};
+pub use update::{OptimizerArrays, step};
 
 /// Runs `body` as compiled for the best vector instructions of this CPU. Only code that is
 /// inlined into `body` gains, hence the `#[inline(always)]` on kernels' closures and helpers.

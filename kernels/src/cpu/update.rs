@@ -5,13 +5,13 @@ use std::ops::{Add, Div, Mul, Neg, Range, Sub};
 use bytemuck::Pod;
 
 use super::{elements, elements_mut, lookahead, prefetch, vectorized};
-use crate::{DType, Method, Optimizer, Pick};
+use crate::{DType, Method, OptimizerSettings, Pick};
 
 /// What an optimizer changes. All three arrays have the gradients' dtype.
-pub struct Weights<'a> {
+pub struct OptimizerArrays<'a> {
     /// The weights, or the master copy of 16-bit ones.
     pub values: &'a mut [u8],
-    /// At least as long as [`Optimizer::state_lens`] says. SGD keeps its momentum up to date
+    /// At least as long as [`OptimizerSettings::state_lens`] says. SGD keeps its momentum up to date
     /// whenever it has the room.
     pub state: [&'a mut [u8]; 2],
     /// The elements in a row.
@@ -22,9 +22,9 @@ pub struct Weights<'a> {
 /// `float32` or `float64`. A row-wise optimizer needs whole rows.
 pub fn step(
     dtype: DType,
-    optimizer: &Optimizer,
+    optimizer: &OptimizerSettings,
     round: u64,
-    weights: Weights<'_>,
+    weights: OptimizerArrays<'_>,
     at: Pick<'_>,
     gradients: &[u8],
 ) {
@@ -36,13 +36,13 @@ pub fn step(
 }
 
 fn typed<F: Float>(
-    optimizer: &Optimizer,
+    optimizer: &OptimizerSettings,
     round: u64,
-    weights: Weights<'_>,
+    weights: OptimizerArrays<'_>,
     at: Pick<'_>,
     all: &[F],
 ) {
-    let Weights { values, state: [first, second], width } = weights;
+    let OptimizerArrays { values, state: [first, second], width } = weights;
     let (w, m, v): (&mut [F], &mut [F], &mut [F]) =
         (elements_mut(values), elements_mut(first), elements_mut(second));
     let lr = F::of(optimizer.lr);
@@ -165,7 +165,7 @@ struct Prepare<F> {
 }
 
 impl<F: Float> Prepare<F> {
-    fn new(optimizer: &Optimizer) -> Prepare<F> {
+    fn new(optimizer: &OptimizerSettings) -> Prepare<F> {
         let decoupled = matches!(optimizer.method, Method::Adam { decoupled: true, .. });
         let decay = F::of(if decoupled { 0.0 } else { optimizer.weight_decay });
         Prepare { scale: F::of(optimizer.grad_scale), clip: F::of(optimizer.clip), decay }

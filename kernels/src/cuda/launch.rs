@@ -13,7 +13,7 @@ use cudarc::driver::sys::{
 
 use super::driver::call;
 use super::error::ensure;
-use super::{Error, Gpu, Result, Rows};
+use super::{DeviceRows, Error, Gpu, Result};
 use crate::DType;
 
 const PTX: &str = concat!(include_str!("../../cuda/kernels.ptx"), "\0");
@@ -153,7 +153,7 @@ pub(super) struct RunShape {
 }
 
 impl RunShape {
-    pub(super) fn of(rows: Rows) -> RunShape {
+    pub(super) fn of(rows: DeviceRows) -> RunShape {
         RunShape { count: rows.count(), width: rows.width }
     }
 
@@ -175,8 +175,8 @@ pub(super) struct Runs {
 
 impl Runs {
     /// The runs of `rows`. A span is cut into those of `shape`.
-    pub(super) fn new(rows: Rows, shape: RunShape) -> Result<Runs> {
-        let Rows { ids, stride, start, .. } = rows;
+    pub(super) fn new(rows: DeviceRows, shape: RunShape) -> Result<Runs> {
+        let DeviceRows { ids, stride, start, .. } = rows;
         Ok(match ids {
             Some(ids) => Runs { ids: ids.holding(shape.count, DType::U64)?, stride, start },
             None => Runs { ids: 0, stride: shape.width, start },

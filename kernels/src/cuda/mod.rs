@@ -40,5 +40,5 @@ pub use gpu::{Entered, Gpu};
 #[doc(hidden)]
 pub use library::Library;
 pub use memory::{DeviceMemory, HostMemory, exclude_frees};
-pub use span::{Rows, Span};
+pub use span::{DeviceRows, Span};
 pub use stream::CudaStream;

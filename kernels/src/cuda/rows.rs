@@ -4,7 +4,7 @@
 
 use super::error::ensure;
 use super::launch::{KernelName, RunShape, Runs, number, word};
-use super::{Gpu, Result, Rows, Span};
+use super::{DeviceRows, Gpu, Result, Span};
 use crate::DType;
 
 #[repr(C)]
@@ -17,7 +17,7 @@ struct Move {
 }
 
 /// Part of an array of some dtype.
-struct ArrayPart(DType, Span, Rows);
+struct ArrayPart(DType, Span, DeviceRows);
 
 impl Gpu {
     /// Copies the `from` part of `source` to the `to` part of `target`. Both have as many elements,
@@ -30,9 +30,9 @@ impl Gpu {
         &self,
         dtype: DType,
         target: Span,
-        to: Rows,
+        to: DeviceRows,
         source: Span,
-        from: Rows,
+        from: DeviceRows,
     ) -> Result<()> {
         let (to, from) = (ArrayPart(dtype, target, to), ArrayPart(dtype, source, from));
         // SAFETY: our caller's promise.
@@ -49,9 +49,9 @@ impl Gpu {
         &self,
         dtype: DType,
         values: Span,
-        to: Rows,
+        to: DeviceRows,
         sums: Span,
-        from: Rows,
+        from: DeviceRows,
     ) -> Result<()> {
         let rounds = dtype.summed() != dtype;
         let kernel = if rounds { ("narrow", number(dtype)) } else { ("copy", word(dtype.size())) };
@@ -70,8 +70,8 @@ impl Gpu {
     /// # Safety
     ///
     /// The rules of [queued work](super#queued-work).
-    pub unsafe fn add(&self, dtype: DType, values: Span, to: Rows, sums: Span) -> Result<()> {
-        let from = ArrayPart(dtype.summed(), sums, Rows::span(0..to.len()));
+    pub unsafe fn add(&self, dtype: DType, values: Span, to: DeviceRows, sums: Span) -> Result<()> {
+        let from = ArrayPart(dtype.summed(), sums, DeviceRows::span(0..to.len()));
         // SAFETY: our caller's promise.
         unsafe { self.move_runs(("add", number(dtype)), ArrayPart(dtype, values, to), from) }
     }

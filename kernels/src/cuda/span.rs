@@ -45,7 +45,7 @@ impl Span {
 
 /// Equal runs of elements in a flat array: a [`Pick`] whose ids are on the device.
 #[derive(Clone, Copy, Debug)]
-pub struct Rows {
+pub struct DeviceRows {
     /// The rows, as `u64`s; `None` for a single run.
     pub ids: Option<Span>,
     /// The elements from one row to the next.
@@ -56,17 +56,17 @@ pub struct Rows {
     pub width: usize,
 }
 
-impl Rows {
+impl DeviceRows {
     /// One run of elements.
-    pub fn span(elements: Range<usize>) -> Rows {
-        Rows::like(Pick::span(elements), Span::default())
+    pub fn span(elements: Range<usize>) -> DeviceRows {
+        DeviceRows::like(Pick::span(elements), Span::default())
     }
 
     /// The same elements as `pick`, given a copy of its rows in `ids`. A span ignores `ids`.
-    pub fn like(pick: Pick<'_>, ids: Span) -> Rows {
+    pub fn like(pick: Pick<'_>, ids: Span) -> DeviceRows {
         let Pick { rows, stride, start, width } = pick;
         let ids = rows.map(|rows| Span { len: ids.len.min(size_of_val(rows)), ..ids });
-        Rows { ids, stride, start, width }
+        DeviceRows { ids, stride, start, width }
     }
 
     /// The number of runs.

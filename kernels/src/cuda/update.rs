@@ -2,8 +2,8 @@
 
 use super::error::ensure;
 use super::launch::{PIECE, RunShape, Runs, number};
-use super::{Gpu, Result, Rows, Span};
-use crate::{DType, Method, Optimizer};
+use super::{DeviceRows, Gpu, Result, Span};
+use crate::{DType, Method, OptimizerSettings};
 
 /// A row's squares are summed in this many interleaved parts, as on the CPU.
 const PARTS: usize = 16;
@@ -30,22 +30,25 @@ impl Gpu {
     /// Takes the `round`th step (from 1) on the `at` part of `values`, whose rows have `width`
     /// elements, with packed `gradients`. All arrays are of `float32`, or all of `float64`.
     ///
-    /// `state` is as long as [`Optimizer::state_lens`] says, but SGD keeps its momentum whenever
+    /// `state` is as long as [`OptimizerSettings::state_lens`] says, but SGD keeps its momentum whenever
     /// `state[0]` is not empty. A row-wise optimizer needs whole rows.
     ///
     /// # Safety
     ///
     /// The rules of [queued work](super#queued-work).
-    #[allow(clippy::too_many_arguments, reason = "as `cpu::step`, with `Weights` spelled out")]
+    #[allow(
+        clippy::too_many_arguments,
+        reason = "as `cpu::step`, with `OptimizerArrays` spelled out"
+    )]
     pub unsafe fn step(
         &self,
         dtype: DType,
-        optimizer: &Optimizer,
+        optimizer: &OptimizerSettings,
         round: u64,
         values: Span,
         state: [Span; 2],
         width: usize,
-        at: Rows,
+        at: DeviceRows,
         gradients: Span,
     ) -> Result<()> {
         let supported = matches!(dtype, DType::F32 | DType::F64);
@@ -92,7 +95,7 @@ impl Gpu {
 }
 
 /// The shape of `at` as rows of `width` elements.
-fn whole_rows(at: Rows, width: usize) -> Result<RunShape> {
+fn whole_rows(at: DeviceRows, width: usize) -> Result<RunShape> {
     let whole = match at.ids {
         Some(_) => (at.stride, at.start, at.width) == (width, 0, width),
         None => at.start.is_multiple_of(width) && at.width.is_multiple_of(width),
@@ -102,8 +105,8 @@ fn whole_rows(at: Rows, width: usize) -> Result<RunShape> {
 }
 
 /// All that is the same for every element, worked out in `f64` just as the CPU does.
-fn settings(optimizer: &Optimizer, round: u64) -> [f64; 10] {
-    let &Optimizer { method, lr, grad_scale, clip, weight_decay } = optimizer;
+fn settings(optimizer: &OptimizerSettings, round: u64) -> [f64; 10] {
+    let &OptimizerSettings { method, lr, grad_scale, clip, weight_decay } = optimizer;
     let (mut rate, mut decay, mut keep) = (lr, weight_decay, 1.0);
     let (beta1, beta2, eps) = match method {
         Method::Sgd { momentum } => (momentum, 0.0, 0.0),

@@ -2,8 +2,8 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::{fs, ptr, thread};
 
-use rowire_kernels::cuda::{self, CudaStream, Gpu, Rows, Span};
-use rowire_kernels::{DType, Method, Optimizer, Tensor};
+use rowire_kernels::cuda::{self, CudaStream, DeviceRows, Gpu, Span};
+use rowire_kernels::{DType, Method, OptimizerSettings, Tensor};
 
 use crate::support::{Machine, alone, driver_function};
 use crate::twin::read;
@@ -74,8 +74,8 @@ fn nothing_is_done_for_no_bytes() {
     let machine = Machine::take();
     let gpu = machine.gpu(0);
     let (memory, mut host) = (gpu.alloc(0).unwrap(), gpu.alloc_host(0).unwrap());
-    let (none, rows, dtype) = (memory.span(), Rows::span(0..0), DType::F32);
-    let sgd = Optimizer::new(Method::Sgd { momentum: 0.0 }, 0.1);
+    let (none, rows, dtype) = (memory.span(), DeviceRows::span(0..0), DType::F32);
+    let sgd = OptimizerSettings::new(Method::Sgd { momentum: 0.0 }, 0.1);
     // SAFETY: nothing is queued.
     let results = unsafe {
         [
@@ -83,7 +83,7 @@ fn nothing_is_done_for_no_bytes() {
             gpu.download(&mut host, none),
             gpu.copy_from(none, &gpu, none),
             gpu.zero(none),
-            gpu.copy(dtype, none, Rows { ids: Some(none), width: 4, ..rows }, none, rows),
+            gpu.copy(dtype, none, DeviceRows { ids: Some(none), width: 4, ..rows }, none, rows),
             gpu.sum(dtype, none, &[none], false),
             gpu.add(dtype, none, rows, none),
             gpu.narrow(dtype, none, rows, none, rows),

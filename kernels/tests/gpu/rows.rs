@@ -1,5 +1,5 @@
 use rowire_kernels::cpu::{self, Cache};
-use rowire_kernels::cuda::{Rows, Span};
+use rowire_kernels::cuda::{DeviceRows, Span};
 use rowire_kernels::{Buffer, DType, Pick};
 
 use crate::support::Machine;
@@ -99,7 +99,7 @@ fn parts_that_do_not_fit_are_refused() {
     let gpu = machine.gpu(0);
     let memory = gpu.alloc(256).unwrap();
     let (all, odd) = (memory.span(), memory.span().slice(1..65));
-    let rows = |count: usize, width| Rows {
+    let rows = |count: usize, width| DeviceRows {
         ids: Some(all.slice(0..8 * count)),
         stride: width,
         start: 0,
@@ -109,8 +109,8 @@ fn parts_that_do_not_fit_are_refused() {
         // SAFETY: nothing is queued.
         unsafe { gpu.copy(DType::F32, all, to, source, from) }.unwrap_err().to_string()
     };
-    let (four, beyond) = (Rows::span(0..4), Rows::span(62..66));
-    assert_eq!(refusal(four, all, Rows::span(0..5)), "cannot move 5 elements to 4");
+    let (four, beyond) = (DeviceRows::span(0..4), DeviceRows::span(62..66));
+    assert_eq!(refusal(four, all, DeviceRows::span(0..5)), "cannot move 5 elements to 4");
     assert_eq!(refusal(rows(2, 2), all, rows(4, 1)), "cannot move 4 rows to 2");
     assert_eq!(refusal(beyond, all, four), "256 bytes cannot hold 66 elements of float32");
     assert!(refusal(four, odd, four).ends_with("is not aligned for float32"));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use rowire_kernels::cuda::{DeviceMemory, Gpu, Rows, Span};
+use rowire_kernels::cuda::{DeviceMemory, DeviceRows, Gpu, Span};
 use rowire_kernels::{Buffer, DType, Pick, bf16, f16};
 
 use crate::support::Machine;
@@ -178,7 +178,7 @@ pub fn read(gpu: &Gpu, span: Span) -> Vec<u8> {
     bytes
 }
 
-/// The same part of a table, as a [`Pick`] and as [`Rows`].
+/// The same part of a table, as a [`Pick`] and as [`DeviceRows`].
 pub struct Part {
     rows: Option<Vec<u64>>,
     ids: Twin,
@@ -194,7 +194,7 @@ impl Part {
         }
     }
 
-    pub fn rows(&self) -> Rows {
-        Rows::like(self.pick(), self.ids.span())
+    pub fn rows(&self) -> DeviceRows {
+        DeviceRows::like(self.pick(), self.ids.span())
     }
 }

@@ -1,6 +1,6 @@
-use rowire_kernels::cpu::{self, Weights};
-use rowire_kernels::cuda::{Rows, Span};
-use rowire_kernels::{DType, Method, Optimizer};
+use rowire_kernels::cpu::{self, OptimizerArrays};
+use rowire_kernels::cuda::{DeviceRows, Span};
+use rowire_kernels::{DType, Method, OptimizerSettings};
 
 use crate::support::Machine;
 use crate::twin::{Case, HEIGHT, Part, for_each_case};
@@ -9,8 +9,8 @@ const ROWWISE: Method = Method::Adagrad { eps: 1e-8, rowwise: true };
 
 /// Takes a step on each of `parts` in turn, plainly and with every option, from fresh state.
 fn matches_its_twin(method: Method, parts: impl Fn(&mut Case) -> Vec<Part>) {
-    let plain = Optimizer::new(method, 0.1);
-    let tuned = Optimizer { grad_scale: 0.7, clip: 1.5, weight_decay: 0.03, ..plain };
+    let plain = OptimizerSettings::new(method, 0.1);
+    let tuned = OptimizerSettings { grad_scale: 0.7, clip: 1.5, weight_decay: 0.03, ..plain };
     for_each_case(&[DType::F32, DType::F64], |case| {
         let (dtype, width) = (case.dtype, case.width);
         // A wide row would nearly always hold a NaN or a huge number, which would hide its sum.
@@ -31,7 +31,7 @@ fn matches_its_twin(method: Method, parts: impl Fn(&mut Case) -> Vec<Part>) {
                 }
                 .unwrap();
                 let slices = state.each_mut().map(|state| state.host_mut());
-                let weights = Weights { values: values.host_mut(), state: slices, width };
+                let weights = OptimizerArrays { values: values.host_mut(), state: slices, width };
                 cpu::step(dtype, &optimizer, round, weights, at.pick(), gradients.host());
                 [&values, &state[0], &state[1]].iter().for_each(|twin| twin.assert_same());
             }
@@ -84,9 +84,10 @@ fn a_step_that_cannot_be_taken_is_refused() {
     let memory = gpu.alloc(256).unwrap();
     let (all, none) = (memory.span(), Span::default());
     let refusal = |dtype, method, state, at| {
-        let optimizer = Optimizer::new(method, 0.1);
+        let optimizer = OptimizerSettings::new(method, 0.1);
         // SAFETY: nothing is queued.
-        let result = unsafe { gpu.step(dtype, &optimizer, 1, all, state, 4, Rows::span(at), all) };
+        let result =
+            unsafe { gpu.step(dtype, &optimizer, 1, all, state, 4, DeviceRows::span(at), all) };
         result.unwrap_err().to_string()
     };
     let adam = Method::Adam { beta1: 0.9, beta2: 0.999, eps: 1e-8, decoupled: false };

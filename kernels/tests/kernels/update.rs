@@ -1,6 +1,6 @@
 use proptest::prelude::*;
-use rowire_kernels::cpu::{self, Weights};
-use rowire_kernels::{Buffer, DType, Method, Optimizer, Pick};
+use rowire_kernels::cpu::{self, OptimizerArrays};
+use rowire_kernels::{Buffer, DType, Method, OptimizerSettings, Pick};
 
 use crate::scalar::{Part, decode_floats, encode_floats, parts, random, rngs, subrange};
 
@@ -15,14 +15,14 @@ const METHODS: [Method; 6] = [
     Method::Adam { beta1: 0.8, beta2: 0.999, eps: 1e-2, decoupled: true },
 ];
 
-fn optimizers() -> impl Strategy<Value = Optimizer> {
+fn optimizers() -> impl Strategy<Value = OptimizerSettings> {
     let options = (
         prop_oneof![Just(1.0), -2.0..2.0],
         prop_oneof![Just(f64::INFINITY), 0.1..3.0],
         prop_oneof![Just(0.0), 0.01..0.5],
     );
     (prop::sample::select(&METHODS[..]), 0.01..0.5, options).prop_map(
-        |(method, lr, (grad_scale, clip, weight_decay))| Optimizer {
+        |(method, lr, (grad_scale, clip, weight_decay))| OptimizerSettings {
             method,
             lr,
             grad_scale,
@@ -33,8 +33,14 @@ fn optimizers() -> impl Strategy<Value = Optimizer> {
 }
 
 /// The published formulas, in `f64`.
-fn plain_step(optimizer: &Optimizer, t: u64, arrays: &mut [Vec<f64>; 3], at: &Part, all: &[f64]) {
-    let &Optimizer { method, lr, grad_scale, clip, weight_decay } = optimizer;
+fn plain_step(
+    optimizer: &OptimizerSettings,
+    t: u64,
+    arrays: &mut [Vec<f64>; 3],
+    at: &Part,
+    all: &[f64],
+) {
+    let &OptimizerSettings { method, lr, grad_scale, clip, weight_decay } = optimizer;
     let ([w, m, v], places) = (arrays, at.places());
     let decoupled = matches!(method, Method::Adam { decoupled: true, .. });
     let (penalty, shrink) = if decoupled { (0.0, weight_decay) } else { (weight_decay, 0.0) };
@@ -66,13 +72,18 @@ fn plain_step(optimizer: &Optimizer, t: u64, arrays: &mut [Vec<f64>; 3], at: &Pa
     }
 }
 
-fn weights(arrays: &mut [Buffer; 3], width: usize) -> Weights<'_> {
+fn weights(arrays: &mut [Buffer; 3], width: usize) -> OptimizerArrays<'_> {
     let [values, first, second] = arrays;
-    Weights { values, state: [first, second], width }
+    OptimizerArrays { values, state: [first, second], width }
 }
 
 /// One step on a table of one row, from no state.
-fn first_step(dtype: DType, optimizer: &Optimizer, values: &[f64], gradients: &[f64]) -> Vec<f64> {
+fn first_step(
+    dtype: DType,
+    optimizer: &OptimizerSettings,
+    values: &[f64],
+    gradients: &[f64],
+) -> Vec<f64> {
     let [first, second] = optimizer.state_lens(1, values.len()).map(|len| vec![0.0; len]);
     let mut arrays = [values, &first, &second].map(|array| encode_floats(dtype, array));
     let (at, gradients) = (Pick::rows(&[0], values.len()), encode_floats(dtype, gradients));
@@ -122,7 +133,7 @@ proptest! {
 #[test]
 fn clipping_bounds_an_infinity_but_keeps_a_nan() {
     for (dtype, method) in DTYPES.into_iter().flat_map(|dtype| METHODS.map(|m| (dtype, m))) {
-        let optimizer = Optimizer { clip: 1.0, ..Optimizer::new(method, 0.1) };
+        let optimizer = OptimizerSettings { clip: 1.0, ..OptimizerSettings::new(method, 0.1) };
         // Nineteen elements are a vectorised block and a remainder.
         let step = |gradient| first_step(dtype, &optimizer, &[1.0; 19], &[gradient; 19]);
         assert!(step(f64::NAN).iter().all(|w| w.is_nan()), "{method:?}");
@@ -134,17 +145,18 @@ fn clipping_bounds_an_infinity_but_keeps_a_nan() {
 #[test]
 fn an_infinite_weight_stays_infinite_without_decay() {
     for method in METHODS {
-        let after = first_step(DType::F32, &Optimizer::new(method, 0.1), &[f64::INFINITY], &[1.0]);
+        let after =
+            first_step(DType::F32, &OptimizerSettings::new(method, 0.1), &[f64::INFINITY], &[1.0]);
         assert_eq!(after, [f64::INFINITY], "{method:?}");
     }
 }
 
 #[test]
 fn sgd_without_momentum_needs_no_state_but_keeps_any_up_to_date() {
-    let (dtype, sgd) = (DType::F32, Optimizer::new(Method::Sgd { momentum: 0.0 }, 0.5));
+    let (dtype, sgd) = (DType::F32, OptimizerSettings::new(Method::Sgd { momentum: 0.0 }, 0.5));
     let [mut values, mut momentum, gradient] = [10.0, 7.0, 2.0].map(|x| encode_floats(dtype, &[x]));
     for state in [&mut [][..], &mut momentum] {
-        let weights = Weights { values: &mut values, state: [state, &mut []], width: 1 };
+        let weights = OptimizerArrays { values: &mut values, state: [state, &mut []], width: 1 };
         cpu::step(dtype, &sgd, 1, weights, Pick::span(0..1), &gradient);
     }
     assert_eq!([values, momentum].map(|array| decode_floats(dtype, &array)), [[8.0], [2.0]]);

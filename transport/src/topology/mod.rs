@@ -99,7 +99,7 @@ impl Topology {
 
     /// Where a thread that drives `nic` belongs. `None` if that is unknown, if the host has one NUMA
     /// node, or if we may use no CPU of the NIC's.
-    pub fn seat(&self, nic: &str) -> Option<Affinity> {
+    pub fn affinity(&self, nic: &str) -> Option<Affinity> {
         let device = self.nic(nic).filter(|device| self.nodes > 1 && !device.cpus.is_empty())?;
         Some(Affinity::new(device.node?, device.cpus.clone()))
     }

@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::library::{Owned, Verbs, check, verbs, zeroed};
 use crate::ForkDetector;
-use crate::one_sided::{Nic, Pages, Registration};
+use crate::one_sided::{Nic, PageSource, Registration};
 
 /// Lets PCIe reorder a transfer's writes, which we never look at before its completion. Devices
 /// that cannot, ignore it.
@@ -140,17 +140,19 @@ impl Nic for Adapter {
         &self.name
     }
 
-    fn register(&self, addresses: Range<u64>, pages: Pages<'_>) -> io::Result<Registration> {
+    fn register(&self, addresses: Range<u64>, pages: PageSource<'_>) -> io::Result<Registration> {
         let local_write = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
         let remote_read = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
         let len = addresses.end - addresses.start;
         let region = match (pages, self.verbs.ibv_reg_dmabuf_mr) {
             // SAFETY: this access lets no peer write.
-            (Pages::Own, _) => unsafe { self.region(&addresses, local_write) },
+            (PageSource::Own, _) => unsafe { self.region(&addresses, local_write) },
             // SAFETY: nor does this one.
-            (Pages::Readable, _) => unsafe { self.region(&addresses, remote_read) },
-            (Pages::DmaBuf(_), None) => Err(io::Error::other("libibverbs is too old for dma-buf")),
-            (Pages::DmaBuf(file), Some(register)) => {
+            (PageSource::Readable, _) => unsafe { self.region(&addresses, remote_read) },
+            (PageSource::DmaBuf(_), None) => {
+                Err(io::Error::other("libibverbs is too old for dma-buf"))
+            }
+            (PageSource::DmaBuf(file), Some(register)) => {
                 let domain = self.domain.as_ptr();
                 let access = (local_write.0 | RELAXED_ORDERING) as i32;
                 // SAFETY: the kernel checks the file and the length. The region is new.

@@ -12,7 +12,7 @@ mod rail;
 use std::time::Duration;
 
 pub use port::{Gid, Port, Protocol, ports};
-pub use rail::{Rail, Wanted, rails, rails_to};
+pub use rail::{NicSpec, Rail, rails, rails_to};
 
 cfg_select! {
     feature = "verbs" => {

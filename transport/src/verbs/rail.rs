@@ -29,7 +29,7 @@ pub struct Rail {
 
 /// A device that the user named, as `device`, `device:port` or `device:port:gid_index`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Wanted {
+pub struct NicSpec {
     device: String,
     port: Option<u8>,
     gid_index: Option<u8>,
@@ -37,7 +37,7 @@ pub struct Wanted {
 
 /// The best GID of each port that is up, among those `wanted`; of all, if none is. The error says
 /// why there is none, and what to do.
-pub fn rails(ports: &[Port], wanted: &[Wanted]) -> Result<Vec<Rail>, String> {
+pub fn rails(ports: &[Port], wanted: &[NicSpec]) -> Result<Vec<Rail>, String> {
     let mut all = best_of_each(ports, wanted, None)?;
     // A management port with only a link-local address must not take a lane from the real fabric.
     let best = all.iter().map(Rail::reach).min();
@@ -51,7 +51,7 @@ pub fn rails(ports: &[Port], wanted: &[Wanted]) -> Result<Vec<Rail>, String> {
 /// name and number is tried last.
 pub fn rails_to(
     ports: &[Port],
-    wanted: &[Wanted],
+    wanted: &[NicSpec],
     peer: &Rail,
     near: &[String],
     turn: usize,
@@ -80,7 +80,7 @@ pub fn rails_to(
 /// With a `peer`, only GIDs that can reach it count, and those in its subnet come first.
 fn best_of_each(
     ports: &[Port],
-    wanted: &[Wanted],
+    wanted: &[NicSpec],
     peer: Option<&Rail>,
 ) -> Result<Vec<Rail>, String> {
     if ports.is_empty() {
@@ -188,27 +188,27 @@ impl fmt::Display for Rail {
     }
 }
 
-impl Wanted {
+impl NicSpec {
     fn names(&self, port: &Port) -> bool {
         self.device == port.device && self.port.is_none_or(|number| number == port.number)
     }
 }
 
-impl FromStr for Wanted {
+impl FromStr for NicSpec {
     type Err = String;
 
-    fn from_str(text: &str) -> Result<Wanted, String> {
+    fn from_str(text: &str) -> Result<NicSpec, String> {
         let bad =
             || format!("{text:?} is not a NIC; write mlx5_0, mlx5_0:PORT or mlx5_0:PORT:GID_INDEX");
         let mut parts = text.split(':').map(str::trim);
         let device = parts.next().filter(|device| !device.is_empty()).ok_or_else(bad)?.to_owned();
         let mut number = || parts.next().map(str::parse).transpose().map_err(|_| bad());
-        let wanted = Wanted { device, port: number()?, gid_index: number()? };
+        let wanted = NicSpec { device, port: number()?, gid_index: number()? };
         if parts.next().is_some() { Err(bad()) } else { Ok(wanted) }
     }
 }
 
-impl fmt::Display for Wanted {
+impl fmt::Display for NicSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.device)?;
         self.port.into_iter().chain(self.gid_index).try_for_each(|number| write!(f, ":{number}"))

@@ -11,8 +11,8 @@ use crate::config::{Config, StartupPlan};
 use crate::error::{Error, Result};
 use crate::os::spawn;
 use crate::protocol::report::{
-    JobReport, LaneReport, LinkReport, MemberRole, MemberState, TableReport, Traffic, WaitCause,
-    WaitReport,
+    JobReport, LaneReport, LinkReport, MemberRole, MemberState, TableReport, TrafficCounts,
+    WaitCause, WaitReport,
 };
 use crate::protocol::sample::{JobSnapshot, Sample, Samples, ServerContact};
 
@@ -84,10 +84,10 @@ fn note_silence(report: &mut JobReport, server: u32, why: &Error) {
 /// How fast a counter grew. One that the first sample lacks counts from zero.
 fn rate(
     SamplePair { first, second }: &SamplePair,
-    of: impl Fn(&Sample) -> Option<Traffic<u64>>,
-) -> Traffic<f64> {
+    of: impl Fn(&Sample) -> Option<TrafficCounts<u64>>,
+) -> TrafficCounts<f64> {
     let Some(first) = first.as_ref().filter(|first| first.age < second.age) else {
-        return Traffic::default();
+        return TrafficCounts::default();
     };
     let [then, now] = [first, second].map(|sample| of(sample).unwrap_or_default());
     let seconds = (second.age - first.age).as_secs_f64();
@@ -117,9 +117,10 @@ fn fill(table: &mut TableReport, lanes: &BTreeMap<(u32, u32), SamplePair>) -> Op
         let rate = rate(pair, |sample| Some(sample.slices.get(&table.id)?.traffic));
         // One push reaches several slices, so their counts of pushes do not add up.
         let pushes = table.total.pushes.max(slice.traffic.pushes);
-        table.total = Traffic { pushes, ..table.total.zip(slice.traffic, u64::saturating_add) };
+        table.total =
+            TrafficCounts { pushes, ..table.total.zip(slice.traffic, u64::saturating_add) };
         let pushes = table.rate.pushes.max(rate.pushes);
-        table.rate = Traffic { pushes, ..table.rate.zip(rate, f64::add) };
+        table.rate = TrafficCounts { pushes, ..table.rate.zip(rate, f64::add) };
         table.rule.clone_from(&slice.rule);
         if slice.rounds == table.rounds {
             missing.extend(&slice.missing);

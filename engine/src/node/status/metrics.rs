@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::protocol::key::Key;
-use crate::protocol::report::{JobReport, Traffic, WaitCause};
+use crate::protocol::report::{JobReport, TrafficCounts, WaitCause};
 use crate::protocol::sample::{Sample, Samples};
 
 /// Each metric's name after `rowire_`, and its help. Those that end in `_total` are counters.
@@ -80,7 +80,7 @@ impl MetricsPage {
         }
     }
 
-    fn add_traffic(&mut self, of: &str, labels: &str, traffic: Traffic<u64>) {
+    fn add_traffic(&mut self, of: &str, labels: &str, traffic: TrafficCounts<u64>) {
         self.add(&format!("{of}_pushes_total"), labels, traffic.pushes);
         self.add(&format!("{of}_pushed_bytes_total"), labels, traffic.pushed_bytes);
         self.add(&format!("{of}_written_bytes_total"), labels, traffic.written_bytes);

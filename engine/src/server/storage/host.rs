@@ -80,7 +80,7 @@ impl Storage for HostStorage {
                 let [master, first, second] = state.on_host();
                 let state = [first.unwrap_or_default(), second.unwrap_or_default()];
                 let take_step = |values: &mut [u8]| {
-                    let weights = cpu::Weights { values, state, width };
+                    let weights = cpu::OptimizerArrays { values, state, width };
                     cpu::step(dtype.summed(), optimizer, step, weights, at, sums);
                 };
                 match master {

@@ -4,7 +4,7 @@ mod gpu;
 mod host;
 mod optimizer_state;
 
-use rowire_kernels::{Buffer, Optimizer, Pick, Tensor, TensorMut};
+use rowire_kernels::{Buffer, OptimizerSettings, Pick, Tensor, TensorMut};
 use rowire_transport::SeqlockMemory;
 
 pub(super) use self::host::HostStorage;
@@ -62,7 +62,7 @@ pub(super) enum Change<'a> {
     /// They are added to the values.
     Add,
     /// They are the gradient of an optimizer's `step`th step, on rows of `width` elements.
-    Step { optimizer: &'a Optimizer, step: u64, width: usize },
+    Step { optimizer: &'a OptimizerSettings, step: u64, width: usize },
     /// A function gets them, and a copy of the values to change. The copy is kept if it returns true.
     Call(&'a mut dyn FnMut(Tensor<'_>, TensorMut<'_>) -> bool),
 }

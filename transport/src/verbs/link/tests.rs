@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use super::*;
 use crate::verbs::{Devices, ports, rails};
-use crate::{Memory, Registry, SeqlockMemory};
+use crate::{Memory, MemoryRegistry, SeqlockMemory};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const DATA: Interest = Interest { data: true, credit: false };
@@ -28,7 +28,7 @@ fn write_to(link: &mut VerbsLink, remote: RemoteAddress) -> io::Result<()> {
 }
 
 fn read_from(link: &mut VerbsLink, remote: RemoteAddress) -> io::Result<u8> {
-    let (memory, registry) = (Memory::new(64)?, Registry::default());
+    let (memory, registry) = (Memory::new(64)?, MemoryRegistry::default());
     registry.add(&memory);
     let registration = registry.find(&memory).unwrap().with(&link.nic).unwrap();
     // SAFETY: the memory is not touched until the read has ended, one way or the other.
@@ -76,7 +76,7 @@ fn a_peer_can_reach_no_ring_but_its_own() {
 #[ignore = "needs an RDMA device"]
 fn a_peer_cannot_reach_a_tensor() {
     let (server, tensor, registry) =
-        (Devices::default(), Memory::new(64).unwrap(), Registry::default());
+        (Devices::default(), Memory::new(64).unwrap(), MemoryRegistry::default());
     let [[mut writer, lane], [mut reader, _other]] = [link(&server), link(&server)];
     registry.add(&tensor);
     let registration = registry.find(&tensor).unwrap().with(&lane.nic).unwrap();

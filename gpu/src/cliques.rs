@@ -8,7 +8,7 @@ use rowire_kernels::cuda::{Error, Result, exclude_frees};
 use smallvec::SmallVec;
 
 use super::lock;
-use super::pool::{Device, RecordedEvent, all_done};
+use super::pool::{GpuDevice, RecordedEvent, all_done};
 use crate::nccl::Clique;
 
 /// How long GPUs that NCCL could not join are left to peer copies.
@@ -36,18 +36,20 @@ type Ordinals = SmallVec<[u32; 8]>;
 
 /// The clique of each set of GPUs, or else the time at which NCCL last failed to make it.
 #[derive(Default)]
-pub(super) struct Teams(Mutex<BTreeMap<Ordinals, std::result::Result<Arc<SharedClique>, Instant>>>);
+pub(super) struct CliqueCache(
+    Mutex<BTreeMap<Ordinals, std::result::Result<Arc<SharedClique>, Instant>>>,
+);
 
-impl Teams {
+impl CliqueCache {
     /// The clique of `devices`, which ascend. One that has failed is replaced. Making one can take
     /// seconds, so this is for the caller's thread.
-    pub fn of(&self, devices: &[Arc<Device>]) -> Option<Arc<SharedClique>> {
+    pub fn of(&self, devices: &[Arc<GpuDevice>]) -> Option<Arc<SharedClique>> {
         if devices.len() < 2 {
             return None;
         }
-        let mut teams = lock(&self.0);
+        let mut cliques = lock(&self.0);
         let ordinals = devices.iter().map(|device| device.ordinal()).collect();
-        let logged = match teams.get(&ordinals) {
+        let logged = match cliques.get(&ordinals) {
             Some(Ok(clique)) if lock(&clique.0).is_ok() => return Some(clique.clone()),
             Some(Err(failed)) if failed.elapsed() < RETRY => return None,
             known => matches!(known, Some(Err(_))),
@@ -62,7 +64,7 @@ impl Teams {
                 Err(Instant::now())
             }
         };
-        teams.insert(ordinals, clique.clone());
+        cliques.insert(ordinals, clique.clone());
         clique.ok()
     }
 
@@ -83,7 +85,7 @@ impl Teams {
     ///
     /// A collective reaches its streams one by one. In between, this could put `then` behind a
     /// collective on `first` that in turn waits for `then`, so it takes the same lock.
-    pub fn order(&self, first: &Arc<Device>, then: &Device) -> Result<()> {
+    pub fn order(&self, first: &Arc<GpuDevice>, then: &GpuDevice) -> Result<()> {
         let _between_collectives = lock(&self.0);
         first.record_event()?.make_wait(then)
     }
@@ -91,8 +93,8 @@ impl Teams {
     /// Aborts the cliques that have failed. Until then their collectives hold up every stream that
     /// they are on, so whoever finds a GPU late calls this. Their own calls still get the error.
     pub fn watch(&self) {
-        if let Ok(teams) = self.0.try_lock() {
-            for clique in teams.values().flatten() {
+        if let Ok(cliques) = self.0.try_lock() {
+            for clique in cliques.values().flatten() {
                 clique.check().ok();
             }
         }
