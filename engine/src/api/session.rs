@@ -40,7 +40,8 @@ pub(super) struct Identity {
     pub invitation: Option<String>,
 }
 
-/// Where a store's lanes are. Nothing else records whether it is local.
+/// Where a store's lanes are, and so whether it is local. Only `node/local.rs` knows what follows from
+/// that: it sets up the route, the updaters and each table's access accordingly.
 pub(super) enum Reach {
     Local(LocalNode),
     /// `None` once the store has closed.

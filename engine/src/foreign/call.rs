@@ -8,14 +8,12 @@ use crate::error::Result;
 use crate::{Call, Table};
 
 /// What is asked of one table: a [`Call`] that owns its tensors.
-///
-/// The tensors are on the heap: moving them about costs more than allocating does.
 pub struct ForeignCall<Owner = ()> {
     table: Table,
     priority: i32,
-    operands: Vec<ForeignOperand<Owner>>,
+    operands: SmallVec<[ForeignOperand<Owner>; 2]>,
     /// Apart from the operands, since several of them may share one list of ids.
-    ids: Vec<ForeignTensor<Owner>>,
+    ids: SmallVec<[ForeignTensor<Owner>; 1]>,
 }
 
 /// Names a list of ids within the [`ForeignCall`] that it was added to.
@@ -40,7 +38,7 @@ enum OperandKind {
 impl<Owner> ForeignCall<Owner> {
     /// A call with no tensors yet.
     pub fn new(table: Table, priority: i32) -> Self {
-        ForeignCall { table, priority, operands: Vec::new(), ids: Vec::new() }
+        ForeignCall { table, priority, operands: SmallVec::new(), ids: SmallVec::new() }
     }
 
     /// The table that it is made on.

@@ -55,6 +55,11 @@ impl LocalLane for ThreadlessLane {
         !self.is_blocked
     }
 
+    fn handle_bytes(&mut self, frame: Frame, bytes: &[u8]) -> io::Result<()> {
+        self.has_answers = true;
+        lock(&self.lane).handle_bytes(self.client, frame, bytes)
+    }
+
     fn handle(&mut self, frame: Frame, payload: Payload<'_>) -> Handled {
         self.has_answers = true;
         lock(&self.lane).handle(self.client, frame, payload)

@@ -121,6 +121,7 @@ impl Channel {
     }
 
     /// The next frame, and the length of its payload. It stays the next until [`Channel::finish`].
+    #[inline]
     pub fn frame(&mut self) -> io::Result<Option<(Frame, usize)>> {
         if self.current.is_none()
             && let Some(header) = self.link.peek(HEADER)?

@@ -189,6 +189,7 @@ mod form {
 
 impl Frame {
     /// The header of this frame with `len` bytes of payload.
+    #[inline]
     pub fn encode(self, len: usize) -> [u8; HEADER] {
         let new = |kind, table, number| Header { kind, table, number, ..Header::default() };
         let header = match self {
@@ -230,6 +231,7 @@ impl Frame {
     }
 
     /// The frame whose header is `bytes`, and the length of its payload.
+    #[inline(always)]
     pub fn decode(bytes: &[u8]) -> io::Result<(Frame, usize)> {
         let header: Header = bytemuck::try_pod_read_unaligned(bytes).map_err(|_| malformed())?;
         let Header { table, number, .. } = header;
@@ -274,6 +276,19 @@ impl Frame {
         match header.len as usize {
             len @ ..=LARGEST_PAYLOAD => Ok((frame, len)),
             _ => Err(malformed()),
+        }
+    }
+
+    /// The table that a frame to a lane is about.
+    pub fn table(&self) -> Option<TableId> {
+        match *self {
+            Frame::Push(PushFrame { table, .. })
+            | Frame::Pull(PullFrame { table, .. })
+            | Frame::Release { table, .. }
+            | Frame::Write { table, .. }
+            | Frame::SetRule { table, .. }
+            | Frame::AskMissing { table } => Some(table),
+            _ => None,
         }
     }
 

@@ -7,8 +7,8 @@ use crate::error::{Result, bail};
 
 /// The payload of a frame to a lane.
 ///
-/// A table on a GPU of the worker's own process takes a whole op in one frame, which is handed to
-/// its lane by a call. Values on GPUs thus never visit the host.
+/// If a table is on a GPU of the worker's own process, a pull, or a push or write from GPUs, is one
+/// frame that is handed to its lane by a call. Values on GPUs thus never visit the host.
 pub(crate) enum Payload<'a> {
     /// As on a link: the form's ids, padded, and then any values.
     Bytes(&'a [u8]),

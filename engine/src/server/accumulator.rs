@@ -1,6 +1,6 @@
 //! The sum of an open round: pages for dense shares, and a slab of just the named rows for others.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::ops::Range;
 
 use rowire_kernels::{Buffer, DType, Fill, Pick, cpu};
@@ -13,6 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 const PAGE: usize = 256 << 10;
 /// A buffer that grew beyond this is freed rather than kept for the next round.
 const LARGEST_SPARE: usize = 32 << 20;
+const SMALLEST_SPARE: usize = 256;
 
 /// How far all the shares of a round have come.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,14 +28,66 @@ impl Frontier {
     pub const START: Frontier = Frontier::At(0);
 }
 
-/// Spare memory that a lane's accumulators share.
+/// Spare memory that a lane's accumulators share. A closed round holds none.
 #[derive(Default)]
 pub(super) struct SumPool {
-    pages: Vec<Buffer>,
+    buffers: Spares<Buffer>,
+    indexes: Spares<RowIndex>,
     batch: Buffer,
     ids: Vec<u64>,
     slots: Vec<u64>,
 }
+
+/// Spare things, by the power of two that their size reaches. A small need never takes a large thing,
+/// so the spares of each size are never more than were once in use together.
+struct Spares<T>([Vec<T>; LARGEST_SPARE.ilog2() as usize + 1]);
+
+impl<T> Default for Spares<T> {
+    fn default() -> Self {
+        Spares(std::array::from_fn(|_| Vec::new()))
+    }
+}
+
+impl<T> Spares<T> {
+    fn take(&mut self, size: usize) -> Option<T> {
+        self.0.get_mut(size.checked_next_power_of_two()?.ilog2() as usize)?.pop()
+    }
+
+    fn give(&mut self, size: usize, thing: T) {
+        if let Some(spares) = size.checked_ilog2().and_then(|class| self.0.get_mut(class as usize))
+        {
+            spares.push(thing);
+        }
+    }
+}
+
+impl SumPool {
+    /// A buffer of `len` bytes, which hold anything.
+    fn take(&mut self, len: usize) -> Result<Buffer, TryReserveError> {
+        let size = len.max(SMALLEST_SPARE);
+        let mut buffer = self.buffers.take(size).unwrap_or_default();
+        if buffer.capacity() == 0 && size <= LARGEST_SPARE {
+            buffer.try_resize(size.next_power_of_two())?;
+        }
+        buffer.try_resize(len)?;
+        Ok(buffer)
+    }
+
+    fn give(&mut self, buffer: Buffer) {
+        self.buffers.give(buffer.capacity(), buffer);
+    }
+}
+
+/// Where each row of a sum of rows is in its slab.
+#[derive(Default)]
+struct RowIndex {
+    slots: FxHashMap<u64, u64>,
+    /// The rows that are still to be applied, with their slots; the lowest last.
+    unapplied: Vec<(u64, u64)>,
+}
+
+/// About what a row costs in a [`RowIndex`].
+const INDEX_BYTES: usize = 32;
 
 /// The form of a slice's sums.
 #[derive(Clone, Copy)]
@@ -63,10 +116,11 @@ pub(super) struct Accumulator {
     pages: VecDeque<Buffer>,
     /// The elements that the pages have values for.
     window: Range<usize>,
-    slots: FxHashMap<u64, u64>,
+    /// `None` until a share names rows.
+    index: Option<RowIndex>,
     slab: Buffer,
-    /// The rows of the slab that are still to be applied, with their slots; the lowest last.
-    unapplied: Vec<(u64, u64)>,
+    /// The rows that its last sum of rows had, as a guess at the next.
+    expected_rows: usize,
 }
 
 impl Accumulator {
@@ -105,9 +159,8 @@ impl Accumulator {
             let (index, offset) =
                 ((span.start - self.window.start) / layout.page, span.start % layout.page);
             if index == self.pages.len() {
-                let mut page = pool.pages.pop().unwrap_or_default();
-                page.try_resize(layout.bytes(0..layout.page.min(layout.len - span.start)).end)?;
-                self.pages.push_back(page);
+                let len = layout.page.min(layout.len - span.start);
+                self.pages.push_back(pool.take(layout.bytes(0..len).end)?);
             }
             let onto = span.start < self.window.end;
             let end = if onto { span.end.min(self.window.end) } else { span.end };
@@ -135,14 +188,24 @@ impl Accumulator {
         packed: &[u8],
         pool: &mut SumPool,
     ) -> Reserved {
+        let size = self.expected_rows * INDEX_BYTES;
+        let index = self.index.get_or_insert_with(|| pool.indexes.take(size).unwrap_or_default());
+        index.slots.try_reserve(rows.len())?;
         pool.slots.clear();
-        self.slots.try_reserve(rows.len())?;
         for &row in rows {
-            let next = self.slots.len() as u64;
-            pool.slots.push(*self.slots.entry(row).or_insert(next));
+            let next = index.slots.len() as u64;
+            pool.slots.push(*index.slots.entry(row).or_insert(next));
         }
-        let used = self.slab.len();
-        let slab = self.slab.try_resize(layout.bytes(0..self.slots.len() * layout.width).end)?;
+        index.unapplied.try_reserve(index.slots.len())?;
+
+        let (used, len) = (self.slab.len(), layout.bytes(0..index.slots.len() * layout.width).end);
+        if len > self.slab.capacity() && len <= LARGEST_SPARE {
+            let expected = layout.bytes(0..self.expected_rows * layout.width).end;
+            let mut larger = pool.take(len.max(expected).min(LARGEST_SPARE))?;
+            larger[..used].copy_from_slice(&self.slab);
+            pool.give(std::mem::replace(&mut self.slab, larger));
+        }
+        let slab = self.slab.try_resize(len)?;
         // Negative zero is the one number whose addition changes no bit of any other.
         cpu::fill(layout.dtype, &mut slab[used..], 0, &Fill::Constant(-0.0));
         let to = Pick::columns(&pool.slots, layout.width, columns);
@@ -162,9 +225,13 @@ impl Accumulator {
         pool: &mut SumPool,
         mut apply: impl FnMut(Pick<'_>, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        if frontier > Frontier::START && !self.slots.is_empty() {
-            self.unapplied.extend(self.slots.drain());
-            self.unapplied.sort_unstable_by(|a, b| b.cmp(a));
+        if let Some(RowIndex { slots, unapplied }) = &mut self.index
+            && frontier > Frontier::START
+            && !slots.is_empty()
+        {
+            self.expected_rows = slots.len();
+            unapplied.extend(slots.drain());
+            unapplied.sort_unstable_by(|a, b| b.cmp(a));
         }
         loop {
             let span = self.window.start..layout.len.min(self.window.start + layout.page);
@@ -175,15 +242,14 @@ impl Accumulator {
             self.merge_rows(layout, &mut page, span.clone());
             self.window.start = span.end;
             apply(Pick::span(span), &page)?;
-            if page.capacity() <= LARGEST_SPARE {
-                pool.pages.push(page);
-            }
+            pool.give(page);
         }
-        while frontier == Frontier::End && !self.unapplied.is_empty() {
-            let count = (layout.page / layout.width).clamp(1, self.unapplied.len());
+        let Some(RowIndex { unapplied, .. }) = &mut self.index else { return Ok(()) };
+        while frontier == Frontier::End && !unapplied.is_empty() {
+            let count = (layout.page / layout.width).clamp(1, unapplied.len());
             pool.ids.clear();
             pool.slots.clear();
-            for (row, slot) in self.unapplied.drain(self.unapplied.len() - count..).rev() {
+            for (row, slot) in unapplied.drain(unapplied.len() - count..).rev() {
                 pool.ids.push(row);
                 pool.slots.push(slot);
             }
@@ -196,27 +262,27 @@ impl Accumulator {
 
     /// Adds the slab's rows in `span` to their page, in a round that has shares of both kinds.
     fn merge_rows(&mut self, layout: SumLayout, page: &mut [u8], span: Range<usize>) {
+        let Some(RowIndex { unapplied, .. }) = &mut self.index else { return };
         let elements = |row: u64| row as usize * layout.width..(row as usize + 1) * layout.width;
-        while let Some((row, slot)) =
-            self.unapplied.pop_if(|(row, _)| elements(*row).end <= span.end)
-        {
+        while let Some((row, slot)) = unapplied.pop_if(|(row, _)| elements(*row).end <= span.end) {
             let start = elements(row).start - span.start;
             let sums = &self.slab[layout.bytes(elements(slot))];
             cpu::add(layout.dtype, page, Pick::span(start..start + layout.width), sums);
         }
     }
 
-    /// Makes it empty, for another round.
-    pub fn clear(&mut self) {
-        if self.slab.capacity() > LARGEST_SPARE {
-            *self = Accumulator::default();
+    /// Makes it empty, for another round, and gives its memory back.
+    pub fn clear(&mut self, pool: &mut SumPool) {
+        for buffer in self.pages.drain(..).chain([std::mem::take(&mut self.slab)]) {
+            pool.give(buffer);
         }
-        self.pages.clear();
-        self.slots.clear();
-        self.unapplied.clear();
-        self.slab.resize(0);
+        if let Some(mut index) = self.index.take() {
+            index.slots.clear();
+            index.unapplied.clear();
+            pool.indexes.give((self.expected_rows * INDEX_BYTES).next_power_of_two(), index);
+        }
         self.window = 0..0;
     }
 }
 
-type Reserved = Result<(), std::collections::TryReserveError>;
+type Reserved = Result<(), TryReserveError>;

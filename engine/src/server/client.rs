@@ -25,7 +25,7 @@ pub(super) struct Client {
     /// Its place in shared rounds, if it is a worker of a sync job.
     pub member: Option<RoundMember>,
     /// Otherwise, its pushes in progress, each a round of its own.
-    pub rounds: FxHashMap<TableId, RoundQueue>,
+    pub rounds: FxHashMap<TableId, Box<RoundQueue>>,
     /// Small frames to send, which come before the answer to `pull`.
     pub notes: VecDeque<(Frame, Vec<u8>)>,
     /// The pull that is to be answered next.
@@ -139,10 +139,16 @@ impl Client {
         }
     }
 
-    pub fn tell_failure(&mut self, table: TableId, error: &Error) {
-        let mut message = error.to_string();
-        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-        self.notes.push_back((Frame::Failed { table }, message.into_bytes()));
+    fn tell_failure(&mut self, table: TableId, error: &Error) {
+        self.notes.push_back(failure_note(table, error));
+    }
+
+    /// Tells of a failure before any note that was left after the first so many.
+    pub fn tell_failure_after(&mut self, earlier: usize, table: TableId, error: &Error) {
+        // The last of those may since have been replaced by a newer `Applied`.
+        let is_applied = |index| matches!(self.notes.get(index), Some((Frame::Applied { .. }, _)));
+        let place = earlier.checked_sub(1).filter(|&last| is_applied(last)).unwrap_or(earlier);
+        self.notes.insert(place, failure_note(table, error));
     }
 
     /// All traffic counts twice: for its slice, and for its link.
@@ -154,4 +160,10 @@ impl Client {
         add(of_slice);
         add(&mut self.traffic);
     }
+}
+
+fn failure_note(table: TableId, error: &Error) -> (Frame, Vec<u8>) {
+    let mut message = error.to_string();
+    message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+    (Frame::Failed { table }, message.into_bytes())
 }

@@ -38,6 +38,9 @@ pub(crate) struct Lane {
     clients: Slab<Client>,
     updaters: Updaters,
     scratch: LaneScratch,
+    /// Empty queues, for clients' own rounds.
+    #[allow(clippy::vec_box, reason = "a queue is large, and changes hands with every push")]
+    spare_rounds: Vec<Box<RoundQueue>>,
     /// Notes were left for clients other than the sender of a frame.
     broadcast: bool,
 }
@@ -49,6 +52,7 @@ impl Lane {
             clients: Slab::new(),
             updaters,
             scratch: LaneScratch::default(),
+            spare_rounds: Vec::new(),
             broadcast: false,
         }
     }
@@ -65,8 +69,7 @@ impl Lane {
             }
             let Some((frame, len)) = channel.frame()? else { break };
             let Some(payload) = channel.payload()? else { break };
-            // The outcome of such a payload goes to the client in a note.
-            let _ = self.handle(client, frame, Payload::Bytes(payload))?;
+            self.handle_bytes(client, frame, payload)?;
             channel.finish();
             bytes += len + self.answer(client, channel)?;
             moved = true;
@@ -74,29 +77,33 @@ impl Lane {
         Ok(channel.flush()? || moved)
     }
 
-    /// Handles one frame. If it fails, a client that sent bytes is told so in a note. A client that
-    /// handed over its own memory is in this process and is waiting, so it gets the error returned.
+    /// Handles a frame whose payload is bytes. If it fails, its client is told so in a note.
+    pub fn handle_bytes(&mut self, from: usize, frame: Frame, bytes: &[u8]) -> io::Result<()> {
+        // The note must come before those that end the client's wait.
+        let earlier_notes = self.clients[from].notes.len();
+        if let (Err(error), Some(table)) =
+            (self.handle(from, frame, Payload::Bytes(bytes))?, frame.table())
+        {
+            self.clients[from].tell_failure_after(earlier_notes, table, &error);
+        }
+        Ok(())
+    }
+
+    /// Handles a frame, and returns how that went.
     pub fn handle(&mut self, from: usize, frame: Frame, payload: Payload<'_>) -> Handled {
         if self.clients[from].notes.len() > MOST_NOTES {
             return Err(violation("a client that does not read"));
         }
-        let is_bytes = matches!(payload, Payload::Bytes(_));
-        let (table, mut outcome) = match frame {
-            Frame::Push(push) => (push.table, self.push(from, push, payload)?),
-            Frame::Pull(pull) => (pull.table, self.pull(from, pull, payload)?),
-            Frame::Write { table, form, .. } => (table, self.write(from, table, form, payload)?),
-            Frame::SetRule { table, round } => (table, self.set_rule(from, table, round, payload)?),
-            Frame::Release { table, round } => (table, self.release(from, table, round)?),
-            Frame::AskMissing { table } => (table, self.tell_missing(from, table)),
-            Frame::Flush => {
-                self.clients[from].notes.push_back((Frame::Confirmed, Vec::new()));
-                return Ok(Ok(()));
-            }
+        let outcome = match frame {
+            Frame::Push(push) => self.push(from, push, payload)?,
+            Frame::Pull(pull) => self.pull(from, pull, payload)?,
+            Frame::Write { table, form, .. } => self.write(from, table, form, payload)?,
+            Frame::SetRule { table, round } => self.set_rule(from, table, round, payload)?,
+            Frame::Release { table, round } => self.release(from, table, round)?,
+            Frame::AskMissing { table } => self.tell_missing(from, table),
+            Frame::Flush => Ok(()),
             other => return Err(violation(format_args!("{other:?} at a lane"))),
         };
-        if is_bytes && let Err(error) = std::mem::replace(&mut outcome, Ok(())) {
-            self.clients[from].tell_failure(table, &error);
-        }
         if frame.wants_confirmation() {
             self.clients[from].notes.push_back((Frame::Confirmed, Vec::new()));
         }
@@ -104,20 +111,23 @@ impl Lane {
     }
 
     fn push(&mut self, from: usize, frame: PushFrame, payload: Payload<'_>) -> Handled {
-        let Lane { slices, clients, updaters, scratch, .. } = self;
+        let Lane { slices, clients, updaters, scratch, spare_rounds, .. } = self;
         let (client, table) = (&mut clients[from], frame.table);
         let Some(slice) = slices.get_mut(&table) else { return Ok(Err(deleted())) };
         let weights = &mut slice.weights;
 
-        let is_bytes = matches!(payload, Payload::Bytes(_));
         let dtype = if frame.summed { weights.dtype().summed() } else { weights.dtype() };
         let (at, values) = unpack(frame.form, payload, dtype, weights, &mut client.ids)?;
         let bytes = at.len() * dtype.size();
         let (member, rounds) = match client.member {
             Some(member) => (member, &mut slice.rounds),
             None => {
-                let own = client.rounds.entry(table);
-                (SOLE_MEMBER, own.or_insert_with(|| RoundQueue::starting_at(frame.round)))
+                let own = client.rounds.entry(table).or_insert_with(|| {
+                    let mut rounds = spare_rounds.pop().unwrap_or_default();
+                    rounds.skip_to(frame.round);
+                    rounds
+                });
+                (SOLE_MEMBER, &mut **own)
             }
         };
         rounds.push(member, CheckedPush { frame, at, values }, weights, updaters, scratch)?;
@@ -125,42 +135,35 @@ impl Lane {
             traffic.pushes += u64::from(frame.last);
             traffic.pushed_bytes += bytes as u64;
         });
-
-        let mut outcome = Ok(());
-        self.advance(from, table, |client, event| match event {
-            RoundEvent::Failed(error) if !is_bytes => outcome = Err(error.clone()),
-            event => client.tell(table, event),
-        });
-        Ok(outcome)
+        Ok(self.advance(from, table))
     }
 
-    /// Applies what can be applied of a client's rounds, and has `tell` tell each of their members.
-    fn advance(
-        &mut self,
-        from: usize,
-        table: TableId,
-        mut tell: impl FnMut(&mut Client, &RoundEvent),
-    ) {
-        let Lane { slices, clients, updaters, scratch, broadcast } = self;
-        let Some(Slice { weights, rounds, .. }) = slices.get_mut(&table) else { return };
+    /// Applies what can be applied of a client's rounds, and tells their members. Returns the failure
+    /// of a round that was the client's alone.
+    fn advance(&mut self, from: usize, table: TableId) -> Result<()> {
+        let Lane { slices, clients, updaters, scratch, spare_rounds, broadcast } = self;
+        let Some(Slice { weights, rounds, .. }) = slices.get_mut(&table) else { return Ok(()) };
         let client = &mut clients[from];
+        let mut outcome = Ok(());
         if client.member.is_some() {
             rounds.advance(weights, updaters, scratch, |event| {
                 *broadcast = true;
                 for (_, member) in clients.iter_mut().filter(|(_, it)| it.member.is_some()) {
-                    tell(member, &event);
+                    member.tell(table, &event);
                 }
             });
-        } else {
-            let mut own = std::mem::take(&mut client.rounds);
-            if let Some(rounds) = own.get_mut(&table) {
-                rounds.advance(weights, updaters, scratch, |event| tell(client, &event));
-                if rounds.is_empty() {
-                    own.remove(&table);
-                }
+        } else if let Some(mut rounds) = client.rounds.remove(&table) {
+            rounds.advance(weights, updaters, scratch, |event| match event {
+                RoundEvent::Failed(error) => outcome = Err(error),
+                applied => client.tell(table, &applied),
+            });
+            if rounds.is_empty() {
+                spare_rounds.push(rounds);
+            } else {
+                client.rounds.insert(table, rounds);
             }
-            client.rounds = own;
         }
+        outcome
     }
 
     /// Leaves a pull for [`Client::answer`], unless it says where its values are to be put.
@@ -227,8 +230,7 @@ impl Lane {
             return Err(violation("a release outside a shared round"));
         };
         slice.rounds.release(member, round)?;
-        self.advance(from, table, |client, event| client.tell(table, event));
-        Ok(Ok(()))
+        Ok(self.advance(from, table))
     }
 
     fn tell_missing(&mut self, from: usize, table: TableId) -> Result<()> {

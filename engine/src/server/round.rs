@@ -68,9 +68,9 @@ struct ScheduledRule {
 }
 
 impl RoundQueue {
-    /// A queue whose first round is `round`.
-    pub fn starting_at(round: u64) -> RoundQueue {
-        RoundQueue { applied: round.saturating_sub(1), ..RoundQueue::default() }
+    /// Has an empty queue go on with `round`.
+    pub fn skip_to(&mut self, round: u64) {
+        self.applied = round.saturating_sub(1);
     }
 
     /// Takes in part of a member's share.
@@ -117,7 +117,10 @@ impl RoundQueue {
                 }
                 return;
             }
-            self.rounds.rotate_left(1);
+            if round.layout.is_some() {
+                round.sum.clear(&mut scratch.sums);
+            }
+            self.rounds[..self.open].rotate_left(1);
             self.open -= 1;
             self.applied += 1;
             self.reported = 0;
@@ -219,26 +222,31 @@ struct EarlyPush {
 impl Round {
     /// Makes this a fresh round, keeping its memory. `is_last` says that the first frame ends its share.
     fn open(&mut self, member: RoundMember, is_last: bool, weights: &Weights, updaters: &Updaters) {
-        let mut sum = std::mem::take(&mut self.sum);
-        let mut shares = std::mem::take(&mut self.shares);
-        sum.clear();
-        shares.clear();
-        shares.resize_with(member.workers as usize, Share::default);
+        self.shares.clear();
+        self.shares.resize_with(member.workers as usize, Share::default);
 
         let in_one_call = updaters.once_a_round && weights.updater.is_some();
         let splits_rows = weights.needs_whole_rows() && weights.table.spec.has_wide_rows();
-        let rows_at_once = match shares.len() {
-            1 if is_last => None,
-            1 if in_one_call => Some(weights.rows),
-            1 if !splits_rows => None,
-            // A shared round's rule is not known until it is applied, so it keeps rows whole too.
-            _ => Some(1),
+        let sum_of =
+            |rows| Some(SumLayout::new(weights.dtype(), weights.rows, weights.width, rows));
+        self.layout = if member.workers > 1 {
+            // The round's rule is not known until it is applied, so rows are kept whole.
+            sum_of(1)
+        } else if is_last {
+            None
+        } else if in_one_call {
+            sum_of(weights.rows)
+        } else if splits_rows {
+            sum_of(1)
+        } else {
+            None
         };
-        let layout = rows_at_once
-            .map(|rows| SumLayout::new(weights.dtype(), weights.rows, weights.width, rows));
         // Addition is commutative, so two shares need no order.
-        let turn = (member.ordered && shares.len() > 2).then_some(0);
-        *self = Round { shares, turn, layout, sum, owes_a_call: in_one_call, ..Round::default() };
+        self.turn = (member.ordered && member.workers > 2).then_some(0);
+        self.step = None;
+        self.owes_a_call = in_one_call;
+        self.failed = false;
+        self.streamed = false;
     }
 
     /// Takes in a frame of the `rank`th share.
@@ -338,8 +346,8 @@ impl Round {
         applied
     }
 
-    /// Gives some final sums to the rule. If the first fail, a round of one share is no step, so that
-    /// its sender can push again. A shared round counts regardless, as it does on the other slices.
+    /// Gives some final sums to the rule. If the first of them fail, and no other slice or member has a
+    /// part in the round, it is no step for the optimizer.
     fn apply(
         &mut self,
         at: Pick<'_>,
@@ -351,7 +359,8 @@ impl Round {
         let step = *self.step.get_or_insert_with(|| weights.begin_step());
         self.owes_a_call = false;
         let result = weights.apply(step, at, sums, scratch);
-        if result.is_err() && is_first && self.shares.len() == 1 {
+        let is_alone = self.shares.len() == 1 && weights.table.placement.homes().len() == 1;
+        if result.is_err() && is_first && is_alone {
             weights.undo_step();
         }
         result

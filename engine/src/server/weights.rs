@@ -149,10 +149,10 @@ impl Weights {
         [needs_master.then_some(self.len()), first, second]
     }
 
-    /// Counts a round, and returns its number for the optimizer.
+    /// Counts a round, and returns its number for the optimizer. Those count from 1.
     pub(super) fn begin_step(&mut self) -> u64 {
         self.steps += u64::from(matches!(self.rule, Rule::Optimizer(_)));
-        self.steps
+        self.steps.max(1)
     }
 
     /// Takes back [`Weights::begin_step`], for a round of which nothing was applied.

@@ -103,13 +103,12 @@ pub fn pair(ring: usize, awake: [Awake; 2]) -> ([Channel; 2], [Arc<Mutex<Pipe>>;
     let end = |side: usize| {
         let (outgoing, incoming, awake) =
             (pipes[side].clone(), pipes[1 - side].clone(), awake[side].clone());
-        let (reserved, received) = Default::default();
         Channel::new(Box::new(SimulatedLink {
             ring,
             outgoing,
             incoming,
-            reserved,
-            received,
+            reserved: Buffer::default(),
+            received: Buffer::default(),
             released: 0,
             refused_at: 0,
             awake,

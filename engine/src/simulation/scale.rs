@@ -43,7 +43,7 @@ impl Hosts {
         self.workers * self.servers * self.lanes
     }
 
-    /// The size of all rings. As a dialer and a door do, the worker asks for what its budget allows,
+    /// The size of all rings. As a dialer and an acceptor do, the worker asks for what its budget allows,
     /// and the server gives as much of that as its own does.
     fn ring(self) -> usize {
         let Hosts { workers, servers, lanes } = self;

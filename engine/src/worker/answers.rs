@@ -45,7 +45,7 @@ impl OpScheduler {
             return Err(violation("an answer to nothing"));
         };
         if !request.allows(answer, len) {
-            return Err(violation("an answer that does not fit its question"));
+            return Err(violation("an answer that does not fit its request"));
         }
         // The op may be gone: cancelled, or its table deleted.
         let mut op = request.op.and_then(|(table, number)| {
@@ -91,7 +91,7 @@ impl OpScheduler {
             Frame::Applied { table, round, reached } => {
                 let Some(queue) = self.queues.get_mut(&table) else { return Ok(true) };
                 let Some(slice) = queue.slices.iter_mut().find(|slice| slice.route == index) else {
-                    return Err(violation("news of another lane's slice"));
+                    return Err(violation("a note on another lane's slice"));
                 };
                 slice.note_applied(AppliedUpTo { round, reached }, route);
             }

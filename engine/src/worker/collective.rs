@@ -32,7 +32,7 @@ pub(super) struct Collective {
     pub ticket: Ticket,
     number: u64,
     pub stage: CollectiveStage,
-    /// CallGuard on arrival. `None` from the start if the store is closing.
+    /// Taken on arrival. `None` from the start if the store is closing.
     purpose: Option<Purpose>,
     pub closes: bool,
     /// Closing found that a round of ours cannot complete.

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use rowire_gpu::{GpuSink, GpuSource, Gpus, SourceRows};
 use rowire_kernels::cpu::Cache;
-use rowire_kernels::{DType, Tensor, TensorMut};
+use rowire_kernels::{Tensor, TensorMut};
 use rowire_transport::MemoryRegistry;
 use smallvec::SmallVec;
 
 use super::Ticket;
 use super::borrow::{Input, Inputs, Output, Outputs};
 use super::selection::{Selection, SelectionKind};
-use super::sink::{GpuOutputs, Sink};
+use super::sink::{Fetching, GpuOutputs, Sink};
 use super::source::{GpuInputs, ValueSource};
 use super::table::TableState;
 use crate::error::{Error, ErrorKind, Result};
@@ -81,6 +81,7 @@ pub(crate) struct Op {
     /// Before the sink, so that it is dropped first: it may read the sink's tensors.
     pub(super) source: Option<ValueSource>,
     pub(super) sink: Option<Sink>,
+    pub(super) fetching: Fetching,
     pub table: Arc<TableState>,
     pub(super) selection: Box<Selection>,
     pub(super) action: Option<Action>,
@@ -120,6 +121,7 @@ impl Op {
         let mut op = Op {
             source: None,
             sink: None,
+            fetching: Fetching::Ask,
             table: spec.table,
             selection: spec.selection,
             sending: if spec.action.is_some() { Sending::Waiting } else { Sending::Done },
@@ -146,6 +148,7 @@ impl Op {
             }
             op.source = op.choose_source(inputs, resources)?;
             op.sink = op.choose_sink(outputs, resources)?;
+            op.fetching = op.choose_fetching();
             Ok(())
         });
         match chosen {
@@ -230,15 +233,22 @@ impl Op {
             Sink::Spread(outputs)
         } else {
             let registered = match &mut outputs[..] {
-                // Bools are mended when their output is dropped, which no NIC could do for them.
-                [only] if suits_nic && info.spec.dtype != DType::Bool => {
-                    resources.registry.find(only.bytes())
-                }
+                [only] if suits_nic => resources.registry.find(only.bytes()),
                 _ => None,
             };
             Sink::Tensors { outputs, registered, cache: resources.cache }
         };
         Ok(Some(sink))
+    }
+
+    fn choose_fetching(&self) -> Fetching {
+        match self.sink {
+            _ if self.table.local_gpu().is_some() => Fetching::HandOver,
+            None | Some(Sink::Spread(_)) => Fetching::Ask,
+            // A pushpull follows its own chunks, and leaves the other core to the lane.
+            Some(Sink::Tensors { .. }) if !self.pushes() => Fetching::ReadLong,
+            Some(Sink::Tensors { .. } | Sink::Gpu(_)) => Fetching::Read,
+        }
     }
 
     /// Whether it is worth having a NIC move its chunks without a copy.

@@ -14,7 +14,7 @@ use rowire_transport::{Helper, SeqlockReader};
 use super::op::{Action, Op, Sending};
 use super::route::Route;
 use super::selection::Chunk;
-use super::sink::{Fetch, LONG_READ};
+use super::sink::{Fetching, LONG_READ};
 use super::source::PushFlags;
 use super::table::TableState;
 use crate::error::{Error, Result};
@@ -175,7 +175,7 @@ impl Queue {
         helper: &mut Helper,
         moved: &mut usize,
     ) -> Result<()> {
-        let op = &mut self.ops[index];
+        let (op, width) = (&mut self.ops[index], self.table.info.spec.width());
         for (leg, slice) in self.slices.iter().enumerate() {
             let route = &mut routes[slice.route];
             // Two chunks to every one sent, so that reading keeps up and finds them in the cache.
@@ -183,14 +183,18 @@ impl Queue {
                 if !op.pulls() || op.sending == Sending::Waiting {
                     return Ok(());
                 }
-                let (chunk, fetch) = op.next_fetch(leg, slice.reader.as_ref(), route);
-                if chunk.elements.is_empty()
-                    || !slice.is_ready(op, &chunk, self.shared)
-                    || (matches!(fetch, Fetch::ReadLong(_)) && *moved > MOVED_BEFORE_LONG_READ)
+                let state = &op.selection.legs[leg];
+                if state.fetched == state.entries.len() * width {
+                    break;
+                }
+                let (chunk, fetching) = op.next_fetch(leg, slice.is_mapped(), route);
+                if !slice.is_ready(op, &chunk, self.shared)
+                    || (fetching == Fetching::ReadLong && *moved > MOVED_BEFORE_LONG_READ)
                 {
                     break;
                 }
-                match op.fetch(&chunk, fetch, route, helper).map_err(|error| route.lost(error))? {
+                let fetched = op.fetch(&chunk, fetching, slice.reader.as_ref(), route, helper);
+                match fetched.map_err(|error| route.lost(error))? {
                     0 => break,
                     bytes => *moved += bytes,
                 }

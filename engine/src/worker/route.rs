@@ -26,7 +26,10 @@ pub(crate) trait LocalLane: Send {
     /// Whether it has handled every frame that was flushed to it.
     fn has_caught_up(&self) -> bool;
 
-    /// Has it handle a frame now, from where its payload lies. The inner error is the frame's own.
+    /// Has it handle a frame now, from where its bytes lie. It answers as if they had come on the link.
+    fn handle_bytes(&mut self, frame: Frame, bytes: &[u8]) -> io::Result<()>;
+
+    /// The same for any payload, except that the frame's failure is returned, as the inner error.
     fn handle(&mut self, frame: Frame, payload: Payload<'_>) -> io::Result<Result<()>>;
 }
 
@@ -110,11 +113,12 @@ impl Route {
 
     /// Sends a frame that has credit. A lane in this process reads the payload where it lies.
     pub(super) fn send(&mut self, frame: Frame, payload: &[u8]) -> io::Result<()> {
-        if self.can_hand_over()? {
-            self.hand_over(frame, Payload::Bytes(payload))?.map_err(io::Error::other)
-        } else {
-            self.channel.send(frame, payload)
+        if self.can_hand_over()?
+            && let Some(lane) = &mut self.local
+        {
+            return lane.handle_bytes(frame, payload);
         }
+        self.channel.send(frame, payload)
     }
 
     /// Whether the lane is in this process, and a frame that is handed to it would overtake none.

@@ -57,13 +57,13 @@ pub(super) struct GpuOutputs {
     pub failure: Option<Error>,
 }
 
-/// How the next chunk of a leg is fetched.
-#[derive(Clone, Copy)]
-pub(super) enum Fetch<'a> {
-    /// Up to [`LONG_READ`] is copied from the slice's memory.
-    ReadLong(&'a SeqlockReader),
+/// How an op fetches its chunks. It can read only the slices that are mapped, and asks the others.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fetching {
+    /// Up to [`LONG_READ`] at a time is copied from the slice's memory.
+    ReadLong,
     /// A frame's worth is copied from it, or asked for if updates spoil the copy.
-    Read(&'a SeqlockReader),
+    Read,
     /// A frame's worth is asked for.
     Ask,
     /// The table is on a GPU of this process, and its lane is handed the outputs to fill.
@@ -81,59 +81,59 @@ enum Filled {
 }
 
 impl Op {
-    /// The next chunk of a leg, and how to fetch it. `reader` is the slice's, if it is mapped.
-    pub(super) fn next_fetch<'a>(
+    /// The next chunk of a leg, and how to fetch it.
+    pub(super) fn next_fetch(
         &self,
         slice: usize,
-        reader: Option<&'a SeqlockReader>,
+        is_mapped: bool,
         route: &Route,
-    ) -> (Chunk, Fetch<'a>) {
+    ) -> (Chunk, Fetching) {
         let (spec, leg) = (&self.table.info.spec, &self.selection.legs[slice]);
-        if self.table.local_gpu().is_some() {
-            return (self.selection.whole_leg(spec, slice, leg.fetched), Fetch::HandOver);
-        }
-        let fetch = match (reader, &self.sink) {
-            (None, _) | (_, Some(Sink::Spread(_))) => Fetch::Ask,
-            // A pushpull follows its own chunks, and leaves the other core to the lane.
-            (Some(reader), Some(Sink::Tensors { .. })) if !leg.contended && !self.pushes() => {
-                Fetch::ReadLong(reader)
+        let chunk =
+            |budget| self.selection.chunk(spec, slice, leg.fetched, budget, spec.dtype.size());
+        match self.fetching {
+            Fetching::HandOver => {
+                (self.selection.whole_leg(spec, slice, leg.fetched), Fetching::HandOver)
             }
-            (Some(reader), _) => Fetch::Read(reader),
-        };
-        let budget = if let Fetch::ReadLong(_) = fetch { LONG_READ } else { route.channel.chunk() };
-        (self.selection.chunk(spec, slice, leg.fetched, budget, spec.dtype.size()), fetch)
+            Fetching::ReadLong if is_mapped && !leg.contended => {
+                (chunk(LONG_READ), Fetching::ReadLong)
+            }
+            Fetching::ReadLong => (chunk(route.channel.chunk()), Fetching::Read),
+            other => (chunk(route.channel.chunk()), other),
+        }
     }
 
     /// Fetches a chunk whose values are ready. Returns the bytes moved, which are none if it must wait.
     pub(super) fn fetch(
         &mut self,
         chunk: &Chunk,
-        fetch: Fetch<'_>,
+        fetching: Fetching,
+        reader: Option<&SeqlockReader>,
         route: &mut Route,
         helper: &mut Helper,
     ) -> io::Result<usize> {
         let all = chunk.elements.len() * self.table.info.spec.dtype.size();
-        let moved = match fetch {
-            Fetch::ReadLong(reader) => {
+        let moved = match (fetching, reader) {
+            (Fetching::ReadLong, Some(reader)) => {
                 if self.read(chunk, reader, helper) == Filled::Torn {
                     self.selection.legs[chunk.slice].contended = true;
                     return Ok(HEADER);
                 }
                 all
             }
-            Fetch::Read(reader) => match self.read(chunk, reader, helper) {
+            (Fetching::Read, Some(reader)) => match self.read(chunk, reader, helper) {
                 Filled::Whole => all,
                 Filled::Torn => self.ask(chunk, route)?,
                 Filled::NoRoom => 0,
             },
-            Fetch::Ask => self.ask(chunk, route)?,
-            Fetch::HandOver if !route.can_hand_over()? => 0,
-            Fetch::HandOver => {
+            (Fetching::HandOver, _) if !route.can_hand_over()? => 0,
+            (Fetching::HandOver, _) => {
                 if let Err(error) = self.hand_over(chunk, route)? {
                     self.fail(error);
                 }
                 all
             }
+            (Fetching::Ask, _) | (_, None) => self.ask(chunk, route)?,
         };
         if moved > 0 {
             self.selection.legs[chunk.slice].fetched = chunk.elements.end;

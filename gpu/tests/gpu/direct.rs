@@ -119,24 +119,24 @@ impl Rig {
         Array { gpu, memory }
     }
 
-    fn outflow(&self, tensors: &[Tensor<'_>]) -> GpuSource {
+    fn source(&self, tensors: &[Tensor<'_>]) -> GpuSource {
         // SAFETY: every test drops its flows before its arrays.
         unsafe { GpuSource::new(&self.gpus, tensors, SourceRows::Whole, None) }.unwrap()
     }
 
-    fn inflow(&self, outputs: &[Tensor<'static>]) -> GpuSink {
+    fn sink(&self, outputs: &[Tensor<'static>]) -> GpuSink {
         // SAFETY: as above.
         unsafe { GpuSink::new(&self.gpus, DType::U8, outputs, Pick::span(0..LEN), None) }.unwrap()
     }
 
-    fn source(&self, outflow: &mut GpuSource, bytes: Range<usize>) -> Option<Local> {
+    fn source(&self, source: &mut GpuSource, bytes: Range<usize>) -> Option<Local> {
         // SAFETY: our NIC's transfers end before they return.
-        unsafe { outflow.source(0, bytes, &self.nic) }
+        unsafe { source.source(0, bytes, &self.nic) }
     }
 
-    fn target(&self, inflow: &mut GpuSink, bytes: Range<usize>) -> Option<Local> {
+    fn target(&self, sink: &mut GpuSink, bytes: Range<usize>) -> Option<Local> {
         // SAFETY: as above.
-        until(|| match unsafe { inflow.target(bytes.clone(), &self.nic) }.unwrap() {
+        until(|| match unsafe { sink.target(bytes.clone(), &self.nic) }.unwrap() {
             Poll::Ready(target) => Some(target),
             Poll::Pending => None,
         })
@@ -144,17 +144,17 @@ impl Rig {
 
     /// The sum of `tensors` as a link would send it, and how many chunks of it were staged.
     fn push(&self, tensors: &[Tensor<'_>]) -> (Vec<u8>, usize) {
-        let (mut outflow, mut sent, mut staged) = (self.outflow(tensors), Vec::new(), 0);
-        until(|| outflow.is_ready().unwrap().then_some(()));
+        let (mut source, mut sent, mut staged) = (self.source(tensors), Vec::new(), 0);
+        until(|| source.is_ready().unwrap().then_some(()));
         let chunks = chunks(tensors[0].len());
         for (index, chunk) in chunks.iter().enumerate() {
-            if let Some(local) = self.source(&mut outflow, chunk.clone()) {
+            if let Some(local) = self.source(&mut source, chunk.clone()) {
                 sent.extend(self.stand_in.nic_read(local.addresses()));
                 continue;
             }
             let remaining = || chunks[index..].iter().cloned();
-            sent.extend(until(|| outflow.peek(0, remaining()).unwrap().map(<[u8]>::to_vec)));
-            outflow.pop(0);
+            sent.extend(until(|| source.peek(0, remaining()).unwrap().map(<[u8]>::to_vec)));
+            source.pop(0);
             staged += 1;
         }
         (sent, staged)
@@ -162,16 +162,16 @@ impl Rig {
 
     /// Fills `outputs` as a link would, and returns how many chunks were staged.
     fn pull(&self, outputs: &[Tensor<'static>], values: &[u8]) -> usize {
-        let (mut inflow, mut staged) = (self.inflow(outputs), 0);
+        let (mut sink, mut staged) = (self.sink(outputs), 0);
         for chunk in chunks(LEN) {
-            if let Some(local) = self.target(&mut inflow, chunk.clone()) {
+            if let Some(local) = self.target(&mut sink, chunk.clone()) {
                 self.stand_in.nic_write(local.addresses().start, &values[chunk]);
             } else {
-                put(&mut inflow, chunk, values);
+                put(&mut sink, chunk, values);
                 staged += 1;
             }
         }
-        until(|| inflow.finish().unwrap().then_some(()));
+        until(|| sink.finish().unwrap().then_some(()));
         staged
     }
 
@@ -189,12 +189,12 @@ impl Rig {
     }
 }
 
-fn put(inflow: &mut GpuSink, chunk: Range<usize>, values: &[u8]) {
+fn put(sink: &mut GpuSink, chunk: Range<usize>, values: &[u8]) {
     let fill = |slot: &mut [u8]| {
         slot.copy_from_slice(&values[chunk.clone()]);
         true
     };
-    until(|| inflow.put(chunk.clone(), fill).unwrap());
+    until(|| sink.put(chunk.clone(), fill).unwrap());
 }
 
 fn chunks(len: usize) -> Vec<Range<usize>> {
@@ -294,8 +294,8 @@ fn a_freed_and_reused_address_never_meets_the_old_registration() {
     let Some(rig) = Rig::take(&[Quirk::ReusedAddresses], BOTH) else { return };
     let lend = || {
         let array = rig.array(0, &pattern(0));
-        let mut outflow = rig.outflow(&[array.all()]);
-        let local = until(|| rig.source(&mut outflow, 0..CHUNK));
+        let mut source = rig.source(&[array.all()]);
+        let local = until(|| rig.source(&mut source, 0..CHUNK));
         (local.addresses(), local.registration().local_key)
     };
     let (first, second) = (lend(), lend());
@@ -323,8 +323,8 @@ fn the_least_recently_used_registrations_make_room() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let arrays: Vec<_> = (0..1030).map(|_| rig.array(0, &[7])).collect();
     for array in arrays.iter().flat_map(|array| [&arrays[0], array]) {
-        let mut outflow = rig.outflow(&[array.part(0..1)]);
-        until(|| rig.source(&mut outflow, 0..1));
+        let mut source = rig.source(&[array.part(0..1)]);
+        until(|| rig.source(&mut source, 0..1));
     }
     assert_eq!((rig.asked().len(), rig.registrations()), (1030, 1024));
 }
@@ -334,8 +334,8 @@ fn the_least_recently_used_registrations_make_room() {
 fn a_nic_gets_no_source_before_the_gpu_has_made_it() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let array = rig.array(0, &pattern(0));
-    let mut outflow = rig.outflow(&[array.all()]);
-    let local = until(|| rig.source(&mut outflow, 0..LEN));
+    let mut source = rig.source(&[array.all()]);
+    let local = until(|| rig.source(&mut source, 0..LEN));
     assert!(rig.stand_in.nic_read(local.addresses()) == pattern(0));
 }
 
@@ -368,14 +368,14 @@ fn shares_of_several_gpus_mix_direct_and_staged_chunks() {
 fn a_chunk_that_is_sent_again_replaces_what_the_nic_wrote() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let array = rig.array(0, &pattern(0));
-    let mut inflow = rig.inflow(&[array.all()]);
-    let local = rig.target(&mut inflow, 0..LEN).unwrap();
+    let mut sink = rig.sink(&[array.all()]);
+    let local = rig.target(&mut sink, 0..LEN).unwrap();
     rig.stand_in.nic_write(local.addresses().start, &pattern(1));
-    put(&mut inflow, 0..CHUNK, &pattern(2));
+    put(&mut sink, 0..CHUNK, &pattern(2));
     // The upload runs here, before any later flush.
-    let mut other = rig.outflow(&[array.all()]);
+    let mut other = rig.source(&[array.all()]);
     until(|| other.is_ready().unwrap().then_some(()));
-    until(|| inflow.finish().unwrap().then_some(()));
+    until(|| sink.finish().unwrap().then_some(()));
     assert!(array.bytes() == [&pattern(2)[..CHUNK], &pattern(1)[CHUNK..]].concat());
 }
 
@@ -384,10 +384,10 @@ fn a_chunk_that_is_sent_again_replaces_what_the_nic_wrote() {
 fn an_abandoned_pull_leaves_no_write_unflushed() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let array = rig.array(0, &pattern(0));
-    let mut inflow = rig.inflow(&[array.all()]);
-    let local = rig.target(&mut inflow, 0..LEN).unwrap();
+    let mut sink = rig.sink(&[array.all()]);
+    let local = rig.target(&mut sink, 0..LEN).unwrap();
     rig.stand_in.nic_write(local.addresses().start, &pattern(1));
-    drop(inflow);
+    drop(sink);
     assert!(array.bytes() == pattern(1));
 }
 

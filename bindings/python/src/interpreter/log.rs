@@ -8,7 +8,7 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use super::process::{Errand, Process};
+use super::process::{Deferred, Process};
 
 /// Not done at import, because the `rowire` command prints its own lines.
 pub fn forward_logs() {
@@ -54,7 +54,7 @@ impl Subscriber for Forwarder {
             .ok();
         });
         let line = Line { origin: event.metadata(), time: SystemTime::now(), text };
-        Process::current().add_errand(Errand::Log(line));
+        Process::current().defer(Deferred::Log(line));
     }
 
     // Spans are never enabled.

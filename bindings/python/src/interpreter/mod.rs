@@ -3,7 +3,7 @@
 //! - Whatever may wait, or take a lock of the engine, runs in [`without_gil`]. The holder of such a
 //!   lock may be an updater that needs the GIL.
 //! - The engine enters Python only through [`visit`], which is shut before the interpreter ends.
-//! - What need not happen at once is an [`Errand`], which the next Python thread in a call runs. So
+//! - What need not happen at once is [`Deferred`] to the next Python thread in a call. So
 //!   no thread of the engine waits for the GIL to log a line or to release a tensor.
 
 mod log;
@@ -16,7 +16,7 @@ use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 pub use self::log::forward_logs;
-use self::process::Errand;
+use self::process::Deferred;
 pub use self::process::Process;
 use crate::error::Result;
 
@@ -34,8 +34,8 @@ pub fn without_gil<T: Send>(
     call: impl FnOnce() -> rowire::Result<T> + Send,
 ) -> Result<T> {
     let result = py.detach(call);
-    if Process::current().has_errands() {
-        visit(run_errands);
+    if Process::current().has_deferred() {
+        visit(run_deferred);
     }
     match INTERRUPTION.take() {
         Some(interruption) => Err(interruption.into()),
@@ -62,7 +62,7 @@ pub fn drop_without_gil(call: impl FnOnce() -> rowire::Result<()> + Send) {
 pub fn interrupted() -> bool {
     visit(|py| {
         py.check_signals().unwrap_or_else(|raised| INTERRUPTION.set(Some(raised)));
-        run_errands(py);
+        run_deferred(py);
     });
     let interruption = INTERRUPTION.take();
     let interrupted = interruption.is_some();
@@ -87,11 +87,11 @@ pub fn visit<T>(task: impl FnOnce(Python<'_>) -> T) -> Option<T> {
     Python::try_attach(task)
 }
 
-fn run_errands(py: Python<'_>) {
-    for errand in Process::current().take_errands() {
-        match errand {
-            Errand::Release(tensors) => drop(tensors),
-            Errand::Log(line) => {
+fn run_deferred(py: Python<'_>) {
+    for work in Process::current().take_deferred() {
+        match work {
+            Deferred::Release(tensors) => drop(tensors),
+            Deferred::Log(line) => {
                 let failure =
                     line.emit(py).err().and_then(|raised| unless_interruption(py, raised));
                 if let Some(error) = failure {
@@ -107,7 +107,7 @@ pub struct Lent<T: Default + Send + 'static>(pub T);
 
 impl<T: Default + Send + 'static> Drop for Lent<T> {
     fn drop(&mut self) {
-        Process::current().add_errand(Errand::Release(Box::new(std::mem::take(&mut self.0))));
+        Process::current().defer(Deferred::Release(Box::new(std::mem::take(&mut self.0))));
     }
 }
 
@@ -121,5 +121,5 @@ pub fn after_fork() {
 #[pyfunction]
 pub fn before_exit(py: Python<'_>) {
     py.detach(|| Process::current().shut(LAST_VISITS));
-    run_errands(py);
+    run_deferred(py);
 }

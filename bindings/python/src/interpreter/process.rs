@@ -8,19 +8,19 @@ use std::time::{Duration, Instant};
 use super::log::Line;
 use crate::lock;
 
-/// Log lines are dropped while this many errands wait.
-const MOST_ERRANDS: usize = 4096;
+/// Log lines are dropped while so much work is deferred.
+const MOST_DEFERRED: usize = 4096;
 
 /// Work that needs the GIL, and can wait for a thread that has it.
-pub enum Errand {
+pub enum Deferred {
     Log(Line),
     Release(Box<dyn Send>),
 }
 
 /// A fork copies this with its lock perhaps held, so a child leaves it be and appends its own.
 pub struct Process {
-    errands: Mutex<Vec<Errand>>,
-    has_errands: AtomicBool,
+    deferred: Mutex<Vec<Deferred>>,
+    has_deferred: AtomicBool,
     visitors: AtomicUsize,
     is_shut: AtomicBool,
     child: OnceLock<Box<Process>>,
@@ -32,8 +32,8 @@ pub struct Visit<'a>(&'a Process);
 impl Process {
     const fn new() -> Process {
         Process {
-            errands: Mutex::new(Vec::new()),
-            has_errands: AtomicBool::new(false),
+            deferred: Mutex::new(Vec::new()),
+            has_deferred: AtomicBool::new(false),
             visitors: AtomicUsize::new(0),
             is_shut: AtomicBool::new(false),
             child: OnceLock::new(),
@@ -58,22 +58,22 @@ impl Process {
         self.child.get_or_init(|| Box::new(Process::new()));
     }
 
-    pub(super) fn add_errand(&self, errand: Errand) {
-        let mut errands = lock(&self.errands);
-        if errands.len() < MOST_ERRANDS || matches!(errand, Errand::Release(_)) {
-            errands.push(errand);
-            self.has_errands.store(true, Relaxed);
+    pub(super) fn defer(&self, work: Deferred) {
+        let mut deferred = lock(&self.deferred);
+        if deferred.len() < MOST_DEFERRED || matches!(work, Deferred::Release(_)) {
+            deferred.push(work);
+            self.has_deferred.store(true, Relaxed);
         }
     }
 
-    pub(super) fn has_errands(&self) -> bool {
-        self.has_errands.load(Relaxed)
+    pub(super) fn has_deferred(&self) -> bool {
+        self.has_deferred.load(Relaxed)
     }
 
-    pub(super) fn take_errands(&self) -> Vec<Errand> {
-        let mut errands = lock(&self.errands);
-        self.has_errands.store(false, Relaxed);
-        std::mem::take(&mut errands)
+    pub(super) fn take_deferred(&self) -> Vec<Deferred> {
+        let mut deferred = lock(&self.deferred);
+        self.has_deferred.store(false, Relaxed);
+        std::mem::take(&mut deferred)
     }
 
     pub(super) fn admit(&self) -> Option<Visit<'_>> {
