@@ -116,6 +116,10 @@ impl Error {
         Error::new(kind, format!("cannot {doing}: {error}"))
     }
 
+    pub(crate) fn no_memory(doing: impl fmt::Display) -> Error {
+        Error::new(ErrorKind::OutOfMemory, format!("there is not enough memory to {doing}"))
+    }
+
     pub(crate) fn gpu(error: rowire_kernels::cuda::Error) -> Error {
         let kind = if error.is_out_of_memory() { ErrorKind::OutOfMemory } else { ErrorKind::Gpu };
         Error::new(kind, error.to_string())
