@@ -91,7 +91,10 @@ impl Coordinator {
                 self.order(Notice::Delete(table.id), None, Ok(()));
             }
             Purpose::Save(folder) => {
-                self.assign_task(CheckpointTask::Begin(folder.clone()), Ok(()))
+                let tables = self.catalog.tables().map(|table| table.id).collect();
+                let lanes = self.lanes().iter().sum::<u32>() as usize;
+                let task = CheckpointTask::Measure { folder: folder.clone(), tables, lanes };
+                self.assign_task(task, Ok(()))
             }
             Purpose::Load(folder) => {
                 let servers = self.servers.len() as u32;

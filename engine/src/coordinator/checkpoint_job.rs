@@ -7,6 +7,7 @@ use super::Coordinator;
 use crate::error::{Result, bail};
 use crate::protocol::checkpoint::{CheckpointTask, LoadTarget, Progress, TaskReport};
 use crate::protocol::control::{MemberId, Notice};
+use crate::protocol::limits::check_manifest_size;
 
 /// The task that the servers are working on, and what they have reported of it.
 pub(super) struct CheckpointJob {
@@ -74,6 +75,14 @@ impl Coordinator {
             bail!(Disagreement, "a worker gave up or died meanwhile, so nothing was changed");
         }
         match (ended, reports.pop()) {
+            (CheckpointTask::Measure { folder, .. }, last) => {
+                let sizes = reports.into_iter().chain(last).map(|report| match report {
+                    TaskReport::Measured(bytes) => bytes,
+                    _ => 0,
+                });
+                check_manifest_size(sizes.fold(0, u64::saturating_add))?;
+                Ok(CheckpointTask::Begin(folder.clone()))
+            }
             (CheckpointTask::Begin(folder), Some(TaskReport::Begun(save))) => {
                 let tables = self.catalog.tables().map(|table| table.id).collect();
                 Ok(CheckpointTask::Write { folder: folder.clone(), save, tables })

@@ -25,10 +25,12 @@ impl fmt::Debug for Folder {
     }
 }
 
-/// A save is `Begin`, `Write` and `Commit`, and a load is `Inspect`, `Prepare` and `Overwrite`.
-/// Nothing that a user can see changes before the third step.
+/// A save is `Measure`, `Begin`, `Write` and `Commit`, and a load is `Inspect`, `Prepare` and
+/// `Overwrite`. Nothing that a user can see changes before the last step.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum CheckpointTask {
+    /// Finds how large the manifest would be, in a job of so many `lanes` in all.
+    Measure { folder: Folder, tables: Vec<TableId>, lanes: usize },
     /// Claims the folder.
     Begin(Folder),
     /// Writes and syncs a file for each lane. A table's place in `tables` is its number there.
@@ -41,7 +43,7 @@ pub(crate) enum CheckpointTask {
     Prepare { folder: Folder, manifest_crc: u32, targets: Vec<LoadTarget> },
     /// Fills the tables that existed, and deletes those that new ones replace.
     Overwrite { replaced: Vec<TableId> },
-    /// Undoes the first two steps.
+    /// Undoes all steps but the last.
     Abandon,
 }
 
@@ -59,6 +61,8 @@ impl CheckpointTask {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum TaskReport {
     Progress(Progress),
+    /// The most bytes that the server adds to the manifest.
+    Measured(u64),
     /// The number that is in the names of this save's files.
     Begun(u64),
     Written(Vec<Written>),

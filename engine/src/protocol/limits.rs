@@ -10,6 +10,8 @@ pub(crate) const MOST_TABLES: usize = 100_000;
 pub(crate) const LONGEST_KEY: usize = 4096;
 pub(crate) const MOST_AXES: usize = 32;
 pub(super) const MOST_ELEMENTS: usize = 1 << 56;
+/// Room for about two million slices.
+pub(crate) const LARGEST_MANIFEST: usize = 64 << 20;
 
 /// Refuses another table in a job that has so many.
 pub(crate) fn check_room_for_table(tables: usize) -> Result<()> {
@@ -17,6 +19,17 @@ pub(crate) fn check_room_for_table(tables: usize) -> Result<()> {
         bail!(
             Invalid,
             "a job may have at most {MOST_TABLES} tables; delete some, or join small ones"
+        );
+    }
+    Ok(())
+}
+
+/// Refuses a save whose manifest would have so many `bytes`.
+pub(crate) fn check_manifest_size(bytes: u64) -> Result<()> {
+    if bytes > LARGEST_MANIFEST as u64 {
+        bail!(
+            Invalid,
+            "the manifest would have {bytes} bytes, but may have at most {LARGEST_MANIFEST}; use fewer tables, fewer slices or shorter keys"
         );
     }
     Ok(())
