@@ -40,6 +40,21 @@ impl Buffer {
     }
 }
 
+/// `vec![0; len]`, for lengths that the machine may not be able to give.
+pub fn try_zeros<T: Pod>(len: usize) -> Result<Vec<T>, TryReserveError> {
+    let mut zeros = Vec::new();
+    try_resize(&mut zeros, len)?;
+    Ok(zeros)
+}
+
+/// [`Vec::resize`] with zeros, for lengths that the machine may not be able to give.
+#[inline]
+pub fn try_resize<T: Pod>(list: &mut Vec<T>, len: usize) -> Result<(), TryReserveError> {
+    list.try_reserve(len.saturating_sub(list.len()))?;
+    list.resize(len, T::zeroed());
+    Ok(())
+}
+
 impl From<&[u8]> for Buffer {
     fn from(bytes: &[u8]) -> Buffer {
         let mut buffer = Buffer::default();

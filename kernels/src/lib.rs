@@ -14,7 +14,7 @@ mod optimizer;
 mod pick;
 mod tensor;
 
-pub use buffer::Buffer;
+pub use buffer::{Buffer, try_resize, try_zeros};
 pub use dtype::{DType, Element, UnknownDType};
 pub use fill::Fill;
 pub use half::{bf16, f16};

@@ -91,6 +91,9 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         let previous =
             if matches!(task, CheckpointTask::Write { .. }) { None } else { open.take() };
         match (task, previous) {
+            (CheckpointTask::Measure { tables, lanes, .. }, _) => {
+                return Ok(Some(TaskReport::Measured(self.measure(tables, *lanes)?)));
+            }
             (CheckpointTask::Begin(folder), _) => {
                 let draft = Draft::begin(folder.path())?;
                 let report = TaskReport::Begun(draft.save);

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use rowire_kernels::DType;
+use rowire_kernels::{Buffer, DType};
 
+use crate::error::{Error, Result};
 use crate::protocol::checkpoint::RuleState;
 use crate::protocol::table::{Rule, TableSpec};
 use crate::server::saved_state::Array;
@@ -96,6 +97,11 @@ impl SavedLayout {
         let start = block.rows.start * self.stride(field) + columns.start;
         start..start + block.rows.len() * columns.len()
     }
+}
+
+/// Makes `buffer` hold `len` bytes of a block.
+pub(super) fn resize(buffer: &mut Buffer, len: usize) -> Result<&mut [u8]> {
+    buffer.try_resize(len).map_err(|_| Error::no_memory(format_args!("buffer {len} bytes of rows")))
 }
 
 /// The name in a file of an array, or with `None` of the row ids, of the `table`th table.

@@ -12,8 +12,7 @@ use crate::protocol::table::{Rule, Spread, TableSpec};
 
 const FORMAT: &str = "rowire-checkpoint";
 const VERSION: u64 = 1;
-/// Room for about two million slices.
-pub(crate) const LARGEST: usize = 64 << 20;
+pub(crate) const LARGEST: usize = crate::protocol::limits::LARGEST_MANIFEST;
 /// So that further steps cannot overflow the count.
 const MOST_STEPS: u64 = 1 << 62;
 const LONGEST_FILE_NAME: usize = 255;
@@ -100,6 +99,14 @@ fn last_line(body: &[u8]) -> String {
     format!("\"crc32\": {}}}\n", crc32fast::hash(body))
 }
 
+/// The most that a file of this `name` adds to a manifest. That includes the lines around the lists,
+/// which a manifest has only once.
+pub(super) fn most_bytes_of_file(name: String) -> usize {
+    let file =
+        SavedFile { name, server: u32::MAX, bytes: u64::MAX, head: u64::MAX, head_crc: u32::MAX };
+    Manifest { files: vec![file], tables: Vec::new() }.to_json().len()
+}
+
 impl Manifest {
     /// A line for each file and each table.
     pub fn to_json(&self) -> String {
@@ -157,6 +164,11 @@ impl Manifest {
 impl SavedTable {
     pub fn layout(&self) -> SavedLayout {
         SavedLayout::new(&self.spec, &self.state, self.listed)
+    }
+
+    /// What its line adds to a manifest.
+    pub fn manifest_bytes(&self) -> usize {
+        serde_json::to_string(&v1::Table::from(self)).unwrap_or_default().len() + ",\n  ".len()
     }
 
     /// Each slice, with the number of rows in those before it.

@@ -5,6 +5,7 @@
 //! between a lane and a [`file`](mod@file) a block at a time, so the lane goes on serving.
 
 pub(crate) mod agent;
+mod distribute;
 pub(crate) mod export;
 mod file;
 mod folder;

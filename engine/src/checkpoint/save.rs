@@ -8,10 +8,10 @@ use rowire_kernels::Buffer;
 use super::agent::{CheckpointAgent, LaneAccess};
 use super::file::FileWriter;
 use super::folder;
-use super::layout::{BLOCK, MOST_FIELDS, SavedLayout};
-use super::manifest::{Manifest, SavedSlice, SavedTable};
+use super::layout::{BLOCK, MOST_FIELDS, SavedLayout, resize};
+use super::manifest::{self, Manifest, SavedSlice, SavedTable};
 use super::reader::{field_entry, ids_entry};
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::protocol::checkpoint::{RuleState, Written, WrittenSlice};
 use crate::protocol::table::{TableId, TableInfo};
 
@@ -28,6 +28,30 @@ struct SliceToSave {
 }
 
 impl<S: LaneAccess> CheckpointAgent<S> {
+    /// The most that this server adds to the manifest, in a job of so many `lanes`. A table counts
+    /// where its first slice is.
+    pub(super) fn measure(&self, ids: &[TableId], lanes: usize) -> Result<u64> {
+        let sizes = self.for_each_lane(|lane| {
+            let parts = self.parts(lane, ids.to_vec())?;
+            let mut bytes = 0;
+            if !parts.is_empty() {
+                bytes += manifest::most_bytes_of_file(folder::file_name(0, self.server, lane));
+            }
+            for part in parts.iter().filter(|part| part.slice == 0) {
+                let TableInfo { spec, placement, .. } = &*part.table;
+                let slices = (0..placement.homes().len()).map(|slice| SavedSlice {
+                    file: lanes.saturating_sub(1),
+                    rows: placement.positions(slice).len(),
+                });
+                let (spec, state, slices) = (spec.clone(), part.state.clone(), slices.collect());
+                bytes += SavedTable { spec, state, listed: part.listed, slices }.manifest_bytes();
+                self.advance(0)?;
+            }
+            Ok(bytes as u64)
+        })?;
+        Ok(sizes.iter().sum())
+    }
+
     /// Writes this server's files side by side.
     pub(super) fn write(&self, folder: &Path, save: u64, ids: &[TableId]) -> Result<Vec<Written>> {
         folder::check_shared(folder, save)?;
@@ -111,6 +135,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         for block in part.layout.blocks(0..part.rows, BLOCK) {
             ids.clear();
             if part.listed && block.columns.start == 0 {
+                ids.try_reserve(block.rows.len()).map_err(|_| Error::no_memory("list row ids"))?;
                 ids.extend(rows.by_ref().take(block.rows.len()));
             }
             let part = part.clone();
@@ -120,7 +145,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                 let weights = lane.slice_under(&part.table, &part.state)?;
                 for (field, copy) in part.layout.fields.iter().zip(&mut copies) {
                     let span = part.layout.span(field, &block);
-                    let copy = copy.resize(span.len() * field.dtype.size());
+                    let copy = resize(copy, span.len() * field.dtype.size())?;
                     weights.read_array(field.array, span, copy)?;
                 }
                 Ok(copies)

@@ -111,7 +111,9 @@ fn add_on(context: Context, gpu: Option<&Gpu>, rows: Rows<'_>) -> UpdaterResult 
         len: 4 * tensor.len(),
     };
     // SAFETY: both tensors are ours until we return, and we wait first.
-    unsafe { gpu.add(DType::F32, span(stored), cuda::DeviceRows::span(0..stored.len()), span(pushed)) }?;
+    unsafe {
+        gpu.add(DType::F32, span(stored), cuda::DeviceRows::span(0..stored.len()), span(pushed))
+    }?;
     Ok(gpu.synchronize()?)
 }
 

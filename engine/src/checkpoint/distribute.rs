@@ -1,0 +1,372 @@
+//! Reading saved rows once for a whole server, and handing each to the lane that holds it.
+//!
+//! The saved slices are cut into pieces, which the threads take in turn. So what a server reads
+//! depends neither on its number of lanes nor on how the rows were placed when they were saved.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use rowire_kernels::{Buffer, Context, Pick, cpu, try_resize};
+
+use super::agent::{CheckpointAgent, LaneAccess};
+use super::file::TensorReader;
+use super::layout::{BLOCK, Block, MOST_FIELDS, SavedLayout, resize};
+use super::manifest::{SavedSlice, SavedTable};
+use super::reader::{CheckpointReader, not_a_partition};
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::protocol::WHOLE_ROW_BYTES;
+use crate::protocol::checkpoint::{LoadTarget, RuleState};
+use crate::protocol::table::TableInfo;
+
+/// About what a thread takes at a time. The page of each array at which two pieces meet is read for
+/// both, so a piece is many pages.
+const PIECE: usize = 32 << 20;
+
+/// This server's slices of a table that is being loaded.
+pub(super) struct TableToLoad {
+    /// Its number in the checkpoint.
+    number: usize,
+    pub table: Arc<TableInfo>,
+    /// A server's slices follow one another, and so do their positions.
+    slices: Range<usize>,
+    positions: Range<usize>,
+    pub state: RuleState,
+    layout: SavedLayout,
+    /// It existed before the load, and so must not change until `Overwrite`.
+    pub exists: bool,
+}
+
+impl TableToLoad {
+    /// `None` if `server` holds no slice of it.
+    pub fn new(
+        number: usize,
+        LoadTarget { table, exists }: &LoadTarget,
+        saved: &SavedTable,
+        server: u32,
+    ) -> Option<TableToLoad> {
+        let placement = &table.placement;
+        let first = placement.homes().partition_point(|home| home.server < server);
+        let end = placement.homes().partition_point(|home| home.server <= server);
+        (first < end).then(|| TableToLoad {
+            number,
+            table: table.clone(),
+            slices: first..end,
+            positions: placement.positions(first).start..placement.positions(end - 1).end,
+            state: RuleState { rule: table.spec.rule.clone(), ..saved.state.clone() },
+            layout: saved.layout(),
+            exists: *exists,
+        })
+    }
+
+    pub fn is_on(&self, lane: u32) -> bool {
+        let homes = &self.table.placement.homes()[self.slices.clone()];
+        homes.binary_search_by_key(&lane, |home| home.lane).is_ok()
+    }
+
+    /// What its rows take in the files.
+    pub fn bytes(&self) -> usize {
+        self.positions.len() * self.layout.row_bytes()
+    }
+
+    /// Whether both the files and the table keep rows in order. Then only a range of each file is
+    /// read. Otherwise all its ids are, and this server's rows are picked out.
+    fn is_in_order(&self, saved: &SavedTable) -> bool {
+        !saved.listed && self.table.placement.is_natural()
+    }
+
+    /// Which rows of a saved slice have these `positions`, in a table that is in order.
+    fn rows_at(positions: Range<usize>, before: usize, rows: &Range<usize>) -> Range<usize> {
+        let row = |position: usize| position.clamp(before + rows.start, before + rows.end) - before;
+        row(positions.start)..row(positions.end)
+    }
+
+    fn blocks(&self, rows: Range<usize>) -> impl Iterator<Item = Block> + use<> {
+        // A GPU takes blocks of this size without asking for memory.
+        let bytes = if self.table.spec.context == Context::Cpu { BLOCK } else { WHOLE_ROW_BYTES };
+        self.layout.blocks(rows, bytes)
+    }
+}
+
+/// One reading of a table's files.
+struct Reading<'a> {
+    part: &'a Arc<TableToLoad>,
+    saved: &'a SavedTable,
+    /// Whether the rows go to the lanes, or are only checked.
+    applies: bool,
+    /// A bit for each of the server's rows, if the files list their ids: they must have each once.
+    seen: Vec<AtomicU64>,
+}
+
+/// Some rows of a saved slice, which has `before` rows before it.
+struct Piece<'a> {
+    reading: &'a Reading<'a>,
+    before: usize,
+    slice: SavedSlice,
+    rows: Range<usize>,
+}
+
+impl<'a> Reading<'a> {
+    fn new(part: &'a Arc<TableToLoad>, saved: &'a SavedTable, applies: bool) -> Result<Self> {
+        let words = if saved.listed { part.positions.len().div_ceil(64) } else { 0 };
+        let mut seen = Vec::new();
+        seen.try_reserve_exact(words).map_err(|_| Error::no_memory("check the saved row ids"))?;
+        seen.resize_with(words, AtomicU64::default);
+        Ok(Reading { part, saved, applies, seen })
+    }
+
+    fn pieces(&'a self) -> impl Iterator<Item = Piece<'a>> + Send {
+        let row_bytes = self.part.layout.row_bytes();
+        let step = PIECE.checked_div(row_bytes).unwrap_or(usize::MAX).max(1);
+        self.saved.slices_from().flat_map(move |(before, slice)| {
+            let mut rows = 0..slice.rows;
+            if self.part.is_in_order(self.saved) {
+                rows = TableToLoad::rows_at(self.part.positions.clone(), before, &rows);
+            }
+            rows.clone().step_by(step).map(move |start| {
+                let rows = start..rows.end.min(start.saturating_add(step));
+                Piece { reading: self, before, slice, rows }
+            })
+        })
+    }
+
+    /// Notes that the files have these `positions`, which are the server's.
+    fn mark_seen(&self, positions: &[u64]) -> Result<()> {
+        let index = |position: &u64| *position as usize - self.part.positions.start;
+        for run in positions.chunk_by(|ours, theirs| index(ours) / 64 == index(theirs) / 64) {
+            let bits = run.iter().fold(0, |bits, position| bits | 1 << (index(position) % 64));
+            if self.seen[index(&run[0]) / 64].fetch_or(bits, Relaxed) & bits != 0 {
+                return Err(not_a_partition(&self.saved.spec));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_all_seen(&self) -> Result<()> {
+        let seen: usize = self.seen.iter().map(|it| it.load(Relaxed).count_ones() as usize).sum();
+        if self.saved.listed && seen != self.part.positions.len() {
+            return Err(not_a_partition(&self.saved.spec));
+        }
+        Ok(())
+    }
+}
+
+/// Rows on their way to a lane.
+#[derive(Default)]
+struct RowBatch {
+    /// Where they go in the slice, unless they are a range.
+    rows: Vec<u64>,
+    fields: [Buffer; MOST_FIELDS],
+}
+
+/// The rows of a block that are this server's, slice by slice.
+#[derive(Default)]
+struct RowsBySlice {
+    /// Each row's index in the block, and its position.
+    indexes: Vec<u64>,
+    positions: Vec<u64>,
+    /// Where the rows of each of the server's slices end in those two.
+    ends: Vec<usize>,
+}
+
+impl RowsBySlice {
+    /// A counting sort of a block whose rows have these `positions`.
+    fn sort(&mut self, part: &TableToLoad, positions: &[u64]) -> Result<()> {
+        let placement = &part.table.placement;
+        let ours = (0..).zip(positions).filter(|(_, at)| part.positions.contains(&(**at as usize)));
+        let ours = ours.map(|(index, &at)| (placement.slice_at(at) - part.slices.start, index, at));
+        self.ends.clear();
+        self.ends.resize(part.slices.len(), 0);
+        for (slice, ..) in ours.clone() {
+            self.ends[slice] += 1;
+        }
+        let mut count = 0;
+        for end in &mut self.ends {
+            count += std::mem::replace(end, count);
+        }
+        for list in [&mut self.indexes, &mut self.positions] {
+            try_resize(list, count).map_err(|_| Error::no_memory("sort the saved row ids"))?;
+        }
+        for (slice, index, position) in ours {
+            let next = &mut self.ends[slice];
+            (self.indexes[*next], self.positions[*next]) = (index, position);
+            *next += 1;
+        }
+        Ok(())
+    }
+}
+
+/// What a thread reuses from block to block.
+#[derive(Default)]
+struct Scratch {
+    ids: Vec<u64>,
+    sorted: RowsBySlice,
+    /// A block whose rows go to several lanes.
+    shared: [Buffer; MOST_FIELDS],
+    batch: RowBatch,
+}
+
+impl<S: LaneAccess> CheckpointAgent<S> {
+    /// Reads and checks the rows of `parts`, and gives the lanes those of the tables that `applies`
+    /// to.
+    pub(super) fn distribute<'a>(
+        &self,
+        reader: &CheckpointReader,
+        parts: impl Iterator<Item = &'a Arc<TableToLoad>>,
+        applies: impl Fn(&TableToLoad) -> bool,
+    ) -> Result<()> {
+        let saved = &reader.manifest.tables;
+        let readings = parts.map(|part| Reading::new(part, &saved[part.number], applies(part)));
+        let readings = readings.collect::<Result<Vec<_>>>()?;
+        // The first failure takes the pieces away, which stops the other threads too.
+        let pieces = Mutex::new(Some(readings.iter().flat_map(Reading::pieces)));
+        let next_piece = || lock(&pieces).as_mut()?.next();
+        self.for_each_lane(|_| {
+            let mut scratch = Scratch::default();
+            while let Some(piece) = next_piece() {
+                if let Err(error) = self.read_piece(reader, &piece, &mut scratch) {
+                    *lock(&pieces) = None;
+                    return Err(error);
+                }
+            }
+            Ok(())
+        })?;
+        readings.iter().try_for_each(Reading::check_all_seen)
+    }
+
+    fn read_piece(
+        &self,
+        reader: &CheckpointReader,
+        piece: &Piece<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let Reading { part, saved, .. } = piece.reading;
+        let fields = part.layout.fields.iter();
+        let fields = fields.map(|field| reader.field(part.number, piece.slice, field));
+        let mut fields = fields.collect::<Result<Vec<_>>>()?;
+        if part.is_in_order(saved) {
+            return self.read_ranges(piece, &mut fields, &mut scratch.batch);
+        }
+        let mut ids = reader.ids(part.number, piece.before, piece.slice)?;
+        for block in part.blocks(piece.rows.clone()) {
+            // A wide row comes in several blocks, and counts in the first.
+            let mut counted = 0;
+            if block.columns.start == 0 {
+                ids.read(block.rows.clone(), &mut scratch.ids)?;
+                part.table.placement.to_positions(&mut scratch.ids);
+                scratch.sorted.sort(part, &scratch.ids)?;
+                if saved.listed {
+                    piece.reading.mark_seen(&scratch.sorted.positions)?;
+                }
+                counted = scratch.sorted.positions.len();
+            }
+            self.advance(counted * part.layout.row_bytes())?;
+            if !scratch.sorted.positions.is_empty() {
+                self.read_sorted(piece.reading, &block, &mut fields, scratch)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a piece of a table that is in order.
+    fn read_ranges(
+        &self,
+        Piece { reading, before, rows, .. }: &Piece<'_>,
+        fields: &mut [TensorReader<'_>],
+        batch: &mut RowBatch,
+    ) -> Result<()> {
+        let part = reading.part;
+        batch.rows.clear();
+        for slice in part.slices.clone() {
+            let positions = part.table.placement.positions(slice);
+            for block in part.blocks(TableToLoad::rows_at(positions.clone(), *before, rows)) {
+                let counted = if block.columns.start == 0 { block.rows.len() } else { 0 };
+                self.advance(counted * part.layout.row_bytes())?;
+                read_block(&part.layout, &block, fields, &mut batch.fields)?;
+                if reading.applies {
+                    let first = before + block.rows.start - positions.start;
+                    let block = Block { rows: first..first + block.rows.len(), ..block };
+                    self.deliver(part, slice, block, batch)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the block that `scratch.sorted` describes.
+    fn read_sorted(
+        &self,
+        Reading { part, applies, .. }: &Reading<'_>,
+        block: &Block,
+        fields: &mut [TensorReader<'_>],
+        Scratch { sorted, shared, batch, .. }: &mut Scratch,
+    ) -> Result<()> {
+        let layout = &part.layout;
+        let is_for_one_lane = sorted.ends.iter().find(|&&end| end > 0) == Some(&block.rows.len());
+        let out = if is_for_one_lane { &mut batch.fields } else { &mut *shared };
+        read_block(layout, block, fields, out)?;
+        let mut start = 0;
+        for (slice, &end) in part.slices.clone().zip(&sorted.ends) {
+            let rows = std::mem::replace(&mut start, end)..end;
+            if rows.is_empty() || !applies {
+                continue;
+            }
+            let first = part.table.placement.positions(slice).start as u64;
+            batch.rows.clear();
+            batch.rows.try_reserve(rows.len()).map_err(|_| Error::no_memory("load a block"))?;
+            batch.rows.extend(sorted.positions[rows.clone()].iter().map(|at| at - first));
+            if !is_for_one_lane {
+                for ((field, out), all) in layout.fields.iter().zip(&mut batch.fields).zip(&*shared)
+                {
+                    let at = Pick::rows(&sorted.indexes[rows.clone()], layout.stride(field));
+                    cpu::gather(field.dtype, resize(out, at.len() * field.dtype.size())?, all, at);
+                }
+            }
+            self.deliver(part, slice, block.clone(), batch)?;
+        }
+        Ok(())
+    }
+
+    /// Writes all arrays between two of the lane's frames. The rows are those that `batch` lists,
+    /// or else the range of `block`.
+    fn deliver(
+        &self,
+        part: &Arc<TableToLoad>,
+        slice: usize,
+        block: Block,
+        batch: &mut RowBatch,
+    ) -> Result<()> {
+        let (part, sent) = (part.clone(), std::mem::take(batch));
+        *batch = self.lanes.on_lane(part.table.placement.homes()[slice].lane, move |lane| {
+            let weights = lane.slice_under(&part.table, &part.state)?;
+            let layout = &part.layout;
+            for (field, packed) in layout.fields.iter().zip(&sent.fields) {
+                let at = match &sent.rows[..] {
+                    [] => Pick::span(layout.span(field, &block)),
+                    rows => {
+                        Pick::columns(rows, layout.stride(field), layout.columns(field, &block))
+                    }
+                };
+                if !at.is_empty() {
+                    weights.write_array(field.array, at, packed)?;
+                }
+            }
+            Ok(sent)
+        })?;
+        Ok(())
+    }
+}
+
+fn read_block(
+    layout: &SavedLayout,
+    block: &Block,
+    fields: &mut [TensorReader<'_>],
+    out: &mut [Buffer],
+) -> Result<()> {
+    for ((field, tensor), out) in layout.fields.iter().zip(fields).zip(out) {
+        let (span, size) = (layout.span(field, block), field.dtype.size());
+        tensor.read(span.start * size, resize(out, span.len() * size)?)?;
+    }
+    Ok(())
+}
