@@ -98,7 +98,7 @@ impl JobCatalog {
             (Spread::Book { .. }, book) => {
                 let book = book.unwrap_or_default();
                 check_book(book, spec.rows(), lanes.len())?;
-                Placement::book(book, lanes)
+                Placement::book(book, lanes)?
             }
         };
         let Some(id) = self.next_id.checked_add(1) else {

@@ -112,7 +112,7 @@ fn a_notice_that_contradicts_itself_is_refused() {
         let placement = match random.u8(..3) {
             0 => Placement::range(rows, homes),
             1 => Placement::hash(rows, homes),
-            _ => Placement::book(&book, &[2; 3]),
+            _ => Placement::book(&book, &[2; 3]).unwrap(),
         };
         let spec = TableSpec { shape: vec![rows, 3], ..table(0, random.u8(..)).spec.clone() };
         let table = Arc::new(TableInfo { id: 1, spec, placement, divisor: 1 });

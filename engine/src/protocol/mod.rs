@@ -10,6 +10,7 @@ pub(crate) mod control;
 pub(crate) mod frame;
 pub(crate) mod key;
 pub(crate) mod limits;
+mod long_list;
 pub(crate) mod payload;
 pub(crate) mod placement;
 pub(crate) mod report;

@@ -180,7 +180,13 @@ fn call_updater(
 ) -> Result<()> {
     let (spec, extent, width) = (&table.spec, at.extent(), table.spec.width().max(1));
     let spanned = (extent.start / width) as u64..(extent.end / width) as u64;
-    let mut ids = at.row_ids().map_or_else(|| spanned.collect(), <[u64]>::to_vec);
+    let (mut ids, count) = (Vec::new(), at.len() / width);
+    ids.try_reserve_exact(count).map_err(|_| crate::Error::no_memory("list an updater's ids"))?;
+    match at.row_ids() {
+        Some(rows) => ids.extend(rows),
+        None => ids.extend(spanned),
+    }
+    table.placement.index_rows()?;
     for id in &mut ids {
         *id = table.placement.row(slice, *id);
     }

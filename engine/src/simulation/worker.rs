@@ -184,6 +184,7 @@ impl Worker {
             (None, Some(Some(_))) => selection.list(info),
             _ => selection.all(info),
         }
+        .unwrap();
         let (gpus, registry) = (&Gpus::new(false), &MemoryRegistry::default());
         #[allow(unsafe_code)]
         // SAFETY: the buffers stay in the worker, unmoved on the heap, and it drops its scheduler first.

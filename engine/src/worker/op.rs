@@ -198,7 +198,7 @@ impl Op {
             let Selection { ids, groups, .. } = selection;
             SourceRows::Merged { ids, groups, width: info.spec.width() }
         } else {
-            let order = selection.all_in_tensor(info);
+            let order = selection.all_in_tensor(info)?;
             if order.row_ids().is_some() { SourceRows::Rows(order) } else { SourceRows::Whole }
         };
         let tensors: SmallVec<[_; 8]> = inputs.iter().map(Input::tensor).collect();
@@ -217,7 +217,7 @@ impl Op {
         let sink = if outputs.is_empty() {
             return Ok(None);
         } else if outputs.iter().any(Output::is_on_gpu) {
-            let order = self.selection.all_in_tensor(info);
+            let order = self.selection.all_in_tensor(info)?;
             let on_gpus = outputs.iter().filter(|output| output.is_on_gpu());
             // SAFETY: outputs are writable, and `GpuOutputs` drops the values before them.
             let values = unsafe {
