@@ -164,11 +164,12 @@ impl QueuedWork {
         for tensor in tensors {
             let these;
             (these, ids) = ids.split_at(tensor.span.len / (width * dtype.size()));
-            own.build(these, limit);
+            own.build(these, limit)?;
+            distinct.try_reserve(own.ids().len())?;
             distinct.extend(own.ids());
             merged.push(self.merge(dtype, tensor, width, &own)?);
         }
-        own.build(&distinct, limit);
+        own.build(&distinct, limit)?;
         let joined = self.join(&merged, home)?;
         self.merge(dtype.summed(), &joined, width, &own)
     }

@@ -121,7 +121,7 @@ impl Gpus {
         let (mut work, mut bytes) = (QueuedWork::new(self), Buffer::default());
         // SAFETY: `work` waits for the GPU before `tensor` and `bytes` are given back.
         let placed = unsafe { work.admit(tensor, None)? };
-        work.download(bytes.resize(placed.span.len), &placed)?;
+        work.download(bytes.try_resize(placed.span.len)?, &placed)?;
         Ok(bytes)
     }
 }

@@ -175,9 +175,9 @@ impl<'a> Call<'a> {
         if self.writes && count > 1 {
             bail!(Invalid, "a write takes one tensor, and no push beside it");
         } else if with_ids == 0 {
-            op.selection.all(info);
+            op.selection.all(info)?;
         } else if with_ids == count {
-            op.selection.group(info, if self.writes { Repeats::KeepLast } else { Repeats::Sum });
+            op.selection.group(info, if self.writes { Repeats::KeepLast } else { Repeats::Sum })?;
         } else {
             bail!(Invalid, "either every tensor of a push has ids, or none has");
         }
@@ -198,20 +198,20 @@ impl<'a> Call<'a> {
                 if out.as_tensor().context() == Context::Cpu
                     && self.gains_by_grouping(&op.selection.ids)
                 {
-                    op.selection.group(info, Repeats::Copy);
+                    op.selection.group(info, Repeats::Copy)?;
                 } else {
-                    op.selection.list(info);
+                    op.selection.list(info)?;
                 }
                 op.outputs.push(out);
                 ops.push(op);
                 continue;
             }
-            let at = *whole.get_or_insert_with(|| {
+            if whole.is_none() {
                 let mut op = self.op(None);
-                op.selection.all(info);
+                op.selection.all(info)?;
                 ops.push(op);
-                ops.len() - 1
-            });
+            }
+            let at = *whole.get_or_insert(ops.len() - 1);
             let op = &mut ops[at];
             if self.in_place.contains(&index) {
                 op.in_place.push(op.outputs.len());
@@ -273,6 +273,7 @@ fn read_ids(table: &Table, ids: &Tensor<'_>, list: &mut Vec<u64>) -> Result<()> 
     match cpu::read_ids(ids.dtype(), packed(ids, &copy), table.len() as u64, list) {
         Ok(()) => Ok(()),
         Err(bad @ cpu::BadId::Mask) => bail!(DType, "{bad}"),
+        Err(bad @ cpu::BadId::NoMemory { .. }) => bail!(OutOfMemory, "{bad}"),
         Err(bad) => bail!(RowId, "{bad}"),
     }
 }

@@ -12,6 +12,7 @@ use crate::coordinator::check_book;
 use crate::error::{Result, bail};
 use crate::protocol::control::{Outcome, Purpose};
 use crate::protocol::key::Key;
+use crate::protocol::placement::no_memory_for_book;
 use crate::protocol::table::{Source, Spread, TableSpec};
 use crate::worker::borrow::{host_copy, packed};
 
@@ -196,12 +197,13 @@ impl Store {
 }
 
 fn read_book(book: &Tensor<'_>, gpus: &Arc<Gpus>) -> Result<Vec<u16>> {
-    let (copy, mut servers, mut block) =
-        (host_copy(book, gpus)?, Vec::with_capacity(book.len()), Vec::new());
+    let (copy, mut servers, mut block) = (host_copy(book, gpus)?, Vec::new(), Vec::new());
+    servers.try_reserve_exact(book.len()).map_err(|_| no_memory_for_book(book.len()))?;
     for entries in packed(book, &copy).chunks(1 << 16) {
         block.clear();
         match cpu::read_ids(book.dtype(), entries, u16::MAX.into(), &mut block) {
             Ok(()) => servers.extend(block.iter().map(|&server| server as u16)),
+            Err(cpu::BadId::NoMemory { .. }) => return Err(no_memory_for_book(book.len())),
             Err(cpu::BadId::Mask) => {
                 bail!(DType, "the partition book must hold server ids, not bools")
             }

@@ -18,6 +18,7 @@ use crate::protocol::key::Key;
 use crate::protocol::table::DisplayShape;
 use crate::server::build::InitialShard;
 use crate::worker::borrow::{host_copy, packed};
+use crate::worker::selection::no_memory_to_sort;
 
 /// Runs a server until its job ends, or a scheduler if that is the process's role. The error, if
 /// any, is why the job failed.
@@ -59,6 +60,7 @@ impl<'a> Shard<'a> {
             Err(cpu::BadId::OutOfRange { id, .. }) => {
                 bail!(RowId, "row id {id} is not between 0 and {limit}")
             }
+            Err(bad @ cpu::BadId::NoMemory { .. }) => bail!(OutOfMemory, "{bad}"),
             Err(bad) => bail!(RowId, "{bad}"),
         }
         let row_shape = match self.values.shape() {
@@ -73,7 +75,7 @@ impl<'a> Shard<'a> {
                 DisplayShape(shape)
             ),
         };
-        groups.build(&ids, limit);
+        groups.build(&ids, limit).map_err(|_| no_memory_to_sort(ids.len()))?;
         if let Some(repeat) =
             (0..groups.ids().len()).find(|&group| groups.places(group..group + 1).len() > 1)
         {

@@ -9,7 +9,7 @@ use std::path::Path;
 use rowire_kernels::{Buffer, DType, Pick, cpu};
 
 use super::file::{self, TensorEntry, TensorReader};
-use super::layout::{BLOCK, Block, SavedLayout};
+use super::layout::{BLOCK, Block, SavedLayout, resize};
 use super::progress::ProgressMeter;
 use super::reader::{CheckpointReader, IdReader, not_a_partition};
 use crate::error::{Error, Result, bail};
@@ -85,7 +85,7 @@ impl Checkpoint {
             progress.done += values.len() as u64;
             meter.update(progress);
             if widens {
-                cpu::sum(spec.dtype, wide.resize(2 * values.len()), &[values], false);
+                cpu::sum(spec.dtype, resize(&mut wide, 2 * values.len())?, &[values], false);
             }
             file.write_all(if widens { &wide } else { values }).map_err(failed)
         };
@@ -108,7 +108,7 @@ impl Checkpoint {
             let mut values = self.0.field(number, slice, &layout.fields[0])?;
             let len = slice.rows * layout.row_bytes();
             for at in (0..len).step_by(BLOCK) {
-                values.read(at, buffer.resize(BLOCK.min(len - at)))?;
+                values.read(at, resize(&mut buffer, BLOCK.min(len - at))?)?;
                 write(&buffer)?;
             }
         }
@@ -131,7 +131,7 @@ impl Checkpoint {
         let mut packed = Buffer::default();
         let mut ids = Vec::new();
         for block in layout.blocks(0..saved.spec.rows(), BLOCK) {
-            let merged = merged.resize(layout.span(field, &block).len() * size);
+            let merged = resize(&mut merged, layout.span(field, &block).len() * size)?;
             let mut seen = vec![false; block.rows.len()];
             for cursor in &mut cursors {
                 cursor.ids_below(block.rows.end as u64, &mut ids)?;
@@ -144,7 +144,7 @@ impl Checkpoint {
                 }
                 let rows = cursor.next..cursor.next + ids.len();
                 let span = layout.span(field, &Block { rows, ..block.clone() });
-                cursor.values.read(span.start * size, packed.resize(span.len() * size))?;
+                cursor.values.read(span.start * size, resize(&mut packed, span.len() * size)?)?;
                 cpu::scatter(field.dtype, merged, Pick::rows(&ids, block.columns.len()), &packed);
                 if block.columns.end == layout.width {
                     cursor.next += ids.len();

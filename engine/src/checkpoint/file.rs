@@ -11,7 +11,7 @@ use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rowire_kernels::DType;
+use rowire_kernels::{DType, try_resize, try_zeros};
 use rustix::fs::{Advice, FallocateFlags};
 use rustix::io::Errno;
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
@@ -117,6 +117,7 @@ impl FileWriter {
             bytes += entries[index].bytes() as u64;
             first_page += entries[index].bytes().div_ceil(PAGE);
         }
+        let checksums = try_zeros(checksums.shape[0]).map_err(|_| no_memory(&path))?;
         let failed = |error| Error::io(format!("write {bytes} bytes to {path:?}"), error);
         let file = File::create_new(&path).map_err(failed)?;
         // A full disk shows now, and not an hour later. Not every file system can reserve.
@@ -125,14 +126,7 @@ impl FileWriter {
         {
             return Err(failed(full.into()));
         }
-        Ok(FileWriter {
-            file,
-            path,
-            bytes,
-            header,
-            checksums: vec![0; checksums.shape[0]],
-            cursors,
-        })
+        Ok(FileWriter { file, path, bytes, header, checksums, cursors })
     }
 
     pub fn append(&mut self, tensor: usize, mut bytes: &[u8]) -> Result<()> {
@@ -161,11 +155,18 @@ impl FileWriter {
 
     /// Writes the head, and waits until all is on the disk.
     pub fn finish(self, name: String, server: u32) -> Result<SavedFile> {
-        let head = [&self.header[..], bytemuck::cast_slice(&self.checksums)].concat();
-        let synced = self.file.write_all_at(&head, 0).and_then(|()| self.file.sync_all());
-        synced.map_err(|error| Error::io(format!("write to {:?}", self.path), error))?;
-        let head_crc = crc32fast::hash(&head);
-        Ok(SavedFile { name, server, bytes: self.bytes, head: head.len() as u64, head_crc })
+        let (header, checksums) = (&self.header[..], bytemuck::cast_slice(&self.checksums));
+        let write = || {
+            self.file.write_all_at(header, 0)?;
+            self.file.write_all_at(checksums, header.len() as u64)?;
+            self.file.sync_all()
+        };
+        write().map_err(|error| Error::io(format!("write to {:?}", self.path), error))?;
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(header);
+        hasher.update(checksums);
+        let (head, head_crc) = ((header.len() + checksums.len()) as u64, hasher.finalize());
+        Ok(SavedFile { name, server, bytes: self.bytes, head, head_crc })
     }
 }
 
@@ -195,7 +196,7 @@ impl FileIndex {
         if saved.head > 2 * LONGEST_HEADER as u64 + bytes / 1024 {
             return Err(mismatch());
         }
-        let mut head = vec![0; saved.head as usize];
+        let mut head = try_zeros(saved.head as usize).map_err(|_| no_memory(&path))?;
         read_checked(&file, &path, 0, &mut head, saved.head_crc)?;
         let index = FileIndex::parse(path.clone(), &head, bytes).ok_or_else(mismatch)?;
         Ok(FileIndex { kept: Some(file), ..index })
@@ -274,7 +275,7 @@ impl TensorReader<'_> {
                 read_checked(file, self.path, start, part, self.checksums[page])?;
             } else {
                 if self.page_number.take() != Some(page) {
-                    self.page.resize(len, 0);
+                    try_resize(&mut self.page, len).map_err(|_| no_memory(self.path))?;
                     read_checked(file, self.path, start, &mut self.page, self.checksums[page])?;
                 }
                 self.page_number = Some(page);
@@ -319,6 +320,10 @@ fn read_checked(file: &File, path: &Path, at: u64, out: &mut [u8], checksum: u32
         return Err(bad(path, format!("was altered: bytes {at} to {end} fail their checksum")));
     }
     Ok(())
+}
+
+fn no_memory(path: &Path) -> Error {
+    Error::no_memory(format_args!("work on {path:?}"))
 }
 
 fn bad(path: &Path, what: impl Display) -> Error {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use rowire_kernels::DType;
+use rowire_kernels::{DType, try_resize};
 
 use super::file::{FileIndex, TensorEntry, TensorReader, open_regular};
 use super::folder::{MANIFEST, has_lost_its_manifest};
@@ -111,12 +111,13 @@ pub(super) struct IdReader<'a> {
 impl IdReader<'_> {
     /// Sets `ids` to those of some `rows`. They ascend, and are the table's.
     pub fn read(&mut self, rows: Range<usize>, ids: &mut Vec<u64>) -> Result<()> {
-        ids.clear();
+        try_resize(ids, rows.len()).map_err(|_| Error::no_memory("read the saved row ids"))?;
         let Some(tensor) = &mut self.tensor else {
-            ids.extend(rows.map(|row| (self.before + row) as u64));
+            for (id, row) in ids.iter_mut().zip(rows) {
+                *id = (self.before + row) as u64;
+            }
             return Ok(());
         };
-        ids.resize(rows.len(), 0);
         tensor.read(rows.start * size_of::<u64>(), bytemuck::cast_slice_mut(ids))?;
         if !ids.is_sorted_by(|low, high| low < high) || ids.last() >= Some(&self.limit) {
             return Err(self.index.bad("has row ids that are out of order or out of range"));

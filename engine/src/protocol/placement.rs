@@ -5,11 +5,13 @@
 //! merges a push's repeats and splits it by owner.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use rowire_kernels::try_zeros;
 use serde::{Deserialize, Serialize};
 
 use super::limits::{MOST_LANES, MOST_SERVERS};
+use crate::error::{Error, Result};
 
 /// A lane of a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -33,11 +35,28 @@ enum Order {
     /// Each block of as many rows as slices gives one row to each slice, rotated by a hash of the
     /// block. Strided ids spread evenly, and slices stay dense without an index.
     Hashed,
-    Listed {
-        positions: Vec<u32>,
-        #[serde(skip)]
-        rows: OnceLock<Vec<u32>>,
-    },
+    /// Shared, so that a copy of a placement is never a copy of a book.
+    Listed(Arc<ListedOrder>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct ListedOrder {
+    /// The position of each row.
+    #[serde(deserialize_with = "super::long_list::deserialize")]
+    positions: Vec<u32>,
+    /// The row at each position, once it has been needed.
+    #[serde(skip)]
+    rows: OnceLock<Vec<u32>>,
+}
+
+impl ListedOrder {
+    /// Works out `self.rows` in memory that has the right length.
+    fn invert(&self, mut rows: Vec<u32>) -> Vec<u32> {
+        for (row, &at) in (0..).zip(&self.positions) {
+            rows[at as usize] = row;
+        }
+        rows
+    }
 }
 
 impl Placement {
@@ -55,7 +74,7 @@ impl Placement {
 
     /// Row `r` is on server `book[r]`, among whose `lanes` its rows are split evenly. The book has
     /// fewer than 2³² entries, all of them servers.
-    pub fn book(book: &[u16], lanes: &[u32]) -> Placement {
+    pub fn book(book: &[u16], lanes: &[u32]) -> Result<Placement> {
         // For each server: first the number of its rows, and then the position of its next row.
         let mut next = vec![0; lanes.len()];
         for &server in book {
@@ -72,21 +91,18 @@ impl Placement {
             start += rows;
         }
         if homes.is_empty() {
-            return Placement::range(0, vec![Home { server: 0, lane: 0 }]);
+            return Ok(Placement::range(0, vec![Home { server: 0, lane: 0 }]));
         }
-        let take_position = |&server: &u16| {
+        if book.is_sorted() {
+            return Ok(Placement { homes, bounds, order: Order::Natural });
+        }
+        let mut positions = try_zeros(book.len()).map_err(|_| no_memory_for_book(book.len()))?;
+        for (position, &server) in positions.iter_mut().zip(book) {
+            *position = next[usize::from(server)] as u32;
             next[usize::from(server)] += 1;
-            next[usize::from(server)] as u32 - 1
-        };
-        let order = if book.is_sorted() {
-            Order::Natural
-        } else {
-            Order::Listed {
-                positions: book.iter().map(take_position).collect(),
-                rows: OnceLock::new(),
-            }
-        };
-        Placement { homes, bounds, order }
+        }
+        let order = Order::Listed(Arc::new(ListedOrder { positions, rows: OnceLock::new() }));
+        Ok(Placement { homes, bounds, order })
     }
 
     /// Whether it gives each of so many `rows` one place. The other methods assume that it does.
@@ -102,8 +118,8 @@ impl Placement {
             && match order {
                 Order::Natural => true,
                 Order::Hashed => split(0..rows, homes.len()).eq(bounds.iter().copied()),
-                Order::Listed { positions, .. } => {
-                    positions.len() == rows && is_permutation(positions)
+                Order::Listed(order) => {
+                    order.positions.len() == rows && is_permutation(&order.positions)
                 }
             }
     }
@@ -138,15 +154,28 @@ impl Placement {
                     *id = self.bounds[slice as usize] + block;
                 }
             }
-            Order::Listed { positions, .. } => {
+            Order::Listed(order) => {
                 for id in ids {
-                    *id = positions[*id as usize].into();
+                    *id = order.positions[*id as usize].into();
                 }
             }
         }
     }
 
-    /// The id of the `index`th row of a slice. Ids ascend within a slice.
+    /// Takes the memory that [`Placement::row`] needs under a book.
+    pub fn index_rows(&self) -> Result<()> {
+        if let Order::Listed(order) = &self.order
+            && order.rows.get().is_none()
+        {
+            let len = order.positions.len();
+            let rows = try_zeros(len).map_err(|_| no_memory_for_book(len))?;
+            order.rows.get_or_init(|| order.invert(rows));
+        }
+        Ok(())
+    }
+
+    /// The id of the `index`th row of a slice. Ids ascend within a slice. Call
+    /// [`Placement::index_rows`] first, which can report a lack of memory.
     pub fn row(&self, slice: usize, index: u64) -> u64 {
         match &self.order {
             Order::Natural => self.bounds[slice] + index,
@@ -154,14 +183,8 @@ impl Placement {
                 let slices = self.homes.len() as u64;
                 index * slices + (slice as u64 + slices - self.rotation(index)) % slices
             }
-            Order::Listed { positions, rows } => {
-                let rows = rows.get_or_init(|| {
-                    let mut rows = vec![0; positions.len()];
-                    for (row, &at) in (0..).zip(positions) {
-                        rows[at as usize] = row;
-                    }
-                    rows
-                });
+            Order::Listed(order) => {
+                let rows = order.rows.get_or_init(|| order.invert(vec![0; order.positions.len()]));
                 rows[(self.bounds[slice] + index) as usize].into()
             }
         }
@@ -170,11 +193,11 @@ impl Placement {
     /// The ids of a slice's rows, in order. Unlike [`Placement::row`], it keeps no copy of a book.
     pub fn rows(&self, slice: usize) -> Box<dyn Iterator<Item = u64> + '_> {
         let within = self.positions(slice);
-        let Order::Listed { positions, .. } = &self.order else {
+        let Order::Listed(order) = &self.order else {
             return Box::new((0..within.len() as u64).map(move |index| self.row(slice, index)));
         };
         let is_within = move |(_, at): &(u64, &u32)| within.contains(&(**at as usize));
-        Box::new((0..).zip(positions).filter(is_within).map(|(row, _)| row))
+        Box::new((0..).zip(&order.positions).filter(is_within).map(|(row, _)| row))
     }
 
     /// By how many slices a block's rows are rotated. A last, short block is not rotated, since
@@ -186,15 +209,19 @@ impl Placement {
     }
 }
 
+pub(crate) fn no_memory_for_book(rows: usize) -> Error {
+    Error::no_memory(format_args!("hold a partition book of {rows} rows"))
+}
+
 /// The `parts + 1` bounds of an even split, with the longer parts first.
 fn split(range: Range<usize>, parts: usize) -> impl Iterator<Item = u64> {
     let (each, longer) = (range.len() / parts, range.len() % parts);
     (0..=parts).map(move |part| (range.start + part * each + part.min(longer)) as u64)
 }
 
-/// Whether it holds each number below its length once.
+/// Whether it is shown to hold each number below its length once.
 fn is_permutation(positions: &[u32]) -> bool {
-    let mut seen = vec![0u64; positions.len().div_ceil(64)];
+    let Ok(mut seen) = try_zeros::<u64>(positions.len().div_ceil(64)) else { return false };
     for &at in positions {
         let (word, bit) = (at as usize / 64, 1 << (at % 64));
         if at as usize >= positions.len() || seen[word] & bit != 0 {
@@ -218,7 +245,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for (rows, servers) in (0..60).flat_map(|rows| (1..6).map(move |servers| (rows, servers))) {
             let book: Vec<u16> = (0..rows).map(|_| random.u16(..servers as u16)).collect();
-            let booked = Placement::book(&book, &vec![2; servers as usize]);
+            let booked = Placement::book(&book, &vec![2; servers as usize]).unwrap();
             for placement in [
                 &Placement::range(rows, homes(servers)),
                 &Placement::hash(rows, homes(servers)),

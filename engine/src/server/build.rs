@@ -46,6 +46,9 @@ pub(crate) fn build(
         Source::Shards => false,
         Source::Value => true,
     };
+    if !is_zeros && matches!(table.spec.source, Source::Fill(_)) {
+        table.placement.index_rows()?;
+    }
     let first_values = (!is_zeros).then_some(|rows: Range<usize>, values: &mut [u8]| {
         make_rows(table, slice, rows, shard, values)
     });
@@ -59,7 +62,8 @@ pub(crate) fn build(
             for start in (0..rows).step_by(step) {
                 let part = start..rows.min(start + step);
                 let at = Pick::span(part.start * width..part.end * width);
-                make(part, block.resize(at.len() * dtype.size()));
+                let room = block.try_resize(at.len() * dtype.size());
+                make(part, room.map_err(|_| Error::no_memory("make the first values"))?);
                 storage.write(at, GpuInput::Host(dtype, &block), None).map_err(Error::gpu)?;
             }
         }

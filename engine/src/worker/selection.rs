@@ -6,9 +6,10 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use rowire_kernels::Pick;
 use rowire_kernels::cpu::Groups;
+use rowire_kernels::{Pick, try_resize};
 
+use crate::error::{Error, Result};
 use crate::lock;
 use crate::protocol::frame::Form;
 use crate::protocol::table::{TableInfo, TableSpec};
@@ -87,9 +88,10 @@ pub(super) struct Chunk {
 impl Selection {
     /// Selects the distinct rows of `self.ids`. One sort by position both groups the repeats and
     /// splits the rows by slice.
-    pub fn group(&mut self, table: &TableInfo, repeats: Repeats) {
+    pub fn group(&mut self, table: &TableInfo, repeats: Repeats) -> Result<()> {
         table.placement.to_positions(&mut self.ids);
-        self.groups.build(&self.ids, table.spec.rows() as u64);
+        let built = self.groups.build(&self.ids, table.spec.rows() as u64);
+        built.map_err(|_| no_memory_to_sort(self.ids.len()))?;
         match repeats {
             Repeats::Sum => {}
             Repeats::KeepLast => self.groups.keep_last(),
@@ -99,17 +101,18 @@ impl Selection {
             let end = table.placement.positions(slice).end as u64;
             selection.groups.ids().partition_point(|&position| position < end)
         });
+        Ok(())
     }
 
     /// Selects the rows `self.ids`: dealt out by slice, and otherwise in the caller's order.
-    pub fn list(&mut self, table: &TableInfo) {
+    pub fn list(&mut self, table: &TableInfo) -> Result<()> {
         let (placement, count) = (&table.placement, self.ids.len());
         placement.to_positions(&mut self.ids);
         self.places.clear();
         self.split(SelectionKind::List, table, |_, _| 0);
         if let [only] = &mut self.legs[..] {
             only.entries = 0..count;
-            return;
+            return Ok(());
         }
 
         // A counting sort: count each slice's ids, start each leg after the one before, and fill it.
@@ -122,8 +125,8 @@ impl Selection {
             leg.entries = start..start;
             start += len;
         }
-        self.places.resize(count, 0);
-        self.scratch.resize(count, 0);
+        try_resize(&mut self.places, count).map_err(|_| no_memory_to_sort(count))?;
+        try_resize(&mut self.scratch, count).map_err(|_| no_memory_to_sort(count))?;
         for (place, &position) in (0..).zip(&self.ids) {
             let slice = placement.slice_at(position);
             let entry = &mut self.legs[slice].entries.end;
@@ -132,11 +135,13 @@ impl Selection {
             *entry += 1;
         }
         std::mem::swap(&mut self.ids, &mut self.scratch);
+        Ok(())
     }
 
     /// Selects every row.
-    pub fn all(&mut self, table: &TableInfo) {
+    pub fn all(&mut self, table: &TableInfo) -> Result<()> {
         self.split(SelectionKind::All, table, |_, slice| table.placement.positions(slice).end);
+        table.placement.index_rows()
     }
 
     /// Selects no row.
@@ -304,13 +309,14 @@ impl Selection {
     }
 
     /// Where every entry is in the caller's tensors. No id may repeat in a group.
-    pub(super) fn all_in_tensor(&mut self, table: &TableInfo) -> Pick<'_> {
+    pub(super) fn all_in_tensor(&mut self, table: &TableInfo) -> Result<Pick<'_>> {
         let (width, count) = (table.spec.width(), self.entries());
-        match self.kind {
+        Ok(match self.kind {
             SelectionKind::Groups => Pick::rows(self.groups.places(0..count), width),
             SelectionKind::List if !self.places.is_empty() => Pick::rows(&self.places, width),
             SelectionKind::All if !table.placement.is_natural() => {
                 self.scratch.clear();
+                self.scratch.try_reserve(count).map_err(|_| no_memory_to_sort(count))?;
                 for (slice, leg) in self.legs.iter().enumerate() {
                     let rows = 0..leg.entries.len() as u64;
                     self.scratch.extend(rows.map(|index| table.placement.row(slice, index)));
@@ -318,7 +324,7 @@ impl Selection {
                 Pick::rows(&self.scratch, width)
             }
             SelectionKind::All | SelectionKind::List => Pick::span(0..count * width),
-        }
+        })
     }
 
     /// A chunk's bytes among those of all entries, at `size` bytes an element.
@@ -326,6 +332,10 @@ impl Selection {
         let before = self.legs[chunk.slice].entries.start * width;
         (before + chunk.elements.start) * size..(before + chunk.elements.end) * size
     }
+}
+
+pub(crate) fn no_memory_to_sort(ids: usize) -> Error {
+    Error::no_memory(format_args!("sort {ids} row ids"))
 }
 
 /// Selections that ops have finished with, and the bytes that they hold.

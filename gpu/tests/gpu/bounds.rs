@@ -25,7 +25,7 @@ fn a_row_beyond_the_tensor_is_refused() {
     for (ids, fits) in [(&[1, 0][..], true), (&[1, 0, 2][..], false)] {
         let rows = Pick::rows(ids, WIDTH);
         let mut groups = Groups::default();
-        groups.build(ids, 3);
+        groups.build(ids, 3).unwrap();
         let merged = SourceRows::Merged { ids, groups: &groups, width: WIDTH };
         // SAFETY: each source and sink is dropped at once, and so before `memory`.
         let errors = unsafe {

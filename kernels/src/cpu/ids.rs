@@ -22,10 +22,14 @@ pub enum BadId {
     Inexact { id: String, dtype: DType, limit: u64 },
     #[error("row ids must be numbers, not a mask of bools")]
     Mask,
+    #[error("there is not enough memory to read {count} row ids")]
+    NoMemory { count: usize },
 }
 
 /// Appends the ids in `bytes` to `list`, unless one of them is no row of a table of `rows`.
 pub fn read_ids(dtype: DType, bytes: &[u8], rows: u64, list: &mut Vec<u64>) -> Result<(), BadId> {
+    let count = bytes.len() / dtype.size();
+    list.try_reserve(count).map_err(|_| BadId::NoMemory { count })?;
     match dtype {
         // A negative id becomes `u64::MAX`, which is a row of no table.
         DType::I8 => integers(bytes, rows, list, |id: i8| id.max(-1) as u64),
@@ -56,7 +60,6 @@ fn integers<T: Pod + Display>(
     let valid = vectorized(
         #[inline(always)]
         || {
-            list.reserve(ids.len());
             // A block is checked while it is in the cache.
             ids.chunks(1024).all(|block| {
                 let start = list.len();

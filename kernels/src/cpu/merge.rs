@@ -1,12 +1,13 @@
 //! Sorting ids, so that the row of a repeated one travels once: summed on its way to the table, and
 //! copied on its way back.
 
+use std::collections::TryReserveError;
 use std::ops::Range;
 
 use super::number::{Stored, for_dtype};
 use super::sort::sort;
 use super::{elements, elements_mut, lookahead, prefetch, vectorized, with_width};
-use crate::DType;
+use crate::{DType, try_resize};
 
 /// A list of ids, as its distinct ids in ascending order and the places where each stood.
 /// Reusing one reuses its memory.
@@ -27,31 +28,35 @@ impl Default for Groups {
 }
 
 impl Groups {
-    /// Groups `list`, whose ids are all below `limit`.
-    pub fn build(&mut self, list: &[u64], limit: u64) {
+    /// Groups `list`, whose ids are all below `limit`. After an error it must be built again.
+    pub fn build(&mut self, list: &[u64], limit: u64) -> Result<(), TryReserveError> {
         let bits = |count: u64| u64::BITS - count.saturating_sub(1).leading_zeros();
         let (id_bits, place_bits) = (bits(limit), bits(list.len() as u64));
+        // No other method needs more room than this.
+        try_resize(&mut self.ids, list.len() + 1)?;
+        try_resize(&mut self.starts, list.len() + 1)?;
         self.places.clear();
+        self.places.try_reserve(list.len())?;
         if id_bits + place_bits <= u64::BITS {
             // An id and its place share a word, so sorting moves eight bytes an entry.
             self.places.extend(list.iter().zip(0..).map(|(id, place)| id << place_bits | place));
             if !list.is_sorted() {
-                self.spare.resize(list.len(), 0);
+                try_resize(&mut self.spare, list.len())?;
                 sort(&mut self.places, &mut self.spare, place_bits..place_bits + id_bits);
             }
             self.split(|word| (word >> place_bits, word & ((1 << place_bits) - 1)));
         } else {
             self.places.extend(0..list.len() as u64);
-            self.places.sort_by_key(|&place| list[place as usize]);
+            // A stable sort would allocate.
+            self.places.sort_unstable_by_key(|&place| (list[place as usize], place));
             self.split(|place| (list[place as usize], place));
         }
+        Ok(())
     }
 
     /// Turns sorted entries into places, and notes where the id changes.
     fn split(&mut self, id_and_place: impl Fn(u64) -> (u64, u64)) {
         let len = self.places.len();
-        self.ids.resize(len + 1, 0);
-        self.starts.resize(len + 1, 0);
         let (ids, starts) = (&mut self.ids[..], &mut self.starts[..]);
         let (mut count, mut previous) = (0, None);
         for (index, entry) in self.places.iter_mut().enumerate() {

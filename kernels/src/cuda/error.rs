@@ -1,5 +1,6 @@
 //! Why a GPU could not do something.
 
+use std::collections::TryReserveError;
 use std::fmt::Display;
 
 use cudarc::driver::sys::CUresult;
@@ -38,6 +39,13 @@ impl Error {
     /// Puts `context` before the message.
     pub(super) fn within(self, context: impl Display) -> Error {
         Error { message: format!("{context}: {}", self.message), ..self }
+    }
+}
+
+impl From<TryReserveError> for Error {
+    fn from(why: TryReserveError) -> Error {
+        let message = format!("there is not enough memory on the host: {why}");
+        Error::of_driver(CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32, message)
     }
 }
 

@@ -30,7 +30,7 @@ fn merge_matches_its_twin_for_all_groups_and_for_some() {
         // Low ids repeat often, and high ones seldom.
         let list: Vec<_> = (0..HEIGHT).map(|_| case.rng.u64(..8) * case.rng.u64(..8)).collect();
         let mut groups = Groups::default();
-        groups.build(&list, 64);
+        groups.build(&list, 64).unwrap();
         let count = groups.ids().len();
         let places = case.words(groups.places(0..count));
         let starts = case.words(bytemuck::cast_slice(groups.starts()));

@@ -35,7 +35,7 @@ fn lists() -> impl Strategy<Value = (Vec<u64>, u64)> {
 #[test]
 fn no_ids_make_no_groups() {
     let mut built = Groups::default();
-    built.build(&[], 0);
+    built.build(&[], 0).unwrap();
     for mut groups in [built, Groups::default()] {
         groups.keep_last();
         assert!(groups.ids().is_empty() && groups.places(0..0).is_empty());
@@ -48,7 +48,7 @@ fn lists_too_long_for_the_cache_are_grouped_however_skewed() {
     let (mut rng, mut groups) = (Rng::with_seed(0), Groups::default());
     for (bits, skew) in [(11, 0), (12, 0), (24, 0), (24, 24), (40, 2), (46, 46)] {
         let list: Vec<_> = (0..100_000).map(|_| rng.u64(..1 << bits) >> rng.u32(..=skew)).collect();
-        groups.build(&list, 1 << bits);
+        groups.build(&list, 1 << bits).unwrap();
         assert!(contents(&groups) == grouped(&list), "{bits} bits, skew {skew}");
     }
 }
@@ -73,7 +73,7 @@ proptest! {
         }
 
         let mut groups = Groups::default();
-        groups.build(&list, 20);
+        groups.build(&list, 20).unwrap();
         cpu::spread(dtype, &mut target, &packed, width, columns, &groups, which);
         prop_assert_eq!(decode(dtype, &target), expected);
     }
@@ -84,7 +84,7 @@ proptest! {
     ) {
         let mut groups = Groups::default();
         for (list, limit) in lists {
-            groups.build(&list, limit);
+            groups.build(&list, limit).unwrap();
             prop_assert_eq!(contents(&groups), grouped(&list));
         }
     }
@@ -92,7 +92,7 @@ proptest! {
     #[test]
     fn limited_groups_are_short_and_keep_every_place((list, limit) in lists(), most in 1..5usize) {
         let mut groups = Groups::default();
-        groups.build(&list, limit);
+        groups.build(&list, limit).unwrap();
         groups.limit(most);
         let parts = |(id, places): (u64, Vec<u64>)| {
             Vec::from_iter(places.rchunks(most).rev().map(|part| (id, part.to_vec())))
@@ -103,7 +103,7 @@ proptest! {
     #[test]
     fn keep_last_leaves_each_id_its_last_place((list, limit) in lists()) {
         let mut groups = Groups::default();
-        groups.build(&list, limit);
+        groups.build(&list, limit).unwrap();
         groups.keep_last();
         let last = |(id, places): (u64, Vec<u64>)| (id, places[places.len() - 1..].to_vec());
         prop_assert_eq!(contents(&groups), Vec::from_iter(grouped(&list).into_iter().map(last)));
@@ -132,7 +132,7 @@ proptest! {
 
         let (mut groups, mut sums) = (Groups::default(), random(dtype.summed(), expected.len(), rng));
         let tensors: Vec<&[u8]> = tensors.iter().map(|tensor| &tensor[..]).collect();
-        groups.build(&list, 20);
+        groups.build(&list, 20).unwrap();
         cpu::merge(dtype, &mut sums, &tensors, width, columns, &groups, which);
         prop_assert_eq!(decode(dtype.summed(), &sums), expected);
     }

@@ -10,36 +10,45 @@ use crate::tensor::{is_number, is_tensor};
 type Items<'py> = Vec<Object<'py>>;
 
 /// The items of a list or a tuple.
-pub fn items<'py>(argument: &Object<'py>) -> Option<Items<'py>> {
+pub fn items<'py>(argument: &Object<'py>) -> Result<Option<Items<'py>>> {
     match argument.cast::<PyList>() {
-        Ok(list) => Some(list.iter().collect()),
-        Err(_) => argument.cast::<PyTuple>().ok().map(|tuple| tuple.iter().collect()),
+        Ok(list) => collect(list.iter()).map(Some),
+        Err(_) => argument.cast::<PyTuple>().ok().map(|tuple| collect(tuple.iter())).transpose(),
     }
 }
 
+fn collect<'py>(objects: impl ExactSizeIterator<Item = Object<'py>>) -> Result<Items<'py>> {
+    let mut items = Vec::new();
+    if items.try_reserve_exact(objects.len()).is_err() {
+        bail!(OutOfMemory, "there is not enough memory for a list of {} items", objects.len());
+    }
+    items.extend(objects);
+    Ok(items)
+}
+
 /// The items of a list of tensors.
-pub fn tensors<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py>>> {
+pub fn tensors<'py>(argument: Option<&Object<'py>>) -> Result<Option<Items<'py>>> {
     items_if(argument, is_tensor)
 }
 
 /// The items of a list of id tensors. One without axes is a single id, as in `list(ids)`.
-pub fn id_tensors<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py>>> {
+pub fn id_tensors<'py>(argument: Option<&Object<'py>>) -> Result<Option<Items<'py>>> {
     items_if(argument, |first| Ok(is_tensor(first)? && first.len().is_ok()))
 }
 
 /// The items of a list of id arrays, in any of their forms.
-pub fn id_arrays<'py>(argument: Option<&Object<'py>>) -> PyResult<Option<Items<'py>>> {
+pub fn id_arrays<'py>(argument: Option<&Object<'py>>) -> Result<Option<Items<'py>>> {
     items_if(argument, |first| is_number(first).map(|is_id| !is_id))
 }
 
 fn items_if<'py>(
     argument: Option<&Object<'py>>,
     accepts: impl FnOnce(&Object<'py>) -> PyResult<bool>,
-) -> PyResult<Option<Items<'py>>> {
+) -> Result<Option<Items<'py>>> {
     let is_list =
         |it: &&Object<'py>| it.is_instance_of::<PyList>() || it.is_instance_of::<PyTuple>();
     match argument.filter(is_list) {
-        Some(list) if !list.is_empty()? && accepts(&list.get_item(0)?)? => Ok(items(list)),
+        Some(list) if !list.is_empty()? && accepts(&list.get_item(0)?)? => items(list),
         _ => Ok(None),
     }
 }
@@ -51,7 +60,7 @@ pub fn for_each_key<'py>(
     name: &str,
 ) -> Result<Items<'py>> {
     let Some(argument) = argument else { return Ok(Vec::new()) };
-    match items(argument) {
+    match items(argument)? {
         Some(items) if items.len() == keys => Ok(items),
         Some(items) => {
             bail!(Invalid, "there are {keys} keys, but {name} has {} items", items.len())
@@ -63,7 +72,9 @@ pub fn for_each_key<'py>(
 /// [`for_each_key`] for ids, which all keys may share.
 pub fn ids_for_each_key<'py>(ids: Option<&Object<'py>>, keys: usize) -> Result<Items<'py>> {
     match ids {
-        Some(shared) if id_arrays(ids)?.is_none() => Ok(vec![shared.clone(); keys]),
+        Some(shared) if id_arrays(ids)?.is_none() => {
+            collect(std::iter::repeat_n(shared.clone(), keys))
+        }
         _ => for_each_key(ids, keys, "ids"),
     }
 }

@@ -10,7 +10,7 @@ use rowire::foreign::{ForeignCall, ForeignRequest};
 use smallvec::{SmallVec, smallvec};
 
 use crate::Object;
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::tensor::Owner;
 
 /// What is asked of one table or, before [`of_keys`] takes it apart, of a list of them.
@@ -66,11 +66,14 @@ pub fn of_keys<'py>(
     arguments: Arguments<'_, 'py>,
 ) -> Result<(Request, Object<'py>)> {
     let py = keys.py();
-    let Some(keys) = lists::items(keys) else { return of_table(py, find(keys)?, arguments) };
+    let Some(keys) = lists::items(keys)? else { return of_table(py, find(keys)?, arguments) };
     let values = lists::for_each_key(arguments.value, keys.len(), "value")?;
     let outs = lists::for_each_key(arguments.out, keys.len(), "out")?;
     let ids = lists::ids_for_each_key(arguments.ids, keys.len())?;
-    let mut calls = SmallVec::with_capacity(keys.len());
+    let mut calls = SmallVec::new();
+    if calls.try_reserve_exact(keys.len()).is_err() {
+        bail!(OutOfMemory, "there is not enough memory for a call on {} keys", keys.len());
+    }
     let results = PyList::empty(py);
     for (index, key) in keys.iter().enumerate() {
         let arguments = Arguments {

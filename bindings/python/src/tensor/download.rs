@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyTuple};
 use rowire_gpu::Gpus;
 
-use super::{arrays, dlpack, import_input};
+use super::{arrays, as_out_of_memory, dlpack, import_input};
 use crate::Object;
 use crate::error::{Result, bail};
 use crate::interpreter::without_gil;
@@ -24,12 +24,25 @@ pub fn to_host<'py>(tensor: &Object<'py>, stream: Option<&Object<'py>>) -> Resul
     let imported = import_input(tensor, None, stream)?;
     let view = imported.view();
     let bytes = match view.as_bytes() {
-        Some(bytes) => PyByteArray::new(py, bytes),
+        Some(bytes) => to_byte_array(py, bytes)?,
         None => {
-            let download = || GPUS.download(&view).or_else(|why| bail!(Gpu, "{why}"));
-            PyByteArray::new(py, &without_gil(py, download)?)
+            let download = || match GPUS.download(&view) {
+                Ok(bytes) => Ok(bytes),
+                Err(why) if why.is_out_of_memory() => bail!(OutOfMemory, "{why}"),
+                Err(why) => bail!(Gpu, "{why}"),
+            };
+            to_byte_array(py, &without_gil(py, download)?)?
         }
     };
     let description = (bytes, PyTuple::new(py, view.shape())?, view.dtype().name());
     Ok(arrays(py)?.call_method1(intern!(py, "over"), description)?)
+}
+
+/// `PyByteArray::new` would panic if memory ran out.
+fn to_byte_array<'py>(py: Python<'py>, bytes: &[u8]) -> Result<Bound<'py, PyByteArray>> {
+    let copy = PyByteArray::new_with(py, bytes.len(), |copy| {
+        copy.copy_from_slice(bytes);
+        Ok(())
+    });
+    copy.map_err(|error| as_out_of_memory(py, error))
 }

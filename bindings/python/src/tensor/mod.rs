@@ -9,6 +9,7 @@ mod buffer;
 mod dlpack;
 mod download;
 
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple, PyType};
@@ -19,7 +20,7 @@ use smallvec::{SmallVec, smallvec};
 
 pub use self::download::to_host;
 use crate::Object;
-use crate::error::{Result, bail, type_name};
+use crate::error::{Error, Result, bail, type_name};
 
 /// A Python object's elements, which stay where they are for as long as this lives.
 pub type Imported = ForeignTensor<Owner>;
@@ -54,7 +55,7 @@ pub fn import_ids(
     rows: Option<usize>,
     stream: Option<&Object<'_>>,
 ) -> Result<Imported> {
-    if let Some(ids) = import_plain_ids(object) {
+    if let Some(ids) = import_plain_ids(object)? {
         return Ok(ids);
     }
     match import_in_place(object, stream)? {
@@ -93,7 +94,8 @@ fn import_converted<'py>(
     stream: Option<&Object<'_>>,
 ) -> Result<Imported> {
     let py = object.py();
-    let array = arrays(py)?.call_method1(converter, (object, hint.into_bound_py_any(py)?))?;
+    let array = arrays(py)?.call_method1(converter, (object, hint.into_bound_py_any(py)?));
+    let array = array.map_err(|error| as_out_of_memory(py, error))?;
     match import_in_place(&array, stream)? {
         Some(tensor) => Ok(tensor),
         None => bail!(DType, "a {} is not a tensor", type_name(object)),
@@ -101,21 +103,28 @@ fn import_converted<'py>(
 }
 
 /// An `int` or a flat list of them, which are common enough to be spared NumPy.
-fn import_plain_ids(object: &Object<'_>) -> Option<Imported> {
+fn import_plain_ids(object: &Object<'_>) -> Result<Option<Imported>> {
     let id = |item: &Object<'_>| item.cast_exact::<PyInt>().ok()?.extract::<i64>().ok();
-    let (mut ids, shape) = match object.cast_exact::<PyList>() {
-        Ok(list) => {
-            let ids: Vec<i64> = list.iter().map(|item| id(&item)).collect::<Option<_>>()?;
-            let shape = smallvec![ids.len()];
-            (ids, shape)
+    let (mut ids, shape) = if let Ok(list) = object.cast_exact::<PyList>() {
+        let mut ids = Vec::new();
+        if ids.try_reserve_exact(list.len()).is_err() {
+            bail!(OutOfMemory, "there is not enough memory to read {} row ids", list.len());
         }
-        Err(_) => (vec![id(object)?], SmallVec::new()),
+        for item in list {
+            let Some(id) = id(&item) else { return Ok(None) };
+            ids.push(id);
+        }
+        let shape = smallvec![ids.len()];
+        (ids, shape)
+    } else {
+        let Some(id) = id(object) else { return Ok(None) };
+        (vec![id], SmallVec::new())
     };
     let data = ids.as_mut_ptr().cast();
     // SAFETY: the vector has as many ids as the shape says, and only the result can reach them.
-    Some(unsafe {
+    Ok(Some(unsafe {
         Imported::on_host(data, DType::I64, shape, None, MemoryAccess::Copied, Owner::Ids(ids))
-    })
+    }))
 }
 
 /// A new array: a PyTorch tensor on the device of `like` if that is one, and otherwise NumPy's.
@@ -124,8 +133,19 @@ pub fn empty<'py>(
     shape: &[usize],
     dtype: DType,
     like: Option<&Object<'py>>,
-) -> PyResult<Object<'py>> {
-    arrays(py)?.call_method1(intern!(py, "empty"), (PyTuple::new(py, shape)?, dtype.name(), like))
+) -> Result<Object<'py>> {
+    let description = (PyTuple::new(py, shape)?, dtype.name(), like);
+    let array = arrays(py)?.call_method1(intern!(py, "empty"), description);
+    array.map_err(|error| as_out_of_memory(py, error))
+}
+
+/// Makes Python's `MemoryError` ours, which is one too.
+fn as_out_of_memory(py: Python<'_>, error: PyErr) -> Error {
+    if !error.is_instance_of::<PyMemoryError>(py) {
+        return error.into();
+    }
+    let message = format!("there is not enough memory for an array ({error})");
+    rowire::Error::new(rowire::ErrorKind::OutOfMemory, message).into()
 }
 
 /// The ids and rows of `value` if it is PyTorch's sparse tensor, for a table of this shape.

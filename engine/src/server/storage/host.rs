@@ -1,6 +1,6 @@
 //! A slice's values in host memory, where readers on the same host can take them.
 
-use rowire_kernels::{DType, Pick, Tensor, TensorMut, cpu};
+use rowire_kernels::{Buffer, DType, Pick, Tensor, TensorMut, cpu};
 use rowire_transport::{Memory, SeqlockMemory};
 
 use super::{Change, OptimizerState, RoundSums, StateArray, Storage, StorageScratch};
@@ -47,12 +47,12 @@ impl Storage for HostStorage {
         scratch: &mut StorageScratch,
     ) -> Result<()> {
         let (dtype, packed) = (self.dtype, values.on_host()?);
-        self.update(at, |values| cpu::scatter(dtype, values, at, packed));
         if let [Some(master), ..] = state.on_host() {
-            let wide = scratch.sums.resize(at.len() * dtype.summed().size());
+            let wide = resize(&mut scratch.sums, at.len() * dtype.summed().size())?;
             cpu::sum(dtype, wide, &[packed], false);
             cpu::scatter(dtype.summed(), master, at, wide);
         }
+        self.update(at, |values| cpu::scatter(dtype, values, at, packed));
         Ok(())
     }
 
@@ -66,7 +66,7 @@ impl Storage for HostStorage {
         let (dtype, all) = (self.dtype, Pick::span(0..at.len()));
         let mut sums = values.on_host()?;
         if values.dtype() != dtype.summed() || divisor > 1 {
-            let wide = scratch.sums.resize(at.len() * dtype.summed().size());
+            let wide = resize(&mut scratch.sums, at.len() * dtype.summed().size())?;
             cpu::sum(values.dtype(), wide, &[sums], false);
             if divisor > 1 {
                 cpu::divide(dtype, wide, divisor);
@@ -94,7 +94,8 @@ impl Storage for HostStorage {
             // It works on a copy, so its failure changes nothing, and readers never wait for it.
             Change::Call(updater) => {
                 let len = at.len() * dtype.size();
-                let (pushed, stored) = (scratch.pushed.resize(len), scratch.stored.resize(len));
+                let pushed = resize(&mut scratch.pushed, len)?;
+                let stored = resize(&mut scratch.stored, len)?;
                 cpu::narrow(dtype, pushed, all, sums, all);
                 cpu::gather(dtype, stored, self.values.bytes(), at);
                 if updater(Tensor::from_bytes(pushed, dtype), TensorMut::from_bytes(stored, dtype))
@@ -116,4 +117,11 @@ impl Storage for HostStorage {
         cpu::sum(self.dtype, &mut master, &[values], false);
         Ok(StateArray::Host(self.dtype.summed(), master))
     }
+}
+
+/// Makes room for `len` bytes. A rule that needs whole rows can need as many as the table has.
+fn resize(scratch: &mut Buffer, len: usize) -> Result<&mut [u8]> {
+    scratch
+        .try_resize(len)
+        .map_err(|_| Error::no_memory(format_args!("update {len} bytes of rows")))
 }
