@@ -1,9 +1,9 @@
 //! Joining and leaving a job, and the calls that all workers make together.
 
-use std::ffi::{OsStr, c_char};
+use std::ffi::{OsStr, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use rowire::Store;
+use rowire::{LoadOptions, Store};
 
 use crate::argument::{bytes, hand_out, report, required, take_back, text};
 use crate::config::{RowireConfig, starting};
@@ -98,6 +98,14 @@ pub unsafe extern "C" fn rowire_barrier(store: *mut RowireStore) -> RowireStatus
     unsafe { with_store(store, |store| Ok(store.barrier()?)) }
 }
 
+/// For a worker that has run out of data. It counts as an empty push in every round of the others,
+/// and returns when all workers have called it. It has no timeout.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_join(store: *mut RowireStore) -> RowireStatus {
+    // SAFETY: the header's rule for pointers.
+    unsafe { with_store(store, |store| Ok(store.join()?)) }
+}
+
 /// Removes a table. Every worker calls it, and it is a barrier. Its handles must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowire_delete(store: *mut RowireStore, key: RowireKey) -> RowireStatus {
@@ -118,7 +126,9 @@ pub unsafe extern "C" fn rowire_save(
     }
 }
 
-/// Creates or overwrites the tables of a checkpoint. Every worker calls it, and it is a barrier.
+/// Creates or overwrites the tables of a checkpoint. Every worker calls it, and it is a barrier. If the
+/// checkpoint lacks a table of the job, or has it with another shape or dtype, nothing changes and the
+/// status is ROWIRE_BAD_CHECKPOINT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rowire_load(
     store: *mut RowireStore,
@@ -127,6 +137,36 @@ pub unsafe extern "C" fn rowire_load(
     // SAFETY: the header's rule for pointers.
     unsafe {
         with_store(store, |store| Ok(store.load(OsStr::from_bytes(bytes(folder, "folder")?))?))
+    }
+}
+
+/// Is told of a table that was `loaded`, or else left as it was. The key is valid during the call.
+pub type RowireLoadReport =
+    Option<unsafe extern "C" fn(key: RowireKey, loaded: bool, user_data: *mut c_void)>;
+
+/// `rowire_load`, except that unless it is `strict`, the tables that do not fit the checkpoint stay as
+/// they are. On success, `report` is called for each table before this returns. It may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rowire_load_with(
+    store: *mut RowireStore,
+    folder: *const c_char,
+    strict: bool,
+    report: RowireLoadReport,
+    user_data: *mut c_void,
+) -> RowireStatus {
+    // SAFETY: the header's rule for pointers.
+    unsafe {
+        with_store(store, |store| {
+            let folder = OsStr::from_bytes(bytes(folder, "folder")?);
+            let done = store.load_with(folder, &LoadOptions::default().strict(strict))?;
+            let Some(report) = report else { return Ok(()) };
+            for (keys, loaded) in [(done.keys, true), (done.untouched, false)] {
+                for key in keys {
+                    RowireKey::with(&key, |key| report(key, loaded, user_data));
+                }
+            }
+            Ok(())
+        })
     }
 }
 

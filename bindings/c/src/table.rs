@@ -21,6 +21,14 @@ pub struct RowireKey {
 }
 
 impl RowireKey {
+    /// Calls `then` with `key` in C's form, in which a name ends at its first zero byte.
+    pub(crate) fn with(key: &Key, then: impl FnOnce(RowireKey)) {
+        match key {
+            Key::Int(integer) => then(rowire_key_int(*integer)),
+            Key::Name(name) => then(rowire_key_name(format!("{name}\0").as_ptr().cast())),
+        }
+    }
+
     /// # Safety
     ///
     /// The header's rule for pointers.

@@ -35,7 +35,7 @@ from ._errors import (
     UnknownKey,
 )
 from ._native import Pending
-from ._records import Link, Normal, Shard, Uniform
+from ._records import Loaded, Link, Normal, Shard, Uniform
 from ._rules import SGD, Adagrad, Adam, Optimizer
 from ._start import connect, create, serve
 from ._store import Store
@@ -60,6 +60,7 @@ __all__ = [
     "GpuError",
     "KeyExists",
     "Link",
+    "Loaded",
     "NoCheckpoint",
     "Normal",
     "Optimizer",

@@ -80,3 +80,11 @@ class Description(NamedTuple):
     partition: Any
     device: Device | None
     exist_ok: bool
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a load did: the `keys` that it made or overwrote, and those that it left `untouched`."""
+
+    keys: list[int | str]
+    untouched: list[int | str]

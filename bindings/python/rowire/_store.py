@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from . import _arrays, _exit, _gpu, _native
 from ._errors import BadType, BadValue, Error
-from ._records import Description, Device, Link, Normal, Uniform
+from ._records import Loaded, Description, Device, Link, Normal, Uniform
 from ._rules import Optimizer, Update, check_optimizer, check_update
 from ._settings import configure
 from ._table import Guest, Table
@@ -197,17 +197,18 @@ class Store(_native.Store):
         """
         self._save(_folder_name("save", folder))
 
-    def load(self, folder: str | os.PathLike[str]) -> None:
+    def load(self, folder: str | os.PathLike[str], *, strict: bool = True) -> Loaded:
         """Create or overwrite the tables of a checkpoint, whatever number of servers saved it.
 
-        Every worker calls it, and it is a barrier. A table that exists with the saved shape and
-        dtype keeps its partition, its device and its handles.
+        Every worker calls it, and it is a barrier. A table that exists keeps its partition, its
+        device and its handles. With `strict=False`, one that the checkpoint lacks, or has with
+        another shape or dtype, stays as it is.
 
         Raises:
             NoCheckpoint: Nothing has been saved in the folder.
-            BadCheckpoint: A file is missing, cut or altered. No table has changed.
+            BadCheckpoint: A file is missing, cut or altered, or a table does not fit.
         """
-        self._load(_folder_name("load", folder))
+        return Loaded(*self._load(_folder_name("load", folder), bool(strict)))
 
     def empty(self, shape: Any, dtype: Any = "float32") -> Any:
         """Return an array in page-aligned memory, locked in place where the limit allows.

@@ -194,6 +194,14 @@ impl Store {
         without_gil(py, || self.0.barrier())
     }
 
+    /// For a worker that has run out of data: count as an empty push in the others' rounds.
+    ///
+    /// It follows their changes of optimizer, and returns when all workers have called it. A table
+    /// with `reduce="mean"` still divides by all workers. It has no timeout.
+    fn join(&self, py: Python<'_>) -> Result<()> {
+        without_gil(py, || self.0.join())
+    }
+
     /// Remove a table and free its memory. Every worker calls it, and it is a barrier.
     fn delete(&self, key: &Object<'_>) -> Result<()> {
         let (py, key) = (key.py(), key::read(key)?);
@@ -209,8 +217,17 @@ impl Store {
         without_gil(py, || self.0.save(folder))
     }
 
-    fn _load(&self, py: Python<'_>, folder: PathBuf) -> Result<()> {
-        without_gil(py, || self.0.load(folder))
+    /// Returns the keys that were loaded, and those that were left untouched.
+    fn _load<'py>(
+        &self,
+        py: Python<'py>,
+        folder: PathBuf,
+        strict: bool,
+    ) -> Result<[Vec<Object<'py>>; 2]> {
+        let options = rowire::LoadOptions::default().strict(strict);
+        let loaded = without_gil(py, || self.0.load_with(folder, &options))?;
+        Ok([loaded.keys, loaded.untouched]
+            .map(|keys| keys.iter().map(|key| key::to_python(py, key)).collect()))
     }
 
     fn _close(&self, py: Python<'_>) -> Result<()> {
@@ -238,10 +255,8 @@ impl Store {
     ) -> Result<()> {
         let optimizer = rowire::Optimizer::from(optimizer);
         let Some(keys) = keys else { return without_gil(py, || self.0.set_optimizer(optimizer)) };
-        let mut tables = keys.iter().map(|key| self.find(key)).collect::<Result<Vec<_>>>()?;
-        // A table that refuses optimizers comes first, so that then nothing has changed.
-        tables.sort_by_key(|table| table.dtype().is_float());
-        without_gil(py, || tables.iter().try_for_each(|table| table.set_optimizer(optimizer)))
+        let tables = keys.iter().map(|key| self.find(key)).collect::<Result<Vec<_>>>()?;
+        without_gil(py, || self.0.set_optimizer_of(&tables, optimizer))
     }
 
     fn _install_updater(&self, py: Python<'_>, adapter: Py<PyAny>) -> Result<()> {

@@ -14,8 +14,9 @@ use crate::worker::op::{Action, OpSpec};
 use crate::worker::selection::Repeats;
 use crate::worker::table::TableAccess;
 
-/// A pull's repeats are grouped only if its rows, and all of it, have at least so many bytes.
+/// A pull's repeats are not grouped if a row has fewer bytes than this.
 const NARROWEST_GROUPED: usize = 64;
+/// Nor if the whole pull has fewer than this.
 const SMALLEST_GROUPED: usize = 64 << 10;
 
 pub(super) type OpSpecs<'a> = SmallVec<[OpSpec<'a>; 1]>;
@@ -59,7 +60,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Pushes a tensor of the table's shape.
+    /// Pushes a tensor of the table's shape. A 16-bit table also takes `f32`, which is not rounded.
     pub fn push(mut self, values: impl Into<Tensor<'a>>) -> Call<'a> {
         self.inputs.push((values.into(), None));
         self
@@ -158,11 +159,16 @@ impl<'a> Call<'a> {
     /// The op that pushes or writes.
     fn check_inputs(&mut self) -> Result<OpSpec<'a>> {
         let info = &self.table.state.info;
+        self.table.state.check_usable(!self.writes)?;
         let mut op = self.op(Some(if self.writes { Action::Write } else { Action::Push }));
         let count = self.inputs.len() + self.in_place.len();
         let mut with_ids = 0;
         for (values, ids) in self.inputs.drain(..) {
-            check_tensor(&info.spec, &values, ids.as_ref(), "the tensor")?;
+            // Gradients of a 16-bit table may come in the dtype of its sums, and are not rounded.
+            if self.writes || values.dtype() != info.spec.dtype.summed() {
+                check_dtype(&info.spec, &values, "the tensor")?;
+            }
+            check_shape(&info.spec, &values, ids.as_ref(), "the tensor")?;
             if let Some(ids) = ids {
                 read_ids(&self.table, &ids, &mut op.selection.ids)?;
                 with_ids += 1;
@@ -172,6 +178,14 @@ impl<'a> Call<'a> {
         for &index in &self.in_place {
             check_tensor(&info.spec, self.outputs[index].0.as_tensor(), None, "the tensor")?;
         }
+        let in_place = self.in_place.iter().map(|_| info.spec.dtype);
+        let mut dtypes = op.inputs.iter().map(Tensor::dtype).chain(in_place);
+        if let Some(first) = dtypes.next()
+            && let Some(other) = dtypes.find(|&other| other != first)
+        {
+            bail!(DType, "the tensors of one push must have one dtype, not {first} and {other}");
+        }
+        drop(dtypes);
         if self.writes && count > 1 {
             bail!(Invalid, "a write takes one tensor, and no push beside it");
         } else if with_ids == 0 {
@@ -191,6 +205,7 @@ impl<'a> Call<'a> {
     fn check_outputs(&mut self, mut whole: Option<usize>, ops: &mut OpSpecs<'a>) -> Result<()> {
         for (index, (out, ids)) in std::mem::take(&mut self.outputs).into_iter().enumerate() {
             let info = &self.table.state.info;
+            self.table.state.check_usable(false)?;
             check_tensor(&info.spec, out.as_tensor(), ids.as_ref(), "the output")?;
             if let Some(ids) = ids {
                 let mut op = self.op(None);
@@ -245,10 +260,25 @@ pub(super) fn check_tensor(
     ids: Option<&Tensor<'_>>,
     name: &str,
 ) -> Result<()> {
-    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    check_dtype(spec, tensor, name)?;
+    check_shape(spec, tensor, ids, name)
+}
+
+fn check_dtype(spec: &TableSpec, tensor: &Tensor<'_>, name: &str) -> Result<()> {
+    let dtype = tensor.dtype();
     if dtype != spec.dtype {
         bail!(DType, "{name} is {dtype}, but the table is {0}; cast it to {0}", spec.dtype);
     }
+    Ok(())
+}
+
+fn check_shape(
+    spec: &TableSpec,
+    tensor: &Tensor<'_>,
+    ids: Option<&Tensor<'_>>,
+    name: &str,
+) -> Result<()> {
+    let shape = tensor.shape();
     if ids.is_some() && spec.shape.is_empty() {
         bail!(Shape, "the table is a scalar, and has no rows to name");
     }

@@ -183,6 +183,7 @@ impl Store {
             rule,
             own_rule,
             mean,
+            own_reduce: mean,
             spread,
         };
         spec.check()?;

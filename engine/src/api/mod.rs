@@ -2,6 +2,7 @@
 
 mod call;
 mod call_lock;
+mod checkpoint;
 mod init;
 mod pinned;
 mod server;
@@ -13,6 +14,7 @@ mod table;
 mod update;
 
 pub use call::Call;
+pub use checkpoint::{LoadOptions, Loaded};
 pub use init::{Init, Partition, Reduce};
 pub use pinned::Pinned;
 pub use server::{Server, Shard, serve};

@@ -241,22 +241,35 @@ impl Session {
 
     pub fn set_rule(&self, tables: &[Table], rule: &Rule) -> Result<()> {
         self.check_process()?;
-        let mut specs = OpSpecs::new();
+        let action = Action::SetRule(rule.clone());
         for Table { state, .. } in tables {
-            let action = Some(Action::SetRule(rule.clone()));
-            if let Err(error) = rule.check(state.info.spec.dtype) {
-                return Err(error.within(describe(action.as_ref(), false, &state.info)));
-            }
-            let mut selection = self.driver.selections.take();
-            selection.none(&state.info);
-            specs.push(OpSpec::new(state.clone(), selection, action, 0));
+            let checked =
+                rule.check(state.info.spec.dtype).and_then(|()| state.check_usable(false));
+            checked.map_err(|error| error.within(describe(Some(&action), false, &state.info)))?;
         }
         self.check_may_push()?;
-        self.run(specs)?;
+        // Where others push rounds of their own, only the coordinator can find a moment between them.
+        if matches!(self.identity.kind, Some(Kind::DistAsync) | None) {
+            let tables = tables.iter().map(|table| table.state.info.id).collect();
+            let changed = self.collective(Purpose::SetRule { tables, rule: rule.clone() });
+            return changed.map(drop).map_err(|error| error.within("setting the rule"));
+        }
+        self.send_to_every_slice(tables, &action)?;
         for table in tables {
-            lock(&table.state.rule).clone_from(rule);
+            table.state.note_rule(rule);
         }
         Ok(())
+    }
+
+    /// Runs an op without rows on each of `tables`.
+    pub fn send_to_every_slice(&self, tables: &[Table], action: &Action) -> Result<()> {
+        let mut specs = OpSpecs::new();
+        for Table { state, .. } in tables {
+            let mut selection = self.driver.selections.take();
+            selection.none(&state.info);
+            specs.push(OpSpec::new(state.clone(), selection, Some(action.clone()), 0));
+        }
+        self.run(specs)
     }
 
     pub fn close(&self) -> Result<()> {

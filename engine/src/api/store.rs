@@ -1,7 +1,6 @@
 //! The handle of a store.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,14 +8,13 @@ use super::call::check_all;
 use super::session::{Reach, Session};
 use super::{Call, Optimizer, Pending, Table};
 use crate::config::Kind;
-use crate::error::{ErrorKind, Result, bail};
-use crate::lock;
+use crate::error::{Result, bail};
 use crate::node::link_info::LinkInfo;
-use crate::protocol::checkpoint::Folder;
 use crate::protocol::control::Purpose;
 use crate::protocol::key::Key;
 use crate::protocol::table::Rule;
 use crate::protocol::updater::{Rows, Updater, UpdaterResult};
+use crate::worker::op::Action;
 use crate::worker::table::TableState;
 
 /// A worker's or a guest's way into a job. Cheap to clone, and usable from many threads.
@@ -100,6 +98,24 @@ impl Store {
             .map_err(|error| error.within("barrier"))
     }
 
+    /// For a worker that has run out of data. It counts as an empty push in every round of the others,
+    /// follows their changes of optimizer, and returns when all workers have called it. Then all go
+    /// on from the same round. It has no timeout, since it lasts as long as the others train.
+    ///
+    /// A table that reduces by mean still divides by all the workers. Where each push is a round, it
+    /// is a barrier. If it fails, this worker can push again only after a `join` that succeeds.
+    pub fn join(&self) -> Result<()> {
+        let joined = self.session.exclusively(|| {
+            if self.session.identity.shared {
+                let tables: Result<Vec<_>> =
+                    self.keys()?.into_iter().map(|key| self.table(key)).collect();
+                self.session.send_to_every_slice(&tables?, &Action::Join)?;
+            }
+            self.session.collective(Purpose::Join)
+        });
+        joined.map(drop).map_err(|error| error.within("join"))
+    }
+
     /// Removes a table and frees its memory. Every worker calls it, and it is a barrier.
     pub fn delete(&self, key: impl Into<Key>) -> Result<()> {
         let key = key.into();
@@ -108,63 +124,6 @@ impl Store {
             .exclusively(|| self.session.collective(Purpose::Delete(key.clone())))
             .map(drop)
             .map_err(|error| error.within(format_args!("delete of {key}")))
-    }
-
-    /// Writes every table, with its rule and optimizer state, to a folder that all servers share.
-    /// Every worker calls it, and it is a barrier.
-    ///
-    /// On return the checkpoint is on the disk. Until then, and if the save fails, the folder's
-    /// previous checkpoint stays loadable. `docs/checkpoints.md` has the whole story.
-    ///
-    /// ```
-    /// # use rowire::*;
-    /// # let folder = tempfile::tempdir().unwrap();
-    /// let store = create(Kind::Local, &Config::default())?;
-    /// let table = store.init("w", Init::value(&[1.0f32, 2.0]))?;
-    /// store.save(&folder)?;
-    /// table.write(&[0.0f32, 0.0])?;
-    /// store.load(&folder)?;
-    /// let mut out = [0.0f32; 2];
-    /// table.pull(&mut out)?;
-    /// assert_eq!(out, [1.0, 2.0]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        self.checkpoint(folder.as_ref(), "saving", Purpose::Save)
-            .map_err(|error| error.within("save"))
-    }
-
-    /// Creates or overwrites the tables of a checkpoint, whatever number of servers saved it. Every
-    /// worker calls it, and it is a barrier.
-    ///
-    /// A table that exists with the saved shape and dtype keeps its partition, its device and its
-    /// handles. A damaged checkpoint, or one that does not fit, is refused before any table changes.
-    pub fn load(&self, folder: impl AsRef<Path>) -> Result<()> {
-        self.checkpoint(folder.as_ref(), "loading", Purpose::Load).map_err(|error| {
-            match error.kind() {
-                ErrorKind::Interrupted | ErrorKind::Timeout => {
-                    error.within("load, which may still be overwriting tables, so load again")
-                }
-                _ => error.within("load"),
-            }
-        })
-    }
-
-    fn checkpoint(
-        &self,
-        folder: &Path,
-        doing: &'static str,
-        purpose: fn(Folder) -> Purpose,
-    ) -> Result<()> {
-        let folder: PathBuf = match std::path::absolute(folder) {
-            Ok(folder) => folder.components().collect(),
-            Err(why) => bail!(Invalid, "{folder:?} is not the name of a folder: {why}"),
-        };
-        let run = || self.session.collective(purpose(Folder(folder.into()))).map(drop);
-        self.session.exclusively(|| match self.rank() {
-            None | Some(0) => self.session.driver.meter.show(doing, run),
-            Some(_) => run(),
-        })
     }
 
     /// Sets the optimizer from each table's next round on, as this worker counts them. In a sync
@@ -177,9 +136,22 @@ impl Store {
         let rule = Rule::Optimizer(optimizer.into().0);
         rule.check(rowire_kernels::DType::F32)?;
         self.set_default(rule, |table| {
-            let has_optimizer = matches!(*lock(&table.rule), Rule::Optimizer(_));
-            table.info.spec.dtype.is_float() && (!table.own_rule.load(Relaxed) || has_optimizer)
+            table.info.spec.dtype.is_float()
+                && (!table.own_rule.load(Relaxed) || table.has_optimizer())
         })
+    }
+
+    /// [`Store::set_optimizer`] for these tables alone. If one of them refuses it, none is changed.
+    pub fn set_optimizer_of(
+        &self,
+        tables: &[Table],
+        optimizer: impl Into<Optimizer>,
+    ) -> Result<()> {
+        if let Some(table) = tables.iter().find(|table| !Arc::ptr_eq(&table.session, &self.session))
+        {
+            bail!(Invalid, "the table {} belongs to another store", table.key());
+        }
+        self.session.set_rule(tables, &Rule::Optimizer(optimizer.into().0))
     }
 
     /// Sets the updater of a local store's tables, present and later, that were given no rule.

@@ -53,10 +53,13 @@ impl Session {
         let output_bytes: usize = specs.iter().map(OpSpec::output_bytes).sum();
         let cache = if output_bytes > CACHED_OUTPUT { Cache::Bypass } else { Cache::Keep };
         let resources = OpResources { gpus: &self.gpus, registry: &self.registry, cache };
+        let senders = specs.iter().filter(|spec| spec.action.is_some()).count();
         let mut ops = SmallVec::with_capacity(specs.len());
         for spec in specs {
             // SAFETY: our caller's promise.
-            ops.push(unsafe { Op::new(spec, &resources)? });
+            let mut op = unsafe { Op::new(spec, &resources)? };
+            op.senders = senders;
+            ops.push(op);
         }
         Ok(ops)
     }

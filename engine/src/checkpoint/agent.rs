@@ -39,7 +39,10 @@ pub(crate) struct CheckpointAgent<S> {
     pub(super) server: u32,
     open: Mutex<Option<OpenCheckpoint>>,
     progress: Mutex<TaskProgress>,
+    /// The job has ended.
     stopped: AtomicBool,
+    /// Nobody waits for the current task.
+    task_stopped: AtomicBool,
 }
 
 #[derive(Default)]
@@ -62,6 +65,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
             open: Mutex::default(),
             progress: Mutex::default(),
             stopped: false.into(),
+            task_stopped: false.into(),
         }
     }
 
@@ -81,10 +85,20 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         self.stopped.store(true, Relaxed);
     }
 
+    /// Makes the current task fail at its next block.
+    pub fn stop_task(&self) {
+        self.task_stopped.store(true, Relaxed);
+    }
+
+    /// Comes before each task, on the thread that calls [`CheckpointAgent::stop_task`].
+    pub fn expect_task(&self) {
+        self.task_stopped.store(false, Relaxed);
+    }
+
     fn attempt(&self, task: &CheckpointTask) -> Result<Option<TaskReport>> {
         let mut open = lock(&self.open);
         // `Overwrite` goes on with the progress of `Prepare`, which counted the work of both.
-        if !matches!(task, CheckpointTask::Overwrite { .. }) {
+        if !matches!(task, CheckpointTask::Overwrite) {
             *lock(&self.progress) = TaskProgress::default();
         }
         // `Write` leaves the draft in place for `Commit`.
@@ -115,8 +129,8 @@ impl<S: LaneAccess> CheckpointAgent<S> {
                 *open = Some(OpenCheckpoint::Load(load));
                 prepared?;
             }
-            (CheckpointTask::Overwrite { replaced }, Some(OpenCheckpoint::Load(load))) => {
-                self.overwrite(&load, replaced)?;
+            (CheckpointTask::Overwrite, Some(OpenCheckpoint::Load(load))) => {
+                self.overwrite(&load)?;
             }
             (CheckpointTask::Abandon, Some(OpenCheckpoint::Load(load))) => self.undo(&load)?,
             (CheckpointTask::Abandon, _) => {}
@@ -141,6 +155,9 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         if progress.last_report.is_none_or(|last| last.elapsed() >= BETWEEN_REPORTS) {
             progress.last_report = Some(Instant::now());
             self.report(TaskReport::Progress(progress.bytes));
+        }
+        if self.task_stopped.load(Relaxed) {
+            bail!(Interrupted, "a caller gave up or died");
         }
         if self.stopped.load(Relaxed) { Err(job_ended()) } else { Ok(()) }
     }

@@ -36,13 +36,13 @@ pub(super) struct TableToLoad {
     layout: SavedLayout,
     /// It existed before the load, and so must not change until `Overwrite`.
     pub exists: bool,
+    pub keeps_rule: bool,
 }
 
 impl TableToLoad {
     /// `None` if `server` holds no slice of it.
     pub fn new(
-        number: usize,
-        LoadTarget { table, exists }: &LoadTarget,
+        LoadTarget { number, table, exists, keeps_rule }: &LoadTarget,
         saved: &SavedTable,
         server: u32,
     ) -> Option<TableToLoad> {
@@ -50,13 +50,14 @@ impl TableToLoad {
         let first = placement.homes().partition_point(|home| home.server < server);
         let end = placement.homes().partition_point(|home| home.server <= server);
         (first < end).then(|| TableToLoad {
-            number,
+            number: *number,
             table: table.clone(),
             slices: first..end,
             positions: placement.positions(first).start..placement.positions(end - 1).end,
             state: RuleState { rule: table.spec.rule.clone(), ..saved.state.clone() },
             layout: saved.layout(),
             exists: *exists,
+            keeps_rule: *keeps_rule,
         })
     }
 

@@ -16,12 +16,11 @@ use super::manifest::SavedTable;
 use super::reader::CheckpointReader;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::checkpoint::{LoadTarget, TaskReport};
-use crate::protocol::table::{Rule, Spread, TableId, deleted};
+use crate::protocol::table::{Rule, Spread, deleted};
 
 /// A load between its second step and its third.
 pub(super) struct Load {
     reader: CheckpointReader,
-    /// One for each of the manifest's tables.
     targets: Vec<LoadTarget>,
     /// The tables of which this server holds slices.
     parts: Vec<Arc<TableToLoad>>,
@@ -37,11 +36,11 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         let mut tables = Vec::new();
         for (number, SavedTable { spec, .. }) in reader.manifest.tables.iter().enumerate() {
             let mut spec = spec.clone();
-            // A store-wide updater is code and was not saved, so the table takes this store's.
-            if matches!(&spec.rule, Rule::Named(name) if self.lanes.updaters().get(name).is_err())
-                && !spec.own_rule
+            // An updater is code, and was not saved.
+            if let Rule::Named(name) = &spec.rule
+                && self.lanes.updaters().get(name).is_err()
             {
-                spec.rule = Rule::Assign;
+                spec.rule = Rule::MissingUpdater(name.clone());
             }
             if matches!(spec.context, Context::Cuda(ordinal) if !has_gpu(ordinal)) {
                 tracing::warn!(
@@ -100,19 +99,17 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         if reader.manifest_crc != manifest_crc {
             return Err(folder::unshared(folder, "it has another checkpoint there"));
         }
-        let is_alike = |(target, saved): (&LoadTarget, &SavedTable)| {
-            let (ours, theirs) = (&target.table.spec, &saved.spec);
-            (&ours.key, ours.dtype, &ours.shape) == (&theirs.key, theirs.dtype, &theirs.shape)
-        };
-        let saved = &reader.manifest.tables;
-        if targets.len() != saved.len() || !targets.iter().zip(saved).all(is_alike) {
-            bail!(Io, "the coordinator's tables are not the manifest's");
+        let mut parts = Vec::new();
+        for target in targets {
+            let ours = &target.table.spec;
+            let is_alike = |SavedTable { spec: theirs, .. }: &&SavedTable| {
+                (&ours.key, ours.dtype, &ours.shape) == (&theirs.key, theirs.dtype, &theirs.shape)
+            };
+            let Some(saved) = reader.manifest.tables.get(target.number).filter(is_alike) else {
+                bail!(Io, "the coordinator's tables are not the manifest's");
+            };
+            parts.extend(TableToLoad::new(target, saved, self.server).map(Arc::new));
         }
-        let parts =
-            targets.iter().zip(saved).enumerate().filter_map(|(number, (target, saved))| {
-                TableToLoad::new(number, target, saved, self.server).map(Arc::new)
-            });
-        let parts = parts.collect();
         Ok(Load { reader, targets: targets.to_vec(), parts })
     }
 
@@ -134,8 +131,7 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         self.distribute(&load.reader, load.parts.iter(), |part| !part.exists)
     }
 
-    pub(super) fn overwrite(&self, load: &Load, replaced: &[TableId]) -> Result<()> {
-        replaced.iter().try_for_each(|&table| self.lanes.delete(table))?;
+    pub(super) fn overwrite(&self, load: &Load) -> Result<()> {
         let existing = || load.parts.iter().filter(|part| part.exists);
         let restarted = self.for_each_lane(|lane| {
             let mut parts = existing().filter(|part| part.is_on(lane));
@@ -176,10 +172,12 @@ impl<S: LaneAccess> CheckpointAgent<S> {
         let updaters = self.lanes.updaters().clone();
         let set = self.lanes.on_lane(lane, move |lane| {
             let slice = lane.slice(sent.table.id).ok_or_else(deleted)?;
+            let own = sent.keeps_rule.then(|| slice.fresh_rule_state());
+            let state = own.as_ref().unwrap_or(&sent.state);
             if apply {
-                slice.restart(sent.table.clone(), &sent.state, &updaters)
+                slice.restart(sent.table.clone(), state, &updaters)
             } else {
-                slice.weights.set_aside(&sent.state, &updaters)
+                slice.weights.set_aside(state, &updaters)
             }
         });
         set.map_err(|error| error.within(format_args!("table {}", part.table.spec.key)))

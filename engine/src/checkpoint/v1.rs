@@ -152,6 +152,7 @@ impl Table {
             rule: state.rule.clone(),
             own_rule: self.own_rule,
             mean: self.mean,
+            own_reduce: false,
             spread: match self.partition {
                 Partition::Auto => Spread::Auto,
                 Partition::Range => Spread::Range,
@@ -170,7 +171,9 @@ impl From<&table::Rule> for Rule {
             match rule {
                 table::Rule::Assign => return Rule::Assign,
                 table::Rule::Add => return Rule::Add,
-                table::Rule::Named(name) => return Rule::Updater(name.clone()),
+                table::Rule::Named(name) | table::Rule::MissingUpdater(name) => {
+                    return Rule::Updater(name.clone());
+                }
                 table::Rule::Optimizer(optimizer) => *optimizer,
             };
         let method = match method {

@@ -10,7 +10,7 @@ use crate::protocol::checkpoint::LoadTarget;
 use crate::protocol::key::Key;
 use crate::protocol::limits::check_room_for_table;
 use crate::protocol::placement::{Home, Placement};
-use crate::protocol::table::{DisplayShape, Spread, TableId, TableInfo, TableSpec};
+use crate::protocol::table::{DisplayShape, Rule, Spread, TableId, TableInfo, TableSpec};
 
 /// Below this, another slice costs more in messages than it gains in bandwidth.
 const SMALLEST_SLICE: usize = 512 << 10;
@@ -27,8 +27,12 @@ pub(super) struct JobCatalog {
     tables: BTreeMap<Key, Arc<TableInfo>>,
     load: FxHashMap<Home, LaneLoad>,
     next_id: TableId,
-    /// The tables that, since they were made, were given a rule that counts empty rounds.
-    pub counted: BTreeSet<TableId>,
+    keys: FxHashMap<TableId, Key>,
+    /// The rules that the coordinator has had set since their tables were made or loaded. `None`
+    /// means that a change failed, perhaps only on some servers.
+    pub rules: BTreeMap<TableId, Option<Rule>>,
+    /// The tables in which a load was broken off.
+    pub incomplete: BTreeSet<TableId>,
 }
 
 impl JobCatalog {
@@ -40,13 +44,21 @@ impl JobCatalog {
         self.tables.values()
     }
 
+    pub fn by_id(&self, id: TableId) -> Option<&Arc<TableInfo>> {
+        self.tables.get(self.keys.get(&id)?)
+    }
+
     pub fn name(&self, id: TableId) -> String {
-        let table = self.tables().find(|table| table.id == id);
-        table.map_or("a deleted table".to_owned(), |table| table.spec.key.to_string())
+        self.keys.get(&id).map_or("a deleted table".to_owned(), Key::to_string)
+    }
+
+    pub fn rule_of<'a>(&'a self, table: &'a TableInfo) -> Option<&'a Rule> {
+        self.rules.get(&table.id).map_or(Some(&table.spec.rule), Option::as_ref)
     }
 
     pub fn insert(&mut self, table: Arc<TableInfo>) {
         self.adjust_load(&table, usize::saturating_add);
+        self.keys.insert(table.id, table.spec.key.clone());
         self.tables.insert(table.spec.key.clone(), table);
     }
 
@@ -58,7 +70,9 @@ impl JobCatalog {
     pub fn remove(&mut self, key: &Key) -> Option<Arc<TableInfo>> {
         let table = self.tables.remove(key)?;
         self.adjust_load(&table, usize::saturating_sub);
-        self.counted.remove(&table.id);
+        self.keys.remove(&table.id);
+        self.rules.remove(&table.id);
+        self.incomplete.remove(&table.id);
         Some(table)
     }
 
@@ -108,7 +122,38 @@ impl JobCatalog {
         Ok(describe(id, spec.clone(), placement, workers))
     }
 
-    /// Finds a place for each saved table. One that exists with its shape and dtype keeps its own.
+    /// The tables that a load of the `saved` ones would leave as they are. A `strict` load refuses any.
+    pub fn untouched_by(
+        &self,
+        saved: &[(TableSpec, Option<Vec<u16>>)],
+        strict: bool,
+    ) -> Result<Vec<Key>> {
+        let saved: FxHashMap<_, _> = saved.iter().map(|(spec, _)| (&spec.key, spec)).collect();
+        let mut untouched = Vec::new();
+        for (key, table) in &self.tables {
+            let why = match saved.get(key) {
+                Some(saved) if check_alike(&table.spec, saved).is_ok() => continue,
+                Some(saved) => {
+                    let form = |spec: &TableSpec| {
+                        format!("{} of shape {}", spec.dtype, DisplayShape(&spec.shape))
+                    };
+                    format!("is {}, but was saved as {}", form(&table.spec), form(saved))
+                }
+                None => "is not in the checkpoint".to_owned(),
+            };
+            if strict {
+                bail!(
+                    BadCheckpoint,
+                    "the table {key} {why}; delete it, or turn strict off to leave it as it is"
+                );
+            }
+            untouched.push(key.clone());
+        }
+        Ok(untouched)
+    }
+
+    /// Finds a place for each saved table. One that exists with its shape and dtype keeps its own, and
+    /// one that exists otherwise is left out.
     pub fn plan_load(
         &mut self,
         saved: Vec<(TableSpec, Option<Vec<u16>>)>,
@@ -119,19 +164,29 @@ impl JobCatalog {
         check_room_for_table((self.tables.len() + added).saturating_sub(1))?;
         // Each new table counts while the next is placed, but none stays until the load is certain.
         let load = self.load.clone();
-        let targets = saved.into_iter().map(|(spec, book)| {
-            if let Some(old) =
-                self.get(&spec.key).filter(|old| check_alike(&old.spec, &spec).is_ok())
-            {
-                let spec = TableSpec { context: old.spec.context, spread: old.spec.spread, ..spec };
-                let table = describe(old.id, spec, old.placement.clone(), workers);
-                return Ok(LoadTarget { table, exists: true });
+        let place = |(number, (spec, book)): (usize, (TableSpec, Option<Vec<u16>>))| {
+            let Some(old) = self.get(&spec.key) else {
+                let table = self.plan(&spec, book.as_deref(), lanes, workers)?;
+                self.adjust_load(&table, usize::saturating_add);
+                return Ok(Some(LoadTarget { number, table, exists: false, keeps_rule: false }));
+            };
+            if check_alike(&old.spec, &spec).is_err() {
+                return Ok(None);
             }
-            let table = self.plan(&spec, book.as_deref(), lanes, workers)?;
-            self.adjust_load(&table, usize::saturating_add);
-            Ok(LoadTarget { table, exists: false })
-        });
-        let targets = targets.collect();
+            let keeps_rule = spec.rule == Rule::Assign && !spec.own_rule;
+            let ruled = if keeps_rule { &old.spec } else { &spec };
+            let spec = TableSpec {
+                rule: ruled.rule.clone(),
+                own_rule: ruled.own_rule,
+                mean: if old.spec.own_reduce { old.spec.mean } else { spec.mean },
+                own_reduce: false,
+                ..old.spec.clone()
+            };
+            let table = describe(old.id, spec, old.placement.clone(), workers);
+            Ok(Some(LoadTarget { number, table, exists: true, keeps_rule }))
+        };
+        let targets =
+            saved.into_iter().enumerate().map(place).filter_map(Result::transpose).collect();
         self.load = load;
         targets
     }

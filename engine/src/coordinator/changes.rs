@@ -1,5 +1,6 @@
-//! Making, deleting, saving and loading tables, one change at a time.
+//! Making, deleting, saving and loading tables and changing their rules, one change at a time.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Coordinator;
@@ -8,22 +9,24 @@ use super::collective::{OpenRounds, describe};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::checkpoint::CheckpointTask;
 use crate::protocol::control::{MemberId, Notice, Outcome, Purpose};
-use crate::protocol::table::{Source, TableInfo};
+use crate::protocol::table::{Source, TableInfo, incomplete};
 
-/// An agreed `init`, `delete`, `save` or `load`, and those who wait for it.
+/// An agreed `init`, `delete`, `save`, `load` or change of rule, and those who wait for it.
 pub(super) struct CatalogChange {
-    purpose: Purpose,
+    pub purpose: Purpose,
     /// Each with the id of its request.
     pub callers: Vec<(MemberId, u64)>,
     /// A caller has gone, so no initial value will be written, and no save or load carried through.
     pub abandoned: bool,
     /// A load learns only from the manifest which of these it would disturb.
     pub open: OpenRounds,
+    /// What the callers are told if it goes well.
+    pub outcome: Outcome,
 }
 
 impl CatalogChange {
     pub fn new(purpose: Purpose, callers: Vec<(MemberId, u64)>, open: OpenRounds) -> CatalogChange {
-        CatalogChange { purpose, callers, abandoned: false, open }
+        CatalogChange { purpose, callers, abandoned: false, open, outcome: Outcome::Done }
     }
 
     fn is_for(&self, member: MemberId) -> bool {
@@ -39,6 +42,10 @@ impl CatalogChange {
 /// How far the first change has come.
 pub(super) enum ChangeStage {
     Idle,
+    /// These members are yet to pause.
+    Pausing {
+        waiting: BTreeSet<MemberId>,
+    },
     /// Servers are at work. `made` is the table that they were told to make, if they were.
     Ordered {
         waiting: Vec<MemberId>,
@@ -58,19 +65,21 @@ impl ChangeStage {
 
 impl Coordinator {
     pub(super) fn advance_changes(&mut self) {
+        self.advance_pause();
         while matches!(self.stage, ChangeStage::Idle) && self.ended.is_none() {
             let Some(change) = self.changes.pop_front() else { return };
-            match self.begin(&change.purpose) {
-                Ok(()) if matches!(self.stage, ChangeStage::Ordered { .. }) => {
-                    self.changes.push_front(change)
-                }
-                result => self.complete(&change, result),
+            let begun = self.begin(&change);
+            self.changes.push_front(change);
+            if matches!(self.stage, ChangeStage::Idle) {
+                self.end_first_change(begun);
             }
+            self.advance_pause();
         }
     }
 
-    fn begin(&mut self, purpose: &Purpose) -> Result<()> {
-        match purpose {
+    /// Leaves the stage idle if there is nothing to do, or on an error.
+    fn begin(&mut self, change: &CatalogChange) -> Result<()> {
+        match &change.purpose {
             Purpose::Init { spec, exist_ok, book } => {
                 match self.catalog.get(&spec.key).map(|table| &table.spec) {
                     Some(_) if !exist_ok => bail!(KeyExists, "the table exists already"),
@@ -87,25 +96,50 @@ impl Coordinator {
                 let Some(table) = self.catalog.remove(key) else {
                     bail!(UnknownKey, "there is no such table")
                 };
+                for worker in &mut self.workers {
+                    worker.pushed.remove(&table.id);
+                }
                 self.announce(&Notice::Delete(table.id));
                 self.order(Notice::Delete(table.id), None, Ok(()));
             }
-            Purpose::Save(folder) => {
-                let tables = self.catalog.tables().map(|table| table.id).collect();
-                let lanes = self.lanes().iter().sum::<u32>() as usize;
-                let task = CheckpointTask::Measure { folder: folder.clone(), tables, lanes };
-                self.assign_task(task, Ok(()))
+            Purpose::Save(_) => {
+                if let Some(&table) = self.catalog.incomplete.first() {
+                    return Err(
+                        incomplete().within(format_args!("table {}", self.catalog.name(table)))
+                    );
+                }
+                self.pause(&change.callers, false);
             }
-            Purpose::Load(folder) => {
-                let servers = self.servers.len() as u32;
-                self.assign_task(
-                    CheckpointTask::Inspect { folder: folder.clone(), servers },
-                    Ok(()),
-                );
+            Purpose::Load { .. } => self.pause(&change.callers, true),
+            Purpose::SetRule { tables, rule } if !self.rule_changes(tables, rule)?.is_empty() => {
+                self.pause(&change.callers, false);
             }
             _ => {}
         }
         Ok(())
+    }
+
+    /// Gives the servers their first order for the change for which all have paused.
+    pub(super) fn begin_paused_change(&mut self) {
+        match &self.changes[0].purpose {
+            Purpose::Save(folder) => {
+                let tables = self.catalog.tables().map(|table| table.id).collect();
+                let lanes = self.lanes().iter().sum::<u32>() as usize;
+                self.assign_task(
+                    CheckpointTask::Measure { folder: folder.clone(), tables, lanes },
+                    Ok(()),
+                );
+            }
+            Purpose::Load { folder, .. } => {
+                let (folder, servers) = (folder.clone(), self.servers.len() as u32);
+                self.assign_task(CheckpointTask::Inspect { folder, servers }, Ok(()));
+            }
+            Purpose::SetRule { tables, rule } => {
+                let changes = self.rule_changes(tables, rule).unwrap_or_default();
+                self.order(Notice::Rules(changes), None, Ok(()));
+            }
+            _ => self.end_first_change(Ok(())),
+        }
     }
 
     /// How many lanes each server has.
@@ -164,17 +198,18 @@ impl Coordinator {
             }
             None => {}
         }
-        if let Some(result) = self.advance_checkpoint(result)
-            && let Some(change) = self.changes.pop_front()
-        {
-            self.complete(&change, result);
+        self.rules_changed(result.is_ok());
+        if let Some(result) = self.advance_checkpoint(result) {
+            self.end_first_change(result);
         }
     }
 
-    fn complete(&mut self, change: &CatalogChange, result: Result<()>) {
+    pub(super) fn end_first_change(&mut self, result: Result<()>) {
+        let Some(change) = self.changes.pop_front() else { return };
+        self.resume();
         match result {
             Err(error) if !self.is_ready => self.end(Err(error.within(describe(&change.purpose)))),
-            result => self.answer(&change.callers, &result.map(|()| Outcome::Done)),
+            result => self.answer(&change.callers, &result.map(|()| change.outcome)),
         }
     }
 
@@ -211,8 +246,16 @@ impl Coordinator {
 
     /// Drops any table that would wait for `member` to help write its initial value.
     pub(super) fn abandon_changes(&mut self, member: MemberId) {
+        // Another thread of the member may be changing a rule, which goes on.
+        let is_given_up = |change: &CatalogChange| {
+            change.is_for(member) && !matches!(change.purpose, Purpose::SetRule { .. })
+        };
+        if self.checkpoint.is_some() && is_given_up(&self.changes[0]) {
+            self.outbox
+                .extend(self.stage.waiting().iter().map(|&server| (server, Notice::StopTask)));
+        }
         for change in &mut self.changes {
-            change.abandoned |= change.is_for(member);
+            change.abandoned |= is_given_up(change);
         }
         if let ChangeStage::Writing(table) = &self.stage
             && self.is_writing(member)

@@ -4,27 +4,31 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Coordinator;
+use super::pause::abandoned;
 use crate::error::{Result, bail};
 use crate::protocol::checkpoint::{CheckpointTask, LoadTarget, Progress, TaskReport};
-use crate::protocol::control::{MemberId, Notice};
+use crate::protocol::control::{MemberId, Notice, Outcome, Purpose, RuleChange};
 use crate::protocol::limits::check_manifest_size;
+use crate::protocol::table::TableId;
 
 /// The task that the servers are working on, and what they have reported of it.
 pub(super) struct CheckpointJob {
     task: Arc<CheckpointTask>,
     reports: Vec<TaskReport>,
     progress: BTreeMap<MemberId, Progress>,
+    /// The tables that a load has begun to overwrite.
+    overwritten: Vec<TableId>,
 }
 
 impl Coordinator {
     /// `result` is how the save or load ends if the task goes well.
     pub(super) fn assign_task(&mut self, task: CheckpointTask, result: Result<()>) {
         let servers = if task.is_for_one() { 1 } else { self.servers.len() };
-        let progress =
-            self.checkpoint.take().map(|checkpoint| checkpoint.progress).unwrap_or_default();
+        let earlier = self.checkpoint.take().map(|earlier| (earlier.progress, earlier.overwritten));
+        let (progress, overwritten) = earlier.unwrap_or_default();
         let task = Arc::new(task);
         self.order_first(servers, Notice::Task(task.clone()), None, result);
-        self.checkpoint = Some(CheckpointJob { task, reports: Vec::new(), progress });
+        self.checkpoint = Some(CheckpointJob { task, reports: Vec::new(), progress, overwritten });
     }
 
     pub(super) fn take_report(&mut self, server: MemberId, report: TaskReport) {
@@ -41,8 +45,9 @@ impl Coordinator {
                     done: sum.done.saturating_add(part.done),
                     total: sum.total.saturating_add(part.total),
                 });
-            let callers = self.changes.iter().flat_map(|change| &change.callers);
-            self.outbox.extend(callers.map(|&(member, _)| (member, Notice::Progress(sum))));
+            let queued = self.changes.iter().skip(1).flat_map(|change| &change.callers);
+            let waiting = self.paused.iter().chain(queued.map(|(member, _)| member));
+            self.outbox.extend(waiting.map(|&member| (member, Notice::Progress(sum))));
         }
     }
 
@@ -53,11 +58,15 @@ impl Coordinator {
         let reports = std::mem::take(&mut checkpoint.reports);
         if matches!(
             *task,
-            CheckpointTask::Commit(_) | CheckpointTask::Overwrite { .. } | CheckpointTask::Abandon
+            CheckpointTask::Commit(_) | CheckpointTask::Overwrite | CheckpointTask::Abandon
         ) {
+            let tables = std::mem::take(&mut checkpoint.overwritten);
             self.checkpoint = None;
+            self.mark_incomplete(tables, result.is_err());
             return Some(result);
         }
+        // A task that was stopped fails, and the cause is that it was given up.
+        let result = if self.changes[0].abandoned { Err(abandoned()) } else { result };
         match result.and_then(|()| self.next_task(&task, reports)) {
             Ok(next) => self.assign_task(next, Ok(())),
             Err(error) => self.assign_task(CheckpointTask::Abandon, Err(error)),
@@ -70,10 +79,6 @@ impl Coordinator {
         ended: &CheckpointTask,
         mut reports: Vec<TaskReport>,
     ) -> Result<CheckpointTask> {
-        // A caller that has given up may have gone on training during the save or the load.
-        if self.changes[0].abandoned {
-            bail!(Disagreement, "a worker gave up or died meanwhile, so nothing was changed");
-        }
         match (ended, reports.pop()) {
             (CheckpointTask::Measure { folder, .. }, last) => {
                 let sizes = reports.into_iter().chain(last).map(|report| match report {
@@ -98,9 +103,13 @@ impl Coordinator {
                 CheckpointTask::Inspect { folder, .. },
                 Some(TaskReport::Found { manifest_crc, tables }),
             ) => {
-                let affected = tables.iter().filter_map(|(spec, _)| self.catalog.get(&spec.key));
-                self.changes[0].open.check(affected)?;
+                let strict = matches!(self.changes[0].purpose, Purpose::Load { strict: true, .. });
+                let untouched = self.catalog.untouched_by(&tables, strict)?;
                 let targets = self.catalog.plan_load(tables, &self.lanes(), self.workers.len())?;
+                let change = &mut self.changes[0];
+                change.open.check(targets.iter().map(|target| &target.table))?;
+                let keys = targets.iter().map(|target| target.table.spec.key.clone()).collect();
+                change.outcome = Outcome::Loaded { keys, untouched };
                 Ok(CheckpointTask::Prepare { folder: folder.clone(), manifest_crc, targets })
             }
             (CheckpointTask::Prepare { targets, .. }, _) => Ok(self.enter_loaded_tables(targets)),
@@ -110,21 +119,35 @@ impl Coordinator {
 
     /// Enters the loaded tables in the catalog. From here on there is no way back.
     fn enter_loaded_tables(&mut self, targets: &[LoadTarget]) -> CheckpointTask {
-        let mut replaced = Vec::new();
-        for LoadTarget { table, exists } in targets {
-            if *exists {
-                let (rule, own_rule) = (table.spec.rule.clone(), table.spec.own_rule);
-                self.announce(&Notice::Reloaded { key: table.spec.key.clone(), rule, own_rule });
-                self.catalog.replace_description(table.clone());
+        let (mut overwritten, mut rules) = (Vec::new(), Vec::new());
+        for LoadTarget { table, exists, keeps_rule, .. } in targets {
+            if !exists {
+                self.announce(&Notice::Create(table.clone()));
+                self.catalog.insert(table.clone());
                 continue;
             }
-            if let Some(old) = self.catalog.remove(&table.spec.key) {
-                self.announce(&Notice::Delete(old.id));
-                replaced.push(old.id);
+            overwritten.push(table.id);
+            self.catalog.replace_description(table.clone());
+            if !keeps_rule {
+                self.catalog.rules.remove(&table.id);
+                let (rule, own_rule) = (table.spec.rule.clone(), Some(table.spec.own_rule));
+                rules.push(RuleChange { table: table.id, rule, own_rule });
             }
-            self.announce(&Notice::Create(table.clone()));
-            self.catalog.insert(table.clone());
         }
-        CheckpointTask::Overwrite { replaced }
+        self.announce(&Notice::Rules(rules));
+        if let Some(checkpoint) = &mut self.checkpoint {
+            checkpoint.overwritten = overwritten;
+        }
+        CheckpointTask::Overwrite
+    }
+
+    /// Tables in which a load was broken off hold neither the old rows nor the saved ones, and so
+    /// refuse every call.
+    fn mark_incomplete(&mut self, mut tables: Vec<TableId>, incomplete: bool) {
+        let known = &mut self.catalog.incomplete;
+        tables.retain(|&table| if incomplete { known.insert(table) } else { known.remove(&table) });
+        if !tables.is_empty() {
+            self.announce(&Notice::Incomplete { tables, incomplete });
+        }
     }
 }

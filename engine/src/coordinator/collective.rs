@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Coordinator;
 use super::changes::{CatalogChange, given_up};
+use super::members::{JobMember, WorkerSlot};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::protocol::control::{MemberId, Notice, Outcome, Purpose, Rounds};
 use crate::protocol::table::{TableId, TableInfo};
@@ -14,7 +15,10 @@ pub(super) struct Arrival {
     pub member: MemberId,
     pub id: u64,
     pub purpose: Purpose,
-    pub pushed: Rounds,
+    /// The first round of each table of which it holds back its share, until an earlier pull ends.
+    pub held: Rounds,
+    /// It has been asked to release some of those, and has not yet answered.
+    pub is_releasing: bool,
 }
 
 /// The tables to which the workers have not all pushed equally often.
@@ -48,18 +52,72 @@ impl Coordinator {
         if matches!(arrival.purpose, Purpose::Publish) && !self.is_writing(arrival.member) {
             return self.answer(&[(arrival.member, arrival.id)], &Err(given_up()));
         }
+        if matches!(arrival.purpose, Purpose::SetRule { .. }) {
+            let callers = vec![(arrival.member, arrival.id)];
+            if !self.members.get(&arrival.member).is_some_and(JobMember::may_push) {
+                return self.answer(
+                    &callers,
+                    &Err(Error::new(ErrorKind::Invalid, "only those who push may set a rule")),
+                );
+            }
+            return self.changes.push_back(CatalogChange::new(
+                arrival.purpose,
+                callers,
+                OpenRounds::default(),
+            ));
+        }
         let Some(rank) = rank else { return self.serve_guest(arrival) };
         if self.answer_repeated_init(rank, &arrival) {
             return;
         }
         let worker = &mut self.workers[rank];
         worker.arrival = Some(arrival);
-        worker.pushed_by_barrier = None;
-        if self.workers.iter().all(|worker| worker.arrival.is_some()) {
+        worker.is_before_barrier = false;
+        self.conclude_if_all_have_come();
+    }
+
+    /// A worker has released the rounds that it was asked to.
+    pub(super) fn released(&mut self, rank: usize) {
+        if let Some(arrival) = &mut self.workers[rank].arrival {
+            arrival.is_releasing = false;
+            self.conclude_if_all_have_come();
+        }
+    }
+
+    /// A round may stay open across a barrier, and so may be held back. One that every worker has
+    /// pushed must be visible afterwards, so it is released first.
+    fn conclude_if_all_have_come(&mut self) {
+        let is_ready =
+            |worker: &WorkerSlot| worker.arrival.as_ref().is_some_and(|it| !it.is_releasing);
+        if !self.workers.iter().all(is_ready) {
+            return;
+        }
+        for rank in 0..self.workers.len() {
+            let Some(mut arrival) = self.workers[rank].arrival.take() else { continue };
+            let mut complete = Rounds::new();
+            arrival.held.retain(|&table, &mut held| {
+                let by_all = self.pushed_by_all(table).min().unwrap_or(0);
+                if held <= by_all {
+                    complete.insert(table, by_all);
+                }
+                held > by_all
+            });
+            if !complete.is_empty() {
+                arrival.is_releasing = true;
+                self.tell(arrival.member, Notice::Release { id: arrival.id, complete });
+            }
+            self.workers[rank].arrival = Some(arrival);
+        }
+        if self.workers.iter().all(is_ready) {
             let arrivals = self.workers.iter_mut().filter_map(|worker| worker.arrival.take());
             let arrivals = arrivals.collect();
             self.conclude_collective(arrivals);
         }
+    }
+
+    /// How often each worker has pushed to a table.
+    fn pushed_by_all(&self, table: TableId) -> impl Iterator<Item = u64> {
+        self.workers.iter().map(move |worker| worker.pushed.get(&table).copied().unwrap_or(0))
     }
 
     fn serve_guest(&mut self, arrival: Arrival) {
@@ -70,8 +128,16 @@ impl Coordinator {
             (Purpose::MayPush, Some(mode)) if mode.sync => {
                 refuse("a guest is outside the rounds of a sync job; it may pull and write")
             }
-            (Purpose::MayPush, _) => Ok(Outcome::Done),
-            (Purpose::Barrier, _) => refuse("a guest is outside barriers"),
+            (Purpose::MayPush, _) if !self.paused.is_empty() => {
+                return self.awaiting_mode.push(arrival);
+            }
+            (Purpose::MayPush, _) => {
+                if let Some(guest) = self.members.get_mut(&arrival.member) {
+                    guest.pushes_as_guest = true;
+                }
+                Ok(Outcome::Done)
+            }
+            (Purpose::Barrier | Purpose::Join, _) => refuse("a guest is outside barriers"),
             _ if !self.workers.is_empty() => {
                 refuse("a guest may do this only where the job has no workers")
             }
@@ -87,7 +153,7 @@ impl Coordinator {
     /// Answers a collective to which everyone has come, or queues the change that it asks for.
     fn conclude_collective(&mut self, mut arrivals: Vec<Arrival>) {
         let callers: Vec<_> = arrivals.iter().map(|arrival| (arrival.member, arrival.id)).collect();
-        let open = self.open_rounds(&arrivals);
+        let open = self.open_rounds(&arrivals[0].purpose);
         let agreed = self.check_agreement(&arrivals, &open);
         let purpose = arrivals.swap_remove(0).purpose;
         match (agreed, purpose) {
@@ -96,6 +162,14 @@ impl Coordinator {
                 self.answer(&callers, &Ok(Outcome::Done));
             }
             (Ok(()), Purpose::Barrier) => self.answer(&callers, &Ok(Outcome::Done)),
+            (Ok(()), Purpose::Join) => {
+                let most = |&table| (table, self.pushed_by_all(table).max().unwrap_or(0));
+                let rounds: Rounds = open.0.keys().map(most).collect();
+                for worker in &mut self.workers {
+                    worker.pushed.extend(&rounds);
+                }
+                self.answer(&callers, &Ok(Outcome::Joined(rounds)));
+            }
             (Ok(()), purpose) => self.changes.push_back(CatalogChange::new(purpose, callers, open)),
             (Err(error), _) => {
                 self.answer(&callers, &Err(error));
@@ -125,23 +199,24 @@ impl Coordinator {
         }
     }
 
-    fn open_rounds(&self, arrivals: &[Arrival]) -> OpenRounds {
-        let first = &arrivals[0];
-        let mut open = OpenRounds::default();
-        let matters =
-            matches!(first.purpose, Purpose::Delete(_) | Purpose::Save(_) | Purpose::Load(_));
-        if matters && self.mode.is_some_and(|mode| mode.sync) {
-            for (rank, other) in arrivals.iter().enumerate().skip(1) {
-                for &table in first.pushed.keys().chain(other.pushed.keys()) {
-                    let [ours, theirs] =
-                        [first, other].map(|at| *at.pushed.get(&table).unwrap_or(&0));
-                    if ours != theirs {
-                        open.0.entry(table).or_insert(PushMismatch { ours, rank, theirs });
-                    }
-                }
+    /// The open rounds of the tables that matter to `purpose`.
+    fn open_rounds(&self, purpose: &Purpose) -> OpenRounds {
+        let tables: Vec<TableId> = match purpose {
+            Purpose::Delete(key) => {
+                self.catalog.get(key).map(|table| table.id).into_iter().collect()
             }
-        }
-        open
+            Purpose::Save(_) | Purpose::Load { .. } | Purpose::Join => {
+                self.catalog.tables().map(|table| table.id).collect()
+            }
+            _ => Vec::new(),
+        };
+        let mismatch = |table| {
+            let ours = self.pushed_by_all(table).next()?;
+            let (rank, theirs) =
+                self.pushed_by_all(table).enumerate().find(|&(_, theirs)| theirs != ours)?;
+            Some((table, PushMismatch { ours, rank, theirs }))
+        };
+        OpenRounds(tables.into_iter().filter_map(mismatch).collect())
     }
 
     pub(super) fn answer(&mut self, callers: &[(MemberId, u64)], result: &Result<Outcome>) {
@@ -184,7 +259,8 @@ pub(super) fn describe(purpose: &Purpose) -> String {
         Purpose::Publish => "init".to_owned(),
         Purpose::Delete(key) => format!("delete({key})"),
         Purpose::Save(folder) => format!("save({folder:?})"),
-        Purpose::Load(folder) => format!("load({folder:?})"),
+        Purpose::Load { folder, strict: true } => format!("load({folder:?})"),
+        Purpose::Load { folder, .. } => format!("load({folder:?}, not strict)"),
         other => format!("{other:?}").to_lowercase(),
     }
 }

@@ -23,7 +23,7 @@ fn pool(lanes: u32) -> Coordinator {
 }
 
 fn call(pool: &mut Coordinator, purpose: Purpose) -> Result<()> {
-    pool.handle(GUEST, "", Request::Collective { id: 0, purpose, pushed: Default::default() });
+    pool.handle(GUEST, "", Request::Collective { id: 0, purpose, held: Default::default() });
     loop {
         match pool.poll().expect("every collective is answered") {
             (SERVER, _) => pool.handle(SERVER, "", Request::Done(Ok(()))),
@@ -44,6 +44,7 @@ fn init(pool: &mut Coordinator, key: impl Into<Key>, shape: &[usize]) -> Result<
         rule: Rule::Assign,
         own_rule: false,
         mean: false,
+        own_reduce: false,
         spread: Spread::Auto,
     };
     call(pool, Purpose::Init { spec, exist_ok: false, book: None })

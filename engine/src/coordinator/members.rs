@@ -21,11 +21,17 @@ pub(super) struct JobMember {
     /// What a member that is yet to be given a rank joined as.
     unranked: Option<JoinAs>,
     pub welcomed: bool,
+    /// It is a guest that has been allowed to push.
+    pub pushes_as_guest: bool,
 }
 
 impl JobMember {
     pub fn is_server(&self) -> bool {
         self.role == Some(Role::Server)
+    }
+
+    pub fn may_push(&self) -> bool {
+        self.role == Some(Role::Worker) || self.pushes_as_guest
     }
 
     fn peer(&self) -> Option<Peer> {
@@ -40,8 +46,11 @@ pub(super) struct WorkerSlot {
     pub arrival: Option<Arrival>,
     /// The rounds that its blocked calls wait for.
     pub waits: Rounds,
-    /// Set while it is blocked on its way to a barrier: all that it will have pushed by then.
-    pub pushed_by_barrier: Option<Rounds>,
+    /// How often it has pushed to each shared table. That is up to date while it is at a collective,
+    /// is on its way to one, or has left.
+    pub pushed: Rounds,
+    /// It is blocked on its way to a barrier.
+    pub is_before_barrier: bool,
     /// Its process has replaced one that died.
     retakes_rank: bool,
     /// The tables that were made before it retook its rank, until it is level with the others.
@@ -56,7 +65,8 @@ pub(super) enum Presence {
     /// It has begun to close, and is connected while `member` is set.
     Left {
         peer: Peer,
-        pushed: Rounds,
+        /// What it had pushed when it last said so. A push that fails later takes its round back.
+        announced: Rounds,
         member: Option<MemberId>,
     },
     /// It died, in an async job. Another process may take its rank.
@@ -103,7 +113,14 @@ impl Coordinator {
         };
         self.members.insert(
             from,
-            JobMember { role, rank: None, address, unranked: Some(join.join_as), welcomed: false },
+            JobMember {
+                role,
+                rank: None,
+                address,
+                unranked: Some(join.join_as),
+                welcomed: false,
+                pushes_as_guest: false,
+            },
         );
         if let Some(rank) = rank {
             self.assign_rank(from, rank);
@@ -247,18 +264,22 @@ impl Coordinator {
         let welcome =
             Welcome { job: self.job, rank, workers, servers: endpoints.collect(), tables };
         self.tell(member, Notice::Welcome(welcome));
-        let counted = self.catalog.counted.iter();
-        self.outbox.extend(counted.map(|&table| (member, Notice::Counted(table))));
+        if self.members.get(&member).is_some_and(|member| !member.is_server()) {
+            self.tell_table_states(member);
+        }
     }
 
-    pub(super) fn leave(&mut self, rank: usize, pushed: Rounds, gone: bool) {
+    pub(super) fn leave(&mut self, rank: usize, gone: bool) {
         let Some(member) = self.workers[rank].presence.member() else { return };
         let Some(peer) = self.peer(member) else { return };
+        let pushed = self.workers[rank].pushed.clone();
         self.announce_departure(&peer, &pushed);
-        let presence = Presence::Left { peer, pushed, member: (!gone).then_some(member) };
-        self.workers[rank] = WorkerSlot { presence, ..WorkerSlot::default() };
+        let presence =
+            Presence::Left { peer, announced: pushed.clone(), member: (!gone).then_some(member) };
+        self.workers[rank] = WorkerSlot { presence, pushed, ..WorkerSlot::default() };
         if gone {
             self.members.remove(&member);
+            self.forget_paused(member);
             self.end_if_no_worker_remains();
         }
     }
@@ -267,7 +288,7 @@ impl Coordinator {
     /// pushes to any table. So the usual end of a job costs one notice for each worker.
     fn announce_departure(&mut self, peer: &Peer, pushed: &Rounds) {
         let pushed_no_more = |worker: &WorkerSlot| match &worker.presence {
-            Presence::Left { pushed: earlier, .. } => {
+            Presence::Left { announced: earlier, .. } => {
                 earlier.iter().all(|(table, rounds)| Some(rounds) <= pushed.get(table))
             }
             _ => false,
@@ -314,6 +335,7 @@ impl Coordinator {
     /// Takes out a member that did not leave in order. `what` completes a sentence about it.
     pub(super) fn remove(&mut self, id: MemberId, what: fmt::Arguments<'_>) {
         self.withdraw(id);
+        self.forget_paused(id);
         let Some(member) = self.members.remove(&id) else { return };
         let Some(role) = member.role else { return };
         let is_needed = role == Role::Server || self.mode.is_some_and(|mode| mode.sync);
@@ -355,6 +377,14 @@ impl Coordinator {
         let servers = self.free_ranks(Role::Server);
         if !servers.is_empty() {
             return format!("{} to join", name_all(Role::Server, servers));
+        }
+        if let ChangeStage::Pausing { waiting } = &self.stage {
+            let name = |id| match self.members.get(id)? {
+                JobMember { rank: Some(rank), .. } => Some(format!("worker {rank}")),
+                guest => Some(format!("the guest at {}", guest.address)),
+            };
+            let names: Vec<_> = waiting.iter().filter_map(name).take(8).collect();
+            return format!("{} to finish the pushes under way", names.join(", "));
         }
         if let ChangeStage::Ordered { waiting, .. } = &self.stage {
             let ranks = waiting.iter().filter_map(|&server| Some(self.peer(server)?.rank));

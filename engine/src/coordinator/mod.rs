@@ -9,6 +9,8 @@ mod collective;
 #[cfg(test)]
 mod limit_tests;
 mod members;
+mod pause;
+mod rules;
 mod shards;
 mod status;
 mod waits;
@@ -38,7 +40,10 @@ pub(crate) struct Coordinator {
     stage: ChangeStage,
     /// Set while the first change is a save or a load.
     checkpoint: Option<CheckpointJob>,
-    /// Guests that asked to push before any worker had joined and set `mode`.
+    /// Those who were paused for the first change, and the number of the last pause.
+    paused: Vec<MemberId>,
+    pauses: u64,
+    /// Guests that asked to push before any worker had joined and set `mode`, or during a pause.
     awaiting_mode: Vec<Arrival>,
     /// Every server has joined, and holds its shards.
     is_ready: bool,
@@ -60,6 +65,8 @@ impl Coordinator {
             changes: VecDeque::new(),
             stage: ChangeStage::Idle,
             checkpoint: None,
+            paused: Vec::new(),
+            pauses: 0,
             awaiting_mode: Vec::new(),
             is_ready: false,
             ended: None,
@@ -77,25 +84,30 @@ impl Coordinator {
                 }
             }
             _ if self.ended.is_some() || !self.members.contains_key(&from) => return,
-            (Request::Collective { id, purpose, pushed }, _) => {
-                self.arrive(rank, Arrival { member: from, id, purpose, pushed });
+            (Request::Pushed(rounds), Some(rank)) => self.workers[rank].pushed.extend(rounds),
+            (Request::Collective { id, purpose, held }, _) => {
+                self.arrive(rank, Arrival { member: from, id, purpose, held, is_releasing: false });
             }
+            (Request::Released, Some(rank)) => self.released(rank),
             (Request::Withdraw, _) => self.confirm_withdrawal(from, rank),
-            (Request::Stalled { waits, pushed }, Some(rank)) => {
+            (Request::WithdrawRule { id }, _) => self.abandon_rule_change(from, id),
+            (Request::Stalled { waits, before_barrier }, Some(rank)) => {
                 self.workers[rank].waits = waits;
-                self.workers[rank].pushed_by_barrier = pushed;
+                self.workers[rank].is_before_barrier = before_barrier;
             }
-            (Request::Leave { pushed, gone }, Some(rank)) => self.leave(rank, pushed, gone),
-            (Request::Counted(table), _) => {
-                if self.catalog.counted.insert(table) {
-                    self.announce(&Notice::Counted(table));
-                }
-            }
+            (Request::Paused(number), _) => self.paused(from, number),
+            (Request::Leave { gone }, Some(rank)) => self.leave(rank, gone),
             (Request::Who, _) => self.tell(from, Notice::Missing(self.missing())),
             (Request::Quit(cause), _) => self.remove(from, format_args!("failed: {cause}")),
             (Request::Report(report), _) => self.take_report(from, report),
             (Request::Done(result), _) => self.server_done(from, result),
-            (Request::Stalled { .. } | Request::Leave { .. }, None) => {}
+            (
+                Request::Pushed(_)
+                | Request::Released
+                | Request::Stalled { .. }
+                | Request::Leave { .. },
+                None,
+            ) => {}
         }
         self.advance();
     }

@@ -58,6 +58,7 @@ fn table(shards: &[(u16, ShardSpec)]) -> Result<Purpose> {
         rule: first.rule.clone().unwrap_or_default(),
         own_rule: first.rule.is_some(),
         mean: false,
+        own_reduce: false,
         spread: Spread::Book { hash: 0 },
     };
     Ok(Purpose::Init { spec, exist_ok: false, book: Some(book) })

@@ -5,20 +5,17 @@ use rustc_hash::FxHashMap;
 use super::Coordinator;
 use super::members::{Presence, WorkerSlot};
 use crate::error::{Error, ErrorKind};
-use crate::protocol::control::{Notice, Rounds};
+use crate::protocol::control::{Notice, Purpose, Rounds};
 use crate::protocol::table::TableId;
 
 impl WorkerSlot {
     /// All that it will have pushed until a barrier ends, or for ever; `None` while it may go on.
     fn last_pushes(&self) -> Option<&Rounds> {
-        match &self.presence {
-            Presence::Left { pushed, .. } => Some(pushed),
-            _ => self
-                .arrival
-                .as_ref()
-                .map(|arrival| &arrival.pushed)
-                .or(self.pushed_by_barrier.as_ref()),
-        }
+        // One that has joined counts in every round.
+        let is_at_barrier =
+            self.arrival.as_ref().is_some_and(|arrival| !matches!(arrival.purpose, Purpose::Join));
+        let has_left = matches!(self.presence, Presence::Left { .. });
+        (has_left || is_at_barrier || self.is_before_barrier).then_some(&self.pushed)
     }
 
     fn last_round(&self, table: TableId) -> Option<u64> {
@@ -58,7 +55,7 @@ impl Coordinator {
         for (waiter, table, round, error) in impossible {
             if error.kind() == ErrorKind::Deadlock {
                 self.fail_collective(&error);
-                self.workers[waiter].pushed_by_barrier = None;
+                self.workers[waiter].is_before_barrier = false;
             }
             self.workers[waiter].waits.remove(&table);
             if let Some(member) = self.workers[waiter].presence.member() {

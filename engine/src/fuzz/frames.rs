@@ -93,6 +93,7 @@ pub(super) fn table(id: u32, setup: u8) -> Arc<TableInfo> {
         rule,
         own_rule: true,
         mean,
+        own_reduce: false,
         spread: Spread::Auto,
     };
     let placement = Placement::range(shape[0], vec![Home { server: 0, lane: 0 }]);

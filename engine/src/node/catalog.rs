@@ -7,54 +7,66 @@ use rustc_hash::FxHashMap;
 
 use super::driver::WorkerDriver;
 use crate::lock;
-use crate::protocol::control::Notice;
+use crate::protocol::control::{Notice, RuleChange};
 use crate::protocol::key::Key;
+use crate::protocol::table::TableId;
 use crate::worker::scheduler::Command;
 use crate::worker::table::TableState;
 
 #[derive(Default)]
-pub(crate) struct KnownTables(Mutex<FxHashMap<Key, Arc<TableState>>>);
+pub(crate) struct KnownTables(Mutex<TableMaps>);
+
+#[derive(Default)]
+struct TableMaps {
+    by_key: FxHashMap<Key, Arc<TableState>>,
+    by_id: FxHashMap<TableId, Arc<TableState>>,
+}
 
 impl KnownTables {
     pub fn get(&self, key: &Key) -> Option<Arc<TableState>> {
-        lock(&self.0).get(key).cloned()
+        lock(&self.0).by_key.get(key).cloned()
     }
 
     pub fn keys(&self) -> Vec<Key> {
-        let mut keys: Vec<Key> = lock(&self.0).keys().cloned().collect();
+        let mut keys: Vec<Key> = lock(&self.0).by_key.keys().cloned().collect();
         keys.sort_unstable();
         keys
     }
 
-    /// Takes note of a notice, and passes it on to the scheduler.
+    /// Takes note of a notice, and passes it on to the scheduler if that has any use for it.
     pub fn deliver(&self, notice: Notice, driver: &WorkerDriver) {
-        match &notice {
-            Notice::Create(table) => {
-                lock(&self.0).insert(table.spec.key.clone(), TableState::new(table.clone()));
-                return;
+        let mut tables = lock(&self.0);
+        match notice {
+            Notice::Create(info) => {
+                let table = TableState::new(info);
+                tables.by_id.insert(table.info.id, table.clone());
+                tables.by_key.insert(table.info.spec.key.clone(), table);
             }
-            Notice::Counted(id) => {
-                if let Some(table) = lock(&self.0).values().find(|table| table.info.id == *id) {
-                    table.counted.store(true, Relaxed);
+            Notice::Rules(changes) => {
+                for RuleChange { table, rule, own_rule } in changes {
+                    let Some(table) = tables.by_id.get(&table) else { continue };
+                    table.note_rule(&rule);
+                    if let Some(own_rule) = own_rule {
+                        table.own_rule.store(own_rule, Relaxed);
+                    }
                 }
-                return;
             }
-            Notice::Reloaded { key, rule, own_rule } => {
-                if let Some(table) = self.get(key) {
-                    lock(&table.rule).clone_from(rule);
-                    table.own_rule.store(*own_rule, Relaxed);
-                    table.counted.fetch_or(rule.counts_empty_rounds(), Relaxed);
+            Notice::Incomplete { tables: ids, incomplete } => {
+                for table in ids.iter().filter_map(|id| tables.by_id.get(id)) {
+                    table.incomplete.store(incomplete, Relaxed);
                 }
-                return;
             }
-            Notice::Progress(progress) => return driver.meter.update(*progress),
-            Notice::Delete(id) => {
-                for (_, table) in lock(&self.0).extract_if(|_, table| table.info.id == *id) {
+            Notice::Progress(progress) => driver.meter.update(progress),
+            notice => {
+                if let Notice::Delete(id) = &notice
+                    && let Some(table) = tables.by_id.remove(id)
+                {
                     table.deleted.store(true, Relaxed);
+                    tables.by_key.remove(&table.info.spec.key);
                 }
+                drop(tables);
+                driver.post(Command::Notice(notice));
             }
-            _ => {}
         }
-        driver.post(Command::Notice(notice));
     }
 }

@@ -136,10 +136,15 @@ impl LocalServer {
                 (_, Notice::Delete(table)) => self.delete(table),
                 // On a thread of its own, so that the caller can be interrupted.
                 (_, Notice::Task(task)) if let Some(agent) = self.agent.upgrade() => {
+                    agent.expect_task();
                     match spawn("checkpoint", move || agent.run_task(&task)) {
                         Ok(_) => continue,
                         Err(error) => Err(error),
                     }
+                }
+                (_, Notice::StopTask) if let Some(agent) = self.agent.upgrade() => {
+                    agent.stop_task();
+                    continue;
                 }
                 _ => continue,
             };

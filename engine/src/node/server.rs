@@ -21,7 +21,9 @@ use crate::net::fabric::Fabric;
 use crate::net::listeners::Listeners;
 use crate::net::search;
 use crate::os::files;
-use crate::protocol::control::{Control, Endpoint, Join, JoinAs, Notice, Request, ShardSpec};
+use crate::protocol::control::{
+    Control, Endpoint, Join, JoinAs, Notice, Request, RuleChange, ShardSpec,
+};
 use crate::protocol::key::Key;
 use crate::protocol::table::{TableId, TableInfo};
 use crate::protocol::transport::Transport;
@@ -233,12 +235,18 @@ impl ServerNode {
                     Ok(Some(Notice::Delete(table))) => self.delete(table),
                     // A task gets a thread, so that this one stays free to hear of the job's end.
                     Ok(Some(Notice::Task(task))) => {
+                        agent.expect_task();
                         let thread = std::thread::Builder::new().name("rowire-checkpoint".into());
                         match thread.spawn_scoped(scope, move || agent.run_task(&task)) {
                             Ok(_) => continue,
                             Err(error) => Err(Error::io("start a thread", error)),
                         }
                     }
+                    Ok(Some(Notice::StopTask)) => {
+                        agent.stop_task();
+                        continue;
+                    }
+                    Ok(Some(Notice::Rules(changes))) => self.change_rules(changes.into()),
                     Ok(Some(Notice::Ended(result))) => break result,
                     Ok(_) => continue,
                     Err(error) => break Err(error),
@@ -305,6 +313,13 @@ impl ServerNode {
         (lock(&self.routes.files).len() as u64) < files::share()
             && self.config.transport != Transport::Tcp
             && table.slice_len(slice) * table.spec.dtype.size() >= SMALLEST_MAPPED
+    }
+
+    fn change_rules(&self, changes: Arc<[RuleChange]>) -> Result<()> {
+        (0..self.routes.lanes.len() as u32).try_for_each(|lane| {
+            let changes = changes.clone();
+            self.lanes.run(lane, move |lane| lane.change_rules(&changes))?
+        })
     }
 
     fn delete(&self, table: TableId) -> Result<()> {

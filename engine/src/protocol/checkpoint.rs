@@ -41,8 +41,8 @@ pub(crate) enum CheckpointTask {
     Inspect { folder: Folder, servers: u32 },
     /// Makes and fills the new tables. For the others, checks the files and sets memory aside.
     Prepare { folder: Folder, manifest_crc: u32, targets: Vec<LoadTarget> },
-    /// Fills the tables that existed, and deletes those that new ones replace.
-    Overwrite { replaced: Vec<TableId> },
+    /// Fills the tables that existed.
+    Overwrite,
     /// Undoes all steps but the last.
     Abandon,
 }
@@ -113,9 +113,13 @@ pub(crate) struct WrittenSlice {
 /// Where a saved table goes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct LoadTarget {
+    /// The table's number in the checkpoint.
+    pub number: usize,
     pub table: Arc<TableInfo>,
     /// A table with this id and placement exists, and is overwritten where it lies.
     pub exists: bool,
+    /// It was saved without a rule, so the one that it has stays, and starts afresh.
+    pub keeps_rule: bool,
 }
 
 /// The rule of a slice's next round, and what it will start from.

@@ -19,33 +19,41 @@ pub(crate) type Rounds = std::collections::BTreeMap<TableId, u64>;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Join(Join),
-    /// A worker has come to a collective, having pushed so many rounds. A guest's is served alone.
+    /// How often a worker has pushed to the shared tables whose counts have changed. It comes before
+    /// any request that depends on them.
+    Pushed(Rounds),
+    /// A worker has come to a collective. Of each table in `held`, it still holds back its share of
+    /// that round. A guest's collective, and a change of rule, is served alone.
     Collective {
         id: u64,
         purpose: Purpose,
-        pushed: Rounds,
+        held: Rounds,
     },
+    /// Answers a `Release`.
+    Released,
     /// Gives up the last `Collective`, and any table that was waiting for its initial value. A worker's
     /// barrier still gets its `CollectiveDone`, which says whether it had been passed.
     Withdraw,
-    /// The rounds that blocked calls wait for. If one of those calls is a barrier, `pushed` is all
-    /// that the worker will push before it.
+    /// Gives up the change of rule that had this id, unless servers are carrying it out.
+    WithdrawRule {
+        id: u64,
+    },
+    /// The rounds that blocked calls wait for, and whether one of those calls is a barrier.
     Stalled {
         waits: Rounds,
-        pushed: Option<Rounds>,
+        before_barrier: bool,
     },
-    /// The table was given a rule that counts empty rounds.
-    Counted(TableId),
+    /// Answers the `Pause` that had this number.
+    Paused(u64),
     /// Asks for a `Missing`.
     Who,
     /// The worker will push no more. Until it is `gone`, it still waits for its rounds.
     Leave {
-        pushed: Rounds,
         gone: bool,
     },
     /// The member cannot go on.
     Quit(Error),
-    /// A server has carried out a `Create`, a `Delete` or a `Task`.
+    /// A server has carried out a `Create`, a `Delete`, `Rules` or a `Task`.
     Done(Result<()>),
     Report(TaskReport),
 }
@@ -58,8 +66,21 @@ pub(crate) enum Notice {
     Create(Arc<TableInfo>),
     /// To a server, an order to delete its slices. To others, news that the table is gone.
     Delete(TableId),
-    /// From now on, every slice of the table is to hear of every push.
-    Counted(TableId),
+    /// To a server, an order to change these tables' rules. To others, news that they have changed.
+    Rules(Vec<RuleChange>),
+    /// The member is to start no push or write, and with `pulls` no pull, until it is resumed. It
+    /// answers once the lanes have all that it had started.
+    Pause {
+        number: u64,
+        pulls: bool,
+    },
+    Resume,
+    /// Every worker has pushed these rounds, so the collective that had this id waits until the
+    /// member has released its share of them.
+    Release {
+        id: u64,
+        complete: Rounds,
+    },
     /// Answers the `Collective` that had this id.
     CollectiveDone {
         id: u64,
@@ -82,14 +103,23 @@ pub(crate) enum Notice {
     Ended(Result<()>),
     /// To a server, a step of a save or a load.
     Task(Arc<CheckpointTask>),
+    /// To a server: nobody waits for its task any more, so it is to fail soon.
+    StopTask,
     /// To those who wait for a save or a load.
     Progress(Progress),
-    /// A load overwrites the table, and gives it this rule.
-    Reloaded {
-        key: Key,
-        rule: Rule,
-        own_rule: bool,
+    /// A load was broken off in these tables, or has now made them whole again.
+    Incomplete {
+        tables: Vec<TableId>,
+        incomplete: bool,
     },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RuleChange {
+    pub table: TableId,
+    pub rule: Rule,
+    /// A load also says whether the rule is the table's own.
+    pub own_rule: Option<bool>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -193,16 +223,33 @@ pub(crate) enum Purpose {
     /// Guests only: ends a pool of servers.
     Shutdown,
     Save(Folder),
-    Load(Folder),
+    /// Unless it is `strict`, tables that the checkpoint lacks, or has otherwise, stay as they are.
+    Load {
+        folder: Folder,
+        strict: bool,
+    },
+    /// The worker has no more to push, and has told the lanes so.
+    Join,
+    /// Where several members push rounds of their own, one of them changes these tables' rule.
+    SetRule {
+        tables: Vec<TableId>,
+        rule: Rule,
+    },
 }
 
 /// The result of a collective that succeeded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Outcome {
     #[default]
     Done,
     /// The table awaits its initial value, and then a `Publish`.
     Unwritten,
+    /// All have joined. The tables to which they pushed unequally often have had so many rounds.
+    Joined(Rounds),
+    Loaded {
+        keys: Vec<Key>,
+        untouched: Vec<Key>,
+    },
 }
 
 /// A worker's place in the rounds of a sync job that has several.

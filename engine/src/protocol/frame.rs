@@ -39,6 +39,11 @@ pub(crate) enum Frame {
     Pull(PullFrame),
     /// The payload is the rule from `round` on. It is answered by `Confirmed`.
     SetRule { table: TableId, round: u64 },
+    /// The sender's share of every later round is empty, until all members have said the same. It is
+    /// answered by `Confirmed`.
+    Join { table: TableId },
+    /// The sender has read so many bytes of the slice in place, which the lane counts as pulled.
+    Read { table: TableId, bytes: u64 },
     /// It only asks for a `Confirmed`.
     Flush,
     /// Asks who has not finished pushing to the table's oldest open round.
@@ -59,8 +64,9 @@ pub(crate) enum Frame {
     // Notes to a worker, which may come at any time.
     /// `round` is applied, and the next one up to the element `reached`.
     Applied { table: TableId, round: u64, reached: usize },
-    /// The payload is the text of an error that belongs to the table.
-    Failed { table: TableId },
+    /// The payload is the text of an error that belongs to the table. It is the server's, or else a
+    /// `disagreement` among the workers.
+    Failed { table: TableId, disagreement: bool },
     /// The payload is the ranks that `round` waits for.
     Missing { table: TableId, round: u64 },
 }
@@ -159,7 +165,7 @@ struct Header {
     count: u32,
     /// The form's start, an `Applied`'s element, or a `Location`'s address.
     start: u64,
-    /// A round, or a slice's version.
+    /// A round, a slice's version, or a count of bytes.
     number: u64,
 }
 
@@ -179,6 +185,8 @@ mod kind {
     pub const APPLIED: u8 = 12;
     pub const FAILED: u8 = 13;
     pub const MISSING: u8 = 14;
+    pub const JOIN: u8 = 15;
+    pub const READ: u8 = 16;
 }
 
 mod form {
@@ -212,6 +220,8 @@ impl Frame {
                 new(kind::PULL, table, version).with_form(form).with_flags(flags)
             }
             Frame::SetRule { table, round } => new(kind::SET_RULE, table, round),
+            Frame::Join { table } => new(kind::JOIN, table, 0),
+            Frame::Read { table, bytes } => new(kind::READ, table, bytes),
             Frame::Flush => new(kind::FLUSH, 0, 0),
             Frame::AskMissing { table } => new(kind::ASK_MISSING, table, 0),
             Frame::Values => new(kind::VALUES, 0, 0),
@@ -224,7 +234,9 @@ impl Frame {
             Frame::Applied { table, round, reached } => {
                 Header { start: reached as u64, ..new(kind::APPLIED, table, round) }
             }
-            Frame::Failed { table } => new(kind::FAILED, table, 0),
+            Frame::Failed { table, disagreement } => {
+                new(kind::FAILED, table, 0).with_flags([disagreement])
+            }
             Frame::Missing { table, round } => new(kind::MISSING, table, round),
         };
         bytemuck::cast(Header { len: len as u32, ..header })
@@ -256,6 +268,8 @@ impl Frame {
                 Frame::Pull(PullFrame { table, form: header.form()?, mode })
             }
             kind::SET_RULE => Frame::SetRule { table, round: number },
+            kind::JOIN => Frame::Join { table },
+            kind::READ => Frame::Read { table, bytes: number },
             kind::FLUSH => Frame::Flush,
             kind::ASK_MISSING => Frame::AskMissing { table },
             kind::VALUES => Frame::Values,
@@ -269,7 +283,10 @@ impl Frame {
             kind::APPLIED => {
                 Frame::Applied { table, round: number, reached: header.start as usize }
             }
-            kind::FAILED => Frame::Failed { table },
+            kind::FAILED => {
+                let [disagreement] = header.flags();
+                Frame::Failed { table, disagreement }
+            }
             kind::MISSING => Frame::Missing { table, round: number },
             _ => return Err(malformed()),
         };
@@ -287,6 +304,7 @@ impl Frame {
             | Frame::Release { table, .. }
             | Frame::Write { table, .. }
             | Frame::SetRule { table, .. }
+            | Frame::Join { table }
             | Frame::AskMissing { table } => Some(table),
             _ => None,
         }
@@ -294,7 +312,13 @@ impl Frame {
 
     /// Whether a lane answers it with `Confirmed`.
     pub fn wants_confirmation(&self) -> bool {
-        matches!(self, Frame::Write { confirm: true, .. } | Frame::SetRule { .. } | Frame::Flush)
+        matches!(
+            self,
+            Frame::Write { confirm: true, .. }
+                | Frame::SetRule { .. }
+                | Frame::Join { .. }
+                | Frame::Flush
+        )
     }
 }
 
@@ -351,7 +375,10 @@ mod tests {
             Frame::Refused,
             Frame::Confirmed,
             Frame::Applied { table, round, reached: start },
-            Frame::Failed { table },
+            Frame::Failed { table, disagreement: true },
+            Frame::Failed { table, disagreement: false },
+            Frame::Join { table },
+            Frame::Read { table, bytes: round },
             Frame::Missing { table, round },
         ];
         for form in

@@ -76,7 +76,7 @@ pub(crate) fn rule_name(rule: &Rule) -> String {
             Method::Adagrad { .. } => "adagrad",
             Method::Adam { .. } => "adam",
         },
-        Rule::Named(_) => "updater",
+        Rule::Named(_) | Rule::MissingUpdater(_) => "updater",
     }
     .to_owned()
 }

@@ -9,7 +9,7 @@ use super::WHOLE_ROW_BYTES;
 use super::key::Key;
 use super::limits::{LONGEST_KEY, MOST_AXES, MOST_ELEMENTS};
 use super::placement::Placement;
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 
 /// Names a table on the wire. Never reused within a job.
 pub(crate) type TableId = u32;
@@ -23,6 +23,8 @@ pub(crate) enum Rule {
     Optimizer(OptimizerSettings),
     /// The updater that the server's own process registered under this name.
     Named(String),
+    /// A load found the name of an updater that is not at hand. The table takes no push.
+    MissingUpdater(String),
 }
 
 /// Where a table's first values come from.
@@ -60,6 +62,8 @@ pub(crate) struct TableSpec {
     /// The rule was asked for, so a store-wide optimizer or updater does not replace it.
     pub own_rule: bool,
     pub mean: bool,
+    /// The reduction was asked for, so a load does not replace it.
+    pub own_reduce: bool,
     pub spread: Spread,
 }
 
@@ -191,7 +195,7 @@ pub(crate) struct TableInfo {
 }
 
 impl TryFrom<(TableId, TableSpec, Placement, u32)> for TableInfo {
-    type Error = crate::Error;
+    type Error = Error;
 
     fn try_from(fields: (TableId, TableSpec, Placement, u32)) -> Result<TableInfo> {
         let (id, spec, placement, divisor) = fields;
@@ -210,8 +214,20 @@ impl TableInfo {
     }
 }
 
-pub(crate) fn deleted() -> crate::Error {
-    crate::Error::new(crate::ErrorKind::UnknownKey, "the table was deleted")
+pub(crate) fn deleted() -> Error {
+    Error::new(ErrorKind::UnknownKey, "the table was deleted")
+}
+
+pub(crate) fn incomplete() -> Error {
+    let why = "a load was broken off in the middle of this table; load again, or delete it";
+    Error::new(ErrorKind::BadCheckpoint, why)
+}
+
+pub(crate) fn missing_updater(name: &str) -> Error {
+    let why = format!(
+        "the table was saved under the updater {name:?}, which is not at hand; give it a rule"
+    );
+    Error::new(ErrorKind::Invalid, why)
 }
 
 /// Prints a shape as NumPy does.

@@ -142,9 +142,7 @@ impl Accumulator {
             Some(rows) => self.add_rows(layout, rows, at.extent(), given, packed, pool),
             None => self.add_span(layout, at.extent(), given, packed, pool),
         }
-        .map_err(|why| {
-            Error::new(ErrorKind::OutOfMemory, format!("cannot hold a round's sum: {why}"))
-        })
+        .map_err(no_room)
     }
 
     fn add_span(
@@ -286,3 +284,7 @@ impl Accumulator {
 }
 
 type Reserved = Result<(), TryReserveError>;
+
+pub(super) fn no_room(why: TryReserveError) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format!("cannot hold a round's sum: {why}"))
+}

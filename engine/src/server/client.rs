@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::remote_read::RemoteReads;
 use super::round::{RoundEvent, RoundQueue};
 use super::slice::Slice;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::protocol::channel::Channel;
 use crate::protocol::control::RoundMember;
 use crate::protocol::frame::{Frame, HEADER, LARGEST_PAYLOAD, PullFrame, PullMode};
@@ -165,5 +165,8 @@ impl Client {
 fn failure_note(table: TableId, error: &Error) -> (Frame, Vec<u8>) {
     let mut message = error.to_string();
     message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
-    (Frame::Failed { table }, message.into_bytes())
+    (
+        Frame::Failed { table, disagreement: error.kind() == ErrorKind::Disagreement },
+        message.into_bytes(),
+    )
 }

@@ -17,7 +17,7 @@ use super::slice::Slice;
 use super::weights::Weights;
 use crate::error::Result;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::RoundMember;
+use crate::protocol::control::{RoundMember, RuleChange};
 use crate::protocol::frame::{Form, Frame, PullFrame, PullMode, PushFrame};
 use crate::protocol::payload::{Payload, Values};
 use crate::protocol::report::TrafficCounts;
@@ -101,6 +101,16 @@ impl Lane {
             Frame::SetRule { table, round } => self.set_rule(from, table, round, payload)?,
             Frame::Release { table, round } => self.release(from, table, round)?,
             Frame::AskMissing { table } => self.tell_missing(from, table),
+            Frame::Join { table } => self.join(from, table)?,
+            Frame::Read { table, bytes } => {
+                if let Some(Slice { traffic, .. }) = self.slices.get_mut(&table) {
+                    let add = |of: &mut TrafficCounts<u64>| {
+                        of.pulled_bytes = of.pulled_bytes.wrapping_add(bytes)
+                    };
+                    self.clients[from].count(traffic, add);
+                }
+                Ok(())
+            }
             Frame::Flush => Ok(()),
             other => return Err(violation(format_args!("{other:?} at a lane"))),
         };
@@ -206,7 +216,7 @@ impl Lane {
         Ok(outcome)
     }
 
-    /// A shared rule waits for its round. Any other takes over at once.
+    /// A shared rule waits for its round. That of a store's only pusher takes over at once.
     fn set_rule(
         &mut self,
         from: usize,
@@ -233,6 +243,15 @@ impl Lane {
         Ok(self.advance(from, table))
     }
 
+    fn join(&mut self, from: usize, table: TableId) -> Handled {
+        let Some(slice) = self.slices.get_mut(&table) else { return Ok(Err(deleted())) };
+        let Some(member) = self.clients[from].member else {
+            return Err(violation("a join outside shared rounds"));
+        };
+        slice.rounds.join(member, &mut slice.weights, &mut self.scratch)?;
+        Ok(self.advance(from, table))
+    }
+
     fn tell_missing(&mut self, from: usize, table: TableId) -> Result<()> {
         let rounds = &self.slices.get(&table).ok_or_else(deleted)?.rounds;
         let frame = Frame::Missing { table, round: rounds.applied() + 1 };
@@ -253,6 +272,19 @@ impl Lane {
         for (_, client) in &mut self.clients {
             client.rounds.remove(&table);
         }
+    }
+
+    /// Changes the rules of those tables that have a slice here. No push may be under way.
+    pub fn change_rules(&mut self, changes: &[RuleChange]) -> Result<()> {
+        for RuleChange { table, rule, .. } in changes {
+            if let Some(Slice { weights, .. }) = self.slices.get_mut(table) {
+                let changed = weights.set_rule(rule, &self.updaters);
+                changed.map_err(|error| {
+                    error.within(format_args!("table {}", weights.table.spec.key))
+                })?;
+            }
+        }
+        Ok(())
     }
 
     pub fn reader(&self, table: TableId) -> Option<SeqlockReader> {

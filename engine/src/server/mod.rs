@@ -8,6 +8,7 @@ mod client;
 pub(crate) mod lane;
 mod remote_read;
 mod round;
+mod rule_schedule;
 pub(crate) mod saved_state;
 mod slice;
 mod storage;

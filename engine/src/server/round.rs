@@ -8,7 +8,8 @@ use std::io;
 use rowire_kernels::{Buffer, DType, Pick};
 use smallvec::SmallVec;
 
-use super::accumulator::{Accumulator, Frontier, SumLayout, SumPool};
+use super::accumulator::{Accumulator, Frontier, SumLayout, SumPool, no_room};
+use super::rule_schedule::{RuleSchedule, ScheduledRule};
 use super::storage::StorageScratch;
 use super::weights::Weights;
 use crate::error::{Error, Result};
@@ -57,14 +58,9 @@ pub(super) struct RoundQueue {
     /// The next rounds, of which `open` are in use.
     rounds: [Round; OPEN_ROUNDS as usize],
     open: usize,
-    rules: Vec<ScheduledRule>,
-}
-
-/// A rule that takes over at some round, and the rank that sent it.
-struct ScheduledRule {
-    round: u64,
-    rank: u32,
-    rule: Rule,
+    pub rules: RuleSchedule,
+    /// The ranks whose share of every round is empty, until all are among them.
+    joined: Vec<u32>,
 }
 
 impl RoundQueue {
@@ -85,6 +81,9 @@ impl RoundQueue {
         let index = self.index_of(push.frame.round, OPEN_ROUNDS)?;
         while self.open <= index {
             self.rounds[self.open].open(member, push.frame.last, weights, updaters);
+            for &rank in &self.joined {
+                self.rounds[self.open].end_share(rank as usize, weights, scratch)?;
+            }
             self.open += 1;
         }
         self.rounds[index].push(member.rank as usize, push, weights, scratch)
@@ -101,10 +100,8 @@ impl RoundQueue {
         while self.open > 0 {
             let round = &mut self.rounds[0];
             // Each worker sends a rule before its share, so all rules are here once all shares move.
-            if let Some(due) = self.rules.iter().position(|rule| rule.round == self.applied + 1)
-                && round.frontier() > Frontier::START
-            {
-                round.record(weights.set_rule(&self.rules.swap_remove(due).rule, updaters));
+            if self.rules.has(self.applied + 1) && round.frontier() > Frontier::START {
+                round.record(self.rules.apply(self.applied + 1, weights, updaters));
             }
             let applied = round.advance(weights, scratch);
             if let Some(error) = round.unreported.take() {
@@ -137,25 +134,36 @@ impl RoundQueue {
         Ok(())
     }
 
-    /// Notes a rule for `round` on. If members differ, the lowest rank's last word holds.
-    pub fn schedule(&mut self, member: RoundMember, round: u64, rule: Rule) -> io::Result<()> {
-        self.index_of(round, OPEN_ROUNDS + 1)?;
-        let scheduled = ScheduledRule { round, rank: member.rank, rule };
-        match self.rules.iter_mut().find(|known| known.round == round) {
-            Some(known) if member.rank <= known.rank => *known = scheduled,
-            Some(_) => {}
-            None => self.rules.push(scheduled),
+    /// Counts a member as having pushed nothing to the rounds that it has not pushed to. Once all
+    /// members have joined, every round is complete, and each pushes to the next again.
+    pub fn join(
+        &mut self,
+        member: RoundMember,
+        weights: &mut Weights,
+        scratch: &mut LaneScratch,
+    ) -> io::Result<()> {
+        for round in &mut self.rounds[..self.open] {
+            round.end_share(member.rank as usize, weights, scratch)?;
+        }
+        if !self.joined.contains(&member.rank) {
+            self.joined.push(member.rank);
+        }
+        if self.joined.len() >= member.workers as usize {
+            self.joined.clear();
         }
         Ok(())
     }
 
-    /// The rule that takes over with the next round, if one does.
-    pub fn next_rule(&self) -> Option<&Rule> {
-        self.rules.iter().find(|rule| rule.round == self.applied + 1).map(|next| &next.rule)
+    /// Notes a member's rule for `round` on.
+    pub fn schedule(&mut self, member: RoundMember, round: u64, rule: Rule) -> io::Result<()> {
+        self.index_of(round, OPEN_ROUNDS + 1)?;
+        self.rules.add(round, member.rank, rule);
+        Ok(())
     }
 
-    pub fn forget_rules(&mut self) {
-        self.rules.clear();
+    /// The rule that takes over with the next round, if one does.
+    pub fn next_rule(&self) -> Option<&ScheduledRule> {
+        self.rules.get(self.applied + 1)
     }
 
     pub fn applied(&self) -> u64 {
@@ -273,15 +281,42 @@ impl Round {
         self.streamed |= frame.streamed;
 
         if self.turn.is_some_and(|turn| turn < rank) {
+            let (packed, mut copy) = (values.on_host().map_err(violation)?, Buffer::default());
+            match copy.try_resize(packed.len()) {
+                Ok(room) => room.copy_from_slice(packed),
+                Err(why) => {
+                    self.record(Err(no_room(why)));
+                    return Ok(());
+                }
+            }
             share.early.push(EarlyPush {
                 form: frame.form,
                 ids: at.row_ids().unwrap_or_default().to_vec(),
                 dtype: values.dtype(),
-                values: values.on_host().map_err(violation)?.into(),
+                values: copy,
             });
             return Ok(());
         }
         self.add(at, values, weights, scratch);
+        self.pass_turns(weights, scratch)
+    }
+
+    /// Ends a share to which nothing more will come.
+    fn end_share(
+        &mut self,
+        rank: usize,
+        weights: &mut Weights,
+        scratch: &mut LaneScratch,
+    ) -> io::Result<()> {
+        match self.shares.get_mut(rank) {
+            Some(share) if share.ended || share.reached == 0 => share.ended = true,
+            _ => return Err(violation("a join in the middle of a push")),
+        }
+        self.pass_turns(weights, scratch)
+    }
+
+    /// Passes the turn on from each share that has ended, and adds what came early.
+    fn pass_turns(&mut self, weights: &mut Weights, scratch: &mut LaneScratch) -> io::Result<()> {
         while let Some(turn) = self.turn
             && self.shares[turn].ended
             && turn + 1 < self.shares.len()

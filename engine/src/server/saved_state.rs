@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rowire_kernels::Pick;
 
 use super::lane::Lane;
+use super::rule_schedule::ScheduledRule;
 use super::storage::{StateLens, StorageScratch};
 use super::weights::{Weights, updater_of};
 use crate::error::{Result, bail};
@@ -34,11 +35,13 @@ impl Lane {
 
 impl Weights {
     /// What [`Weights::set_rule`] would keep of the state if it were given `next`.
-    pub(super) fn state_under(&self, next: Option<&Rule>) -> RuleState {
-        let rule = next.unwrap_or(&self.rule).clone();
+    pub(super) fn state_under(&self, next: Option<&ScheduledRule>) -> RuleState {
+        let rule = next.map_or(&self.rule, |next| &next.rule).clone();
         let optimizes = matches!(rule, Rule::Optimizer(_));
-        let continues = self.rule.shares_state_with(&rule);
+        let continues = self.rule.shares_state_with(&rule) && !next.is_some_and(|next| next.afresh);
         let [master, first, second] = self.state.lens().map(|len| len.is_some());
+        // It is saved again as it was found.
+        let rule = if let Rule::MissingUpdater(name) = rule { Rule::Named(name) } else { rule };
         RuleState {
             rule,
             steps: if continues { self.steps } else { 0 },

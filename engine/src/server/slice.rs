@@ -28,6 +28,12 @@ impl Slice {
         self.weights.state_under(self.rounds.next_rule())
     }
 
+    /// The rule of the next round, with no state.
+    pub fn fresh_rule_state(&self) -> RuleState {
+        let rule = self.rounds.next_rule().map_or(&self.weights.rule, |next| &next.rule).clone();
+        RuleState { rule, steps: 0, arrays: [false; 3] }
+    }
+
     /// Takes on a saved rule, in place of the present one and of any that is scheduled.
     pub fn restart(
         &mut self,
@@ -36,7 +42,7 @@ impl Slice {
         updaters: &Updaters,
     ) -> Result<()> {
         self.weights.restart(table, saved, updaters)?;
-        self.rounds.forget_rules();
+        self.rounds.rules.clear();
         Ok(())
     }
 

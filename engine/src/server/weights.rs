@@ -8,7 +8,7 @@ use rowire_transport::SeqlockMemory;
 use super::storage::{Change, OptimizerState, RoundSums, StateLens, Storage, StorageScratch};
 use crate::error::{Result, bail};
 use crate::protocol::payload::{Destination, Values};
-use crate::protocol::table::{Rule, TableInfo};
+use crate::protocol::table::{Rule, TableInfo, missing_updater};
 use crate::protocol::updater::{Rows, Updater, Updaters};
 
 pub(crate) struct Weights {
@@ -103,6 +103,7 @@ impl Weights {
             Rule::Add => Change::Add,
             Rule::Optimizer(optimizer) => Change::Step { optimizer, step, width: self.width },
             Rule::Named(_) => Change::Call(&mut call),
+            Rule::MissingUpdater(name) => return Err(missing_updater(name)),
         };
         let sums = RoundSums { at, values: sums, divisor };
         self.storage.apply(change, sums, &mut self.state, scratch)?;
@@ -111,7 +112,7 @@ impl Weights {
 
     pub(super) fn needs_whole_rows(&self) -> bool {
         match &self.rule {
-            Rule::Assign | Rule::Add => false,
+            Rule::Assign | Rule::Add | Rule::MissingUpdater(_) => false,
             Rule::Optimizer(optimizer) => optimizer.is_rowwise(),
             Rule::Named(_) => true,
         }
@@ -125,8 +126,18 @@ impl Weights {
 
     /// Changes the rule, or on an error leaves everything as it was.
     pub fn set_rule(&mut self, rule: &Rule, updaters: &Updaters) -> Result<()> {
+        self.change_rule(rule, false, updaters)
+    }
+
+    /// The same. With `afresh`, even the same kind of optimizer loses its state.
+    pub(super) fn change_rule(
+        &mut self,
+        rule: &Rule,
+        afresh: bool,
+        updaters: &Updaters,
+    ) -> Result<()> {
         let updater = updater_of(rule, updaters)?;
-        let continues = self.rule.shares_state_with(rule);
+        let continues = !afresh && self.rule.shares_state_with(rule);
         if let Rule::Optimizer(optimizer) = rule {
             rule.check(self.dtype())?;
             self.state.reserve(&*self.storage, self.state_lens(optimizer), continues)?;

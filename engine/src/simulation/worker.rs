@@ -212,6 +212,7 @@ fn init(job: &Job, index: usize) -> Purpose {
         rule: if table.adds { Rule::Add } else { Rule::Assign },
         own_rule: true,
         mean: false,
+        own_reduce: false,
         spread,
     };
     Purpose::Init { spec, exist_ok: false, book }

@@ -95,9 +95,10 @@ impl OpScheduler {
                 };
                 slice.note_applied(AppliedUpTo { round, reached }, route);
             }
-            Frame::Failed { table } => {
+            Frame::Failed { table, disagreement } => {
                 let Some(queue) = self.queues.get(&table) else { return Ok(true) };
-                let error = Error::new(ErrorKind::Server, String::from_utf8_lossy(payload));
+                let kind = if disagreement { ErrorKind::Disagreement } else { ErrorKind::Server };
+                let error = Error::new(kind, String::from_utf8_lossy(payload));
                 let place = format_args!("an earlier call failed on {}", route.server);
                 queue.table.defer(error.within(place));
             }

@@ -36,6 +36,10 @@ impl Input {
         is_on_gpu(&self.view)
     }
 
+    pub fn dtype(&self) -> DType {
+        self.view.dtype()
+    }
+
     /// The values of a host tensor.
     pub fn bytes(&self) -> &[u8] {
         packed(&self.view, &self.copy)

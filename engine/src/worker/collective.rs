@@ -11,13 +11,13 @@ use crate::protocol::control::{Outcome, Purpose, Request, Rounds};
 use crate::protocol::frame::Frame;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum CollectiveStage {
+pub(super) enum DrainStage {
     /// Earlier calls are still sending.
     Draining,
     /// The lanes are yet to confirm that they have taken everything in.
     Flushing,
     /// The coordinator has been told.
-    Arrived,
+    Told,
 }
 
 /// What a collective waits for in an op.
@@ -28,45 +28,89 @@ pub(super) enum Awaited {
     End,
 }
 
+/// What sets a collective apart from a plain one, such as an `init`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CollectiveKind {
+    Plain,
+    Barrier,
+    Load,
+    Join,
+    /// The coordinator serves it alone, so it need not wait for another thread's collective.
+    SetRule,
+    Close,
+}
+
 pub(super) struct Collective {
     pub ticket: Ticket,
     number: u64,
-    pub stage: CollectiveStage,
-    /// Taken on arrival. `None` from the start if the store is closing.
+    pub kind: CollectiveKind,
+    pub stage: DrainStage,
+    /// Taken when the coordinator is first told. `None` from the start if the store is closing.
     purpose: Option<Purpose>,
-    pub closes: bool,
+    /// How far earlier ops must have come.
+    awaits: Awaited,
+    /// The first round of each table that an earlier pull still held back at the flush.
+    held: Rounds,
+    /// The rounds that every worker has pushed, which it must not leave held back.
+    complete: Rounds,
     /// Closing found that a round of ours cannot complete.
     pub impossible: Option<Error>,
-    is_barrier: bool,
-    /// The timeout that it ends with, unless it was passed before the coordinator heard of that.
-    overdue: Option<Error>,
+    /// Why it was cancelled, while it waits for the coordinator's answer to that.
+    cancelled: Option<Error>,
 }
 
 impl Collective {
-    /// How far `op` must have come before this can go on.
-    pub fn waits_for(&self, op: &Op) -> Awaited {
-        if op.number > self.number || self.stage != CollectiveStage::Draining {
-            return Awaited::Nothing;
-        }
-        // A write or a rule counts as sent only when it has been confirmed, which ends its op.
-        let needs_confirmation = op.action.is_some() && !op.pushes();
-        match self.purpose {
-            None | Some(Purpose::Delete(_) | Purpose::Load(_) | Purpose::Shutdown) => Awaited::End,
-            Some(Purpose::CatchUp | Purpose::MayPush) => Awaited::Nothing,
-            Some(_) if op.sending != Sending::Done || needs_confirmation => Awaited::Sending,
-            Some(_) => Awaited::Nothing,
+    fn new(ticket: Ticket, number: u64, purpose: Option<Purpose>) -> Collective {
+        let (kind, awaits) = match purpose {
+            None => (CollectiveKind::Close, Awaited::End),
+            Some(Purpose::Barrier) => (CollectiveKind::Barrier, Awaited::Sending),
+            Some(Purpose::Load { .. }) => (CollectiveKind::Load, Awaited::End),
+            Some(Purpose::SetRule { .. }) => (CollectiveKind::SetRule, Awaited::Sending),
+            Some(Purpose::CatchUp | Purpose::MayPush) => (CollectiveKind::Plain, Awaited::Nothing),
+            Some(Purpose::Join) => (CollectiveKind::Join, Awaited::End),
+            Some(Purpose::Delete(_) | Purpose::Shutdown) => (CollectiveKind::Plain, Awaited::End),
+            Some(Purpose::Init { .. } | Purpose::Publish | Purpose::Save(_)) => {
+                (CollectiveKind::Plain, Awaited::Sending)
+            }
+        };
+        Collective {
+            ticket,
+            number,
+            kind,
+            stage: DrainStage::Draining,
+            purpose,
+            awaits,
+            held: Rounds::new(),
+            complete: Rounds::new(),
+            impossible: None,
+            cancelled: None,
         }
     }
 
-    /// The first round that is held back by an earlier pull or write.
-    pub fn held_round(&self, queue: &Queue) -> Option<u64> {
+    /// How far `op` must have come before this can go on.
+    pub fn waits_for(&self, op: &Op) -> Awaited {
+        // All but a push count as sent only when they have been confirmed, which ends them.
+        let is_sent = op.sending == Sending::Done && (op.pushes() || !op.sends());
+        match self.awaits {
+            _ if op.number > self.number || self.stage != DrainStage::Draining => Awaited::Nothing,
+            Awaited::Sending if is_sent => Awaited::Nothing,
+            awaits => awaits,
+        }
+    }
+
+    /// Whether it waits until all of our rounds are applied.
+    pub fn awaits_rounds(&self) -> bool {
+        self.kind == CollectiveKind::Close && self.impossible.is_none()
+    }
+
+    /// The first round that is held back by an earlier pull.
+    fn held_round(&self, queue: &Queue) -> Option<u64> {
         queue.held.front().filter(|held| held.op < self.number).map(|held| held.round)
     }
 
     fn is_drained(&self, queue: &Queue) -> bool {
-        let applied = !self.closes || self.impossible.is_some() || queue.has_applied(queue.rounds);
-        applied
-            && self.held_round(queue).is_none()
+        let complete = self.complete.get(&queue.table.info.id).copied().unwrap_or(0);
+        self.held_round(queue).is_none_or(|held| held > complete)
             && queue.ops.iter().all(|op| self.waits_for(op) == Awaited::Nothing)
     }
 }
@@ -81,114 +125,184 @@ impl OpScheduler {
         if let Some(refusal) = self.refusal.clone() {
             return self.finished.push(Finished { ticket, result: Err(refusal), op: None });
         }
-        let closes = purpose.is_none();
-        if closes {
+        if purpose.is_none() {
             // Said at once, so that nobody waits for us while we wait for them.
-            self.requests.push_back(Request::Leave { pushed: self.pushed(), gone: false });
+            self.report_pushes();
+            self.requests.push_back(Request::Leave { gone: false });
             self.refusal = Some(closed());
             while !self.collectives.is_empty() {
                 self.end_collective(0, Err(closed()));
             }
         }
-        self.collectives.push_back(Collective {
-            ticket,
-            number,
-            stage: CollectiveStage::Draining,
-            is_barrier: matches!(purpose, Some(Purpose::Barrier)),
-            purpose,
-            closes,
-            impossible: None,
-            overdue: None,
-        });
+        self.collectives.push_back(Collective::new(ticket, number, purpose));
     }
 
-    pub(super) fn pushed(&self) -> Rounds {
-        let pushed = self.queues.iter().filter(|(_, queue)| queue.rounds > 0);
-        pushed.map(|(&table, queue)| (table, queue.rounds)).collect()
+    /// Says whether any collective moved on.
+    pub(super) fn advance_collectives(&mut self) -> bool {
+        if self.collectives.is_empty() {
+            return false;
+        }
+        // Other threads may push meanwhile, and the coordinator must not think that we never will.
+        self.report_pushes();
+        let first = self.first_collective();
+        (0..self.collectives.len()).any(|index| {
+            let is_alone = self.collectives[index].kind == CollectiveKind::SetRule;
+            (is_alone || first == Some(index)) && self.advance_collective(index)
+        })
     }
 
-    /// Says whether the first collective moved on.
-    pub(super) fn advance_collective(&mut self) -> bool {
-        let Some(collective) = self.collectives.front_mut() else { return false };
+    /// The index of the collective that is next to meet the other workers.
+    pub(super) fn first_collective(&self) -> Option<usize> {
+        self.collectives.iter().position(|collective| collective.kind != CollectiveKind::SetRule)
+    }
+
+    fn advance_collective(&mut self, index: usize) -> bool {
+        let collective = &self.collectives[index];
         match collective.stage {
-            CollectiveStage::Draining
-                if self.queues.values().all(|queue| collective.is_drained(queue)) =>
-            {
-                for route in self.routes.iter_mut().filter(|route| route.unsettled > 0) {
-                    route.post(Frame::Flush);
+            DrainStage::Draining => {
+                let is_applied = |queue: &Queue| queue.has_applied(queue.rounds);
+                if !self.active_queues().all(|queue| collective.is_drained(queue))
+                    || (collective.awaits_rounds() && !self.queues.values().all(is_applied))
+                {
+                    return false;
                 }
-                collective.stage = CollectiveStage::Flushing;
+                let held =
+                    |queue: &Queue| Some((queue.table.info.id, collective.held_round(queue)?));
+                self.collectives[index].held = self.active_queues().filter_map(held).collect();
+                self.collectives[index].stage = DrainStage::Flushing;
+                self.post_flushes();
             }
-            CollectiveStage::Flushing if !self.routes.iter().any(Route::is_flushing) => {
-                collective.stage = CollectiveStage::Arrived;
-                let (id, purpose, impossible) =
-                    (collective.number, collective.purpose.take(), collective.impossible.take());
-                match purpose {
-                    Some(purpose) => self.requests.push_back(Request::Collective {
-                        id,
-                        purpose,
-                        pushed: self.pushed(),
-                    }),
-                    None => self.depart(impossible),
+            DrainStage::Flushing if self.is_flushed() => {
+                let collective = &mut self.collectives[index];
+                collective.stage = DrainStage::Told;
+                if let Some(purpose) = collective.purpose.take() {
+                    let (id, held) = (collective.number, std::mem::take(&mut collective.held));
+                    self.requests.push_back(Request::Collective { id, purpose, held });
+                } else if collective.kind == CollectiveKind::Close {
+                    let impossible = collective.impossible.take();
+                    self.depart(index, impossible);
+                } else {
+                    self.requests.push_back(Request::Released);
                 }
             }
-            _ => return false,
+            DrainStage::Flushing | DrainStage::Told => return false,
         }
         true
     }
 
-    fn depart(&mut self, impossible: Option<Error>) {
+    /// Asks the lanes that have unapplied pushes of ours to confirm that they have taken them in.
+    pub(super) fn post_flushes(&mut self) {
+        for route in self.routes.iter_mut().filter(|route| route.unsettled > 0) {
+            route.post(Frame::Flush);
+        }
+    }
+
+    pub(super) fn is_flushed(&self) -> bool {
+        !self.routes.iter().any(Route::is_flushing)
+    }
+
+    /// Tells the coordinator of the counts of shared rounds that have changed.
+    pub(super) fn report_pushes(&mut self) {
+        let mut pushed = Rounds::new();
+        for table in self.unreported_pushes.drain() {
+            if let Some(queue) = self.queues.get_mut(&table) {
+                queue.reported = queue.rounds;
+                pushed.insert(table, queue.rounds);
+            }
+        }
+        if !pushed.is_empty() {
+            self.requests.push_back(Request::Pushed(pushed));
+        }
+    }
+
+    /// Has a collective drain again, until none of the `complete` rounds is held back.
+    pub(super) fn release_before_collective(&mut self, id: u64, complete: Rounds) {
+        if let Some(collective) = self.collectives.iter_mut().find(|it| it.number == id) {
+            collective.complete = complete;
+            collective.stage = DrainStage::Draining;
+        }
+    }
+
+    fn depart(&mut self, index: usize, impossible: Option<Error>) {
         let unraised = self.queues.values().find_map(|Queue { table, .. }| {
             let failure = table.take_failure()?;
             Some(failure.within(format_args!("table {}", table.info.spec.key)))
         });
-        self.requests.push_back(Request::Leave { pushed: self.pushed(), gone: true });
-        self.end_collective(0, impossible.or(unraised).map_or(Ok(Outcome::Done), Err));
+        self.requests.push_back(Request::Leave { gone: true });
+        self.end_collective(index, impossible.or(unraised).map_or(Ok(Outcome::Done), Err));
         self.fail(closed());
     }
 
     pub(super) fn collective_done(&mut self, id: u64, result: Result<Outcome>) {
-        if let Some(collective) =
-            self.collectives.front_mut().filter(|collective| collective.number == id)
-        {
-            let result = result.map_err(|error| match collective.overdue.take() {
-                Some(timeout) if error.kind() == ErrorKind::Interrupted => timeout,
-                _ => error,
-            });
-            self.end_collective(0, result);
+        // It counts even if our call has been given up meanwhile, since the lanes have moved on.
+        if let Ok(Outcome::Joined(rounds)) = &result {
+            self.end_join(rounds);
+        }
+        let Some(index) = self.collectives.iter().position(|it| it.number == id) else { return };
+        let collective = &mut self.collectives[index];
+        let result = match (collective.cancelled.take(), result) {
+            (Some(why), _) if collective.kind == CollectiveKind::Load => Err(why),
+            (Some(why), Err(error)) if error.kind() == ErrorKind::Interrupted => Err(why),
+            (_, result) => result,
+        };
+        self.end_collective(index, result);
+    }
+
+    /// Goes on from the `rounds` that the worker with the most data has pushed.
+    fn end_join(&mut self, rounds: &Rounds) {
+        for (table, queue) in self.queues.iter_mut().filter(|(_, queue)| queue.joined) {
+            queue.joined = false;
+            queue.rounds = rounds.get(table).map_or(queue.rounds, |&most| most);
+            queue.reported = queue.rounds;
+        }
+        for route in &mut self.routes {
+            route.listening = false;
         }
     }
 
     pub(super) fn cancel_collective(&mut self, ticket: Ticket, error: &Error) {
-        let Some(index) =
-            self.collectives.iter().position(|collective| collective.ticket == ticket)
-        else {
+        let Some(index) = self.collectives.iter().position(|it| it.ticket == ticket) else {
             return;
         };
         let collective = &mut self.collectives[index];
-        if collective.closes {
-            return self.fail(error.clone());
-        } else if collective.stage == CollectiveStage::Arrived {
-            self.requests.push_back(Request::Withdraw);
-            // Only the coordinator knows whether the others have passed it. If they have and it
-            // failed here, a second try would leave this worker a barrier behind. An interrupt
-            // cannot wait for that, since success would swallow it.
-            if collective.is_barrier && error.kind() == ErrorKind::Timeout {
-                collective.overdue = Some(error.clone());
-                return;
+        match collective.kind {
+            CollectiveKind::Close => return self.fail(error.clone()),
+            _ if collective.purpose.is_some() => {}
+            CollectiveKind::SetRule => {
+                self.requests.push_back(Request::WithdrawRule { id: collective.number });
+            }
+            kind => {
+                self.requests.push_back(Request::Withdraw);
+                // Only the coordinator knows whether the others have passed a barrier. If they have
+                // and it failed here, a second try would leave this worker a barrier behind. An
+                // interrupt cannot wait for that, since success would swallow it.
+                let is_in_doubt =
+                    kind == CollectiveKind::Barrier && error.kind() == ErrorKind::Timeout;
+                // A load is to have stopped when its call raises.
+                if is_in_doubt || kind == CollectiveKind::Load {
+                    collective.cancelled = Some(error.clone());
+                    return;
+                }
             }
         }
         self.end_collective(index, Err(error.clone()));
     }
 
-    /// Ends a barrier whose withdrawal the coordinator has not answered.
+    /// Ends a collective whose withdrawal the coordinator has not answered. If that is a load, this
+    /// worker stays paused until it has stopped.
     pub(super) fn give_up_collective(&mut self, ticket: Ticket) {
-        let collective =
-            self.collectives.front_mut().filter(|collective| collective.ticket == ticket);
-        if let Some(timeout) = collective.and_then(|collective| collective.overdue.take()) {
-            let doubt = format!("{timeout}; the coordinator is silent, so it may have counted");
-            self.end_collective(0, Err(Error::new(timeout.kind(), doubt)));
-        }
+        let Some(index) = self.collectives.iter().position(|it| it.ticket == ticket) else {
+            return;
+        };
+        let collective = &mut self.collectives[index];
+        let Some(why) = collective.cancelled.take() else { return };
+        let doubt = match collective.kind {
+            CollectiveKind::Load => {
+                format!("{why}; later calls wait until the servers have stopped")
+            }
+            _ => format!("{why}; the coordinator is silent, so it may have counted"),
+        };
+        self.end_collective(index, Err(Error::new(why.kind(), doubt)));
     }
 
     pub(super) fn end_collective(&mut self, index: usize, result: Result<Outcome>) {
@@ -231,7 +345,7 @@ mod tests {
 
         fn arrive(&mut self, rank: usize) {
             self.1[rank].handle(Command::Collective(TICKET, Some(Purpose::Barrier)));
-            while self.1[rank].advance_collective() {}
+            while self.1[rank].advance_collectives() {}
             self.deliver(rank);
         }
 

@@ -7,7 +7,9 @@
 mod answers;
 pub(crate) mod borrow;
 mod collective;
+mod failure;
 pub(crate) mod op;
+mod pause;
 pub(crate) mod queue;
 pub(crate) mod route;
 pub(crate) mod scheduler;

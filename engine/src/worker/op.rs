@@ -29,6 +29,8 @@ pub(crate) enum Action {
     Push,
     Write,
     SetRule(Rule),
+    /// That its worker's shares of the later rounds are empty.
+    Join,
 }
 
 /// An op that has been checked, while its tensors still have their lifetime.
@@ -87,6 +89,8 @@ pub(crate) struct Op {
     pub(super) action: Option<Action>,
     pub(super) priority: i32,
     pub ticket: Ticket,
+    /// How many ops of its call send anything. If several do, they all take effect or none does.
+    pub senders: usize,
     /// Orders all ops and collectives of this worker.
     pub(super) number: u64,
     /// The pushes to the table that were called before it, and its own.
@@ -128,6 +132,7 @@ impl Op {
             action: spec.action,
             priority: spec.priority,
             ticket: 0,
+            senders: 1,
             number: 0,
             round: 0,
             unanswered: 0,
@@ -165,8 +170,9 @@ impl Op {
         let sums = inputs.len() > 1 || (self.pushes() && self.selection.has_repeats());
         let source = match &self.action {
             None => return Ok(None),
+            Some(Action::Join) => ValueSource::Encoded(Vec::new()),
             Some(Action::SetRule(rule)) => match postcard::to_stdvec(rule) {
-                Ok(rule) => ValueSource::Rule(rule),
+                Ok(rule) => ValueSource::Encoded(rule),
                 Err(why) => return Err(Error::new(ErrorKind::Invalid, why.to_string())),
             },
             _ if inputs.iter().any(Input::is_on_gpu) => {
@@ -261,6 +267,16 @@ impl Op {
         self.selection.tensor_bytes(&self.table.info.spec)
     }
 
+    /// Whether it sends anything but requests for values.
+    pub fn sends(&self) -> bool {
+        self.action.is_some()
+    }
+
+    /// Whether it has asked for or read any values.
+    pub(super) fn has_begun_to_fetch(&self) -> bool {
+        self.selection.legs.iter().any(|leg| leg.fetched > 0)
+    }
+
     pub(super) fn pushes(&self) -> bool {
         matches!(self.action, Some(Action::Push))
     }
@@ -283,6 +299,7 @@ impl Op {
     pub(super) fn round_to_send(&self) -> u64 {
         match self.sending {
             Sending::Waiting if self.writes() => self.round,
+            Sending::Waiting if self.action == Some(Action::Join) => 0,
             Sending::Waiting => self.round.saturating_sub(OPEN_ROUNDS),
             Sending::Started { .. } | Sending::Done => 0,
         }
@@ -311,6 +328,7 @@ pub(crate) fn describe(action: Option<&Action>, pulls: bool, table: &TableInfo) 
         Some(Action::Push) => "push to",
         Some(Action::Write) => "write to",
         Some(Action::SetRule(_)) => "setting the rule of",
+        Some(Action::Join) => "join of",
         None => "pull from",
     };
     format!("{verb} {}", table.spec.key)

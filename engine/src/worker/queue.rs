@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rowire_transport::{Helper, SeqlockReader};
 
 use super::op::{Action, Op, Sending};
+use super::pause::Gate;
 use super::route::Route;
 use super::selection::Chunk;
 use super::sink::{Fetching, LONG_READ};
@@ -33,6 +34,12 @@ pub(crate) struct Queue {
     pub(super) held: VecDeque<HeldRound>,
     /// Rounds are shared with other workers.
     pub(super) shared: bool,
+    /// What the coordinator knows of `rounds`.
+    pub(super) reported: u64,
+    /// This worker has joined, and pushes no more until all have.
+    pub(super) joined: bool,
+    /// Some slice has been read in place since that was last reported.
+    pub(super) has_read: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -52,11 +59,22 @@ struct Earlier {
 
 impl Queue {
     pub fn new(table: Arc<TableState>, slices: Vec<SliceState>, shared: bool) -> Queue {
-        Queue { table, slices, ops: VecDeque::new(), rounds: 0, held: VecDeque::new(), shared }
+        Queue {
+            table,
+            slices,
+            ops: VecDeque::new(),
+            rounds: 0,
+            held: VecDeque::new(),
+            shared,
+            reported: 0,
+            joined: false,
+            has_read: false,
+        }
     }
 
     pub(super) fn add(&mut self, mut op: Op) {
         self.rounds += u64::from(op.pushes());
+        self.joined |= op.action == Some(Action::Join);
         op.round = self.rounds;
         self.ops.push_back(op);
     }
@@ -68,16 +86,17 @@ impl Queue {
         &mut self,
         routes: &mut [Route],
         helper: &mut Helper,
+        gate: Gate,
         mut finished: impl FnMut(Op) -> bool,
     ) -> Result<usize> {
         let mut earlier = Earlier::default();
         let (mut moved, mut index) = (0, 0);
         while index < self.ops.len() {
-            if self.admits(&self.ops[index], earlier) {
+            if self.admits(&self.ops[index], earlier) && gate.lets_send(&self.ops[index]) {
                 self.start(index, earlier, routes);
             }
             moved += self.send(index, routes)?;
-            if !earlier.sending && !earlier.writing {
+            if !earlier.sending && !earlier.writing && gate.lets_fetch(&self.ops[index]) {
                 self.fetch(index, routes, helper, &mut moved)?;
             }
             if self.has_ended(index, earlier) {
@@ -94,7 +113,9 @@ impl Queue {
             earlier.writing |= op.writes();
             index += 1;
         }
-        self.release(routes);
+        if gate.releases {
+            self.release(routes);
+        }
         Ok(moved)
     }
 
@@ -108,7 +129,7 @@ impl Queue {
             Some(Action::Push) if self.shared => self.has_applied(op.round_to_send()),
             Some(Action::Push) => alone,
             Some(Action::Write) => alone && self.has_applied(op.round),
-            Some(Action::SetRule(_)) | None => true,
+            Some(Action::SetRule(_) | Action::Join) | None => true,
         }
     }
 
@@ -121,16 +142,21 @@ impl Queue {
             Err(failure) => return self.abort(index, failure),
         }
         // Workers hear of a server's failure at different times. If it stopped a push to a shared
-        // round, they would be a round apart ever after; so that push raises it, but counts.
-        match self.table.take_failure() {
-            Some(failure) if self.shared && op.pushes() => op.fail(failure),
-            Some(failure) => return self.abort(index, failure),
-            None => {}
+        // round, they would be a round apart ever after; so that push raises it, but counts. The ops
+        // of a list were checked together, and none may now drop out by itself.
+        let counts = self.shared && (op.pushes() || op.action == Some(Action::Join));
+        if (counts || op.senders == 1)
+            && let Some(failure) = self.table.take_failure()
+        {
+            if !counts {
+                return self.abort(index, failure);
+            }
+            op.fail(failure);
         }
         let pushes = op.pushes();
         op.sending = Sending::Started { held: pushes && (earlier.pulling || earlier.writing) };
         let to_every_slice = match &op.action {
-            Some(Action::SetRule(_)) => true,
+            Some(Action::SetRule(_) | Action::Join) => true,
             _ => {
                 pushes
                     && (self.shared || self.table.counted.load(Relaxed) || self.slices.len() == 1)
@@ -176,7 +202,7 @@ impl Queue {
         moved: &mut usize,
     ) -> Result<()> {
         let (op, width) = (&mut self.ops[index], self.table.info.spec.width());
-        for (leg, slice) in self.slices.iter().enumerate() {
+        for (leg, slice) in self.slices.iter_mut().enumerate() {
             let route = &mut routes[slice.route];
             // Two chunks to every one sent, so that reading keeps up and finds them in the cache.
             for _ in 0..2 {
@@ -187,6 +213,7 @@ impl Queue {
                 if state.fetched == state.entries.len() * width {
                     break;
                 }
+                let (asked, fetched_before) = (op.unanswered, state.fetched);
                 let (chunk, fetching) = op.next_fetch(leg, slice.is_mapped(), route);
                 if !slice.is_ready(op, &chunk, self.shared)
                     || (fetching == Fetching::ReadLong && *moved > MOVED_BEFORE_LONG_READ)
@@ -197,6 +224,11 @@ impl Queue {
                 match fetched.map_err(|error| route.lost(error))? {
                     0 => break,
                     bytes => *moved += bytes,
+                }
+                if op.unanswered == asked && !route.is_local() {
+                    let elements = op.selection.legs[leg].fetched - fetched_before;
+                    slice.read_bytes += (elements * self.table.info.spec.dtype.size()) as u64;
+                    self.has_read = true;
                 }
             }
         }
@@ -245,6 +277,25 @@ impl Queue {
         }
     }
 
+    /// Tells the lanes how much has been read in place, for their counts of what was pulled.
+    pub(super) fn report_reads(&mut self, routes: &mut [Route]) {
+        self.has_read = false;
+        for slice in self.slices.iter_mut().filter(|slice| slice.read_bytes > 0) {
+            let bytes = std::mem::take(&mut slice.read_bytes);
+            routes[slice.route].post(Frame::Read { table: self.table.info.id, bytes });
+        }
+    }
+
+    /// Makes the `affected` ops fail, from the last to the first, since failing one renumbers the
+    /// rounds after it.
+    pub(super) fn abort_where(&mut self, error: &Error, affected: impl Fn(&Op) -> bool) {
+        for index in (0..self.ops.len()).rev() {
+            if affected(&self.ops[index]) {
+                self.abort(index, error.clone());
+            }
+        }
+    }
+
     /// Makes an op fail. One that has begun to send goes on sending, so that no round is left
     /// half done; one that has not uses up no round.
     pub(super) fn abort(&mut self, index: usize, error: Error) {
@@ -254,7 +305,9 @@ impl Queue {
             return;
         }
         op.sending = Sending::Done;
-        if op.action.take() == Some(Action::Push) {
+        let action = op.action.take();
+        self.joined &= action != Some(Action::Join);
+        if action == Some(Action::Push) {
             self.rounds -= 1;
             for later in self.ops.range_mut(index..) {
                 later.round -= 1;
@@ -271,6 +324,8 @@ pub(crate) struct SliceState {
     /// The last round of which it was sent anything.
     sent: u64,
     applied: AppliedUpTo,
+    /// The bytes read in place that its lane has not been told of.
+    read_bytes: u64,
 }
 
 /// The last round that a slice has applied, and up to which element it has applied the next.
@@ -282,7 +337,7 @@ pub(super) struct AppliedUpTo {
 
 impl SliceState {
     pub fn new(route: usize, reader: Option<SeqlockReader>) -> SliceState {
-        SliceState { route, reader, sent: 0, applied: AppliedUpTo::default() }
+        SliceState { route, reader, sent: 0, applied: AppliedUpTo::default(), read_bytes: 0 }
     }
 
     pub fn is_mapped(&self) -> bool {

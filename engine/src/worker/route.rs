@@ -88,6 +88,8 @@ pub(crate) struct Route {
     transfers: VecDeque<Transfer>,
     /// The lane's slices that have unapplied pushes of ours.
     pub(super) unsettled: usize,
+    /// We have joined, and so hear of rounds that we have not pushed to.
+    pub(super) listening: bool,
     _grant: Option<Grant>,
 }
 
@@ -102,6 +104,7 @@ impl Route {
             backlog: VecDeque::new(),
             transfers: VecDeque::new(),
             unsettled: 0,
+            listening: false,
             _grant: grant,
         }
     }
@@ -109,6 +112,10 @@ impl Route {
     /// A route to the `lane` that has the other end of `channel`.
     pub fn local(channel: Channel, server: Peer, lane: Box<dyn LocalLane>) -> Route {
         Route { local: Some(lane), ..Route::new(channel, server, None) }
+    }
+
+    pub(super) fn is_local(&self) -> bool {
+        self.local.is_some()
     }
 
     /// Sends a frame that has credit. A lane in this process reads the payload where it lies.
@@ -237,7 +244,7 @@ impl Route {
 
     /// Whether the lane owes us anything.
     pub(super) fn is_expecting(&self) -> bool {
-        !self.requests.is_empty() || self.unsettled > 0
+        !self.requests.is_empty() || self.unsettled > 0 || self.listening
     }
 
     /// Whether it needs driving even if no call waits.

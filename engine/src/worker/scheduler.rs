@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rowire_transport::{Helper, Sleep};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Ticket;
 use super::collective::Collective;
-use super::op::{Action, Op, Sending};
+use super::op::{Action, Op};
+use super::pause::PauseState;
 use super::queue::Queue;
 use super::route::Route;
 use super::selection::Selection;
@@ -45,6 +46,8 @@ pub(crate) enum Command {
     Cancel(Ticket, Error),
     /// Ends a barrier that timed out, or the store if a cancelled ticket is still sending.
     GiveUp(Ticket, Error),
+    /// Tells the lanes how much has been read in place.
+    ReportReads,
     /// Gives up the table whose initial value this worker was to write.
     Withdraw,
     Fail(Error),
@@ -58,7 +61,7 @@ pub(crate) struct Finished {
 }
 
 impl Finished {
-    fn of(mut op: Op) -> Finished {
+    pub(super) fn of(mut op: Op) -> Finished {
         // Whatever waited for the server also reports what failed there meanwhile.
         if op.error.is_none()
             && (op.pulls() || !op.pushes())
@@ -74,7 +77,7 @@ impl Finished {
         Finished { ticket: op.ticket, result, op: Some((op.table, op.selection)) }
     }
 
-    fn failed(mut op: Op, error: &Error) -> Finished {
+    pub(super) fn failed(mut op: Op, error: &Error) -> Finished {
         op.fail(error.clone());
         Finished::of(op)
     }
@@ -88,13 +91,20 @@ pub(crate) struct OpScheduler {
     pub(super) active: Vec<TableId>,
     unsorted: bool,
     /// Failed ops of deleted tables, which end when no NIC has their tensors any more.
-    stranded: Vec<Op>,
+    pub(super) stranded: Vec<Op>,
     pub(super) collectives: VecDeque<Collective>,
+    pub(super) pause: PauseState,
     pub(super) stalls: Stalls,
+    /// The ops of new calls that send to several tables, except for pushes to shared rounds.
+    pub(super) new_list_ops: Vec<(Ticket, TableId)>,
+    /// The shared tables whose counts of rounds the coordinator does not know.
+    pub(super) unreported_pushes: FxHashSet<TableId>,
+    /// The tables whose lanes do not know of all that was read in place.
+    unreported_reads: Vec<TableId>,
     next_number: u64,
     /// Why no more calls are taken.
     pub(super) refusal: Option<Error>,
-    failure: Option<Error>,
+    pub(super) failure: Option<Error>,
     pub finished: Vec<Finished>,
     pub requests: VecDeque<Request>,
 }
@@ -107,6 +117,7 @@ impl OpScheduler {
             Command::Collective(ticket, purpose) => {
                 self.begin_collective(ticket, self.next_number, purpose)
             }
+            Command::ReportReads if self.failure.is_some() => self.unreported_reads.clear(),
             _ if self.failure.is_some() => {}
             Command::Route(route) => self.routes.push(route),
             Command::Open(queue) if queue.table.deleted.load(Relaxed) => {}
@@ -117,11 +128,12 @@ impl OpScheduler {
             Command::Watch(ticket, watched) => self.stalls.watch(ticket, watched),
             Command::Inquire(ticket) => self.inquire(ticket),
             Command::Cancel(ticket, error) => self.cancel(ticket, &self.stalls.explain(error)),
-            Command::GiveUp(ticket, error) => {
-                self.give_up_collective(ticket);
-                let mut ops = self.queues.values().flat_map(|queue| &queue.ops);
-                if ops.any(|op| op.ticket == ticket && op.sending != Sending::Done) {
-                    self.fail(error.within("the store was given up in the middle of a send"));
+            Command::GiveUp(ticket, error) => self.give_up(ticket, &error),
+            Command::ReportReads => {
+                for table in self.unreported_reads.drain(..) {
+                    if let Some(queue) = self.queues.get_mut(&table) {
+                        queue.report_reads(&mut self.routes);
+                    }
                 }
             }
             Command::Withdraw => self.requests.push_back(Request::Withdraw),
@@ -132,22 +144,41 @@ impl OpScheduler {
     fn submit(&mut self, mut op: Op) {
         op.number = self.next_number;
         let id = op.table.info.id;
-        match (&self.refusal, self.queues.get_mut(&id)) {
-            (Some(refusal), _) => self.finished.push(Finished::failed(op, refusal)),
-            (None, None) => self.finished.push(Finished::failed(op, &deleted())),
-            (None, Some(queue)) => {
-                if queue.ops.is_empty() {
-                    self.active.push(id);
-                }
-                self.unsorted = true;
-                if matches!(&op.action, Some(Action::SetRule(rule)) if rule.counts_empty_rounds())
-                    && !op.table.counted.swap(true, Relaxed)
-                {
-                    self.requests.push_back(Request::Counted(id));
-                }
-                queue.add(op);
-            }
+        let queue = match (&self.refusal, self.queues.get_mut(&id)) {
+            (Some(refusal), _) => return self.finished.push(Finished::failed(op, refusal)),
+            (None, None) => return self.finished.push(Finished::failed(op, &deleted())),
+            (None, Some(queue)) => queue,
+        };
+        if let Err(refusal) = op.table.check_usable(op.pushes()) {
+            return self.finished.push(Finished::failed(op, &refusal));
         }
+        match &op.action {
+            Some(Action::Join) if queue.joined => return self.finished.push(Finished::of(op)),
+            Some(Action::Push | Action::SetRule(_)) if queue.joined => {
+                let why = "this worker has called join, which has not returned; call it again if it failed";
+                return self
+                    .finished
+                    .push(Finished::failed(op, &Error::new(ErrorKind::Invalid, why)));
+            }
+            Some(Action::Join) => {
+                for slice in &queue.slices {
+                    self.routes[slice.route].listening = true;
+                }
+            }
+            Some(Action::Push) if queue.shared => {
+                self.unreported_pushes.insert(id);
+            }
+            Some(_) if op.senders > 1 => self.new_list_ops.push((op.ticket, id)),
+            _ => {}
+        }
+        if let Some(Action::SetRule(rule)) = &op.action {
+            op.table.counted.fetch_or(rule.counts_empty_rounds(), Relaxed);
+        }
+        if queue.ops.is_empty() {
+            self.active.push(id);
+        }
+        self.unsorted = true;
+        queue.add(op);
     }
 
     /// Receives, sends and flushes once. Says whether anything moved; an error is a broken link.
@@ -159,8 +190,10 @@ impl OpScheduler {
                 busy |= self.receive(index).map_err(|error| self.routes[index].lost(error))?;
             }
         }
+        self.check_new_lists();
         busy |= self.advance(helper)?;
-        busy |= self.advance_collective();
+        busy |= self.advance_collectives();
+        busy |= self.advance_pause();
         for route in &mut self.routes {
             busy |= route.flush().map_err(|error| route.lost(error))?;
         }
@@ -184,19 +217,33 @@ impl OpScheduler {
                 (Reverse(priority), ops.front().map(|op| (op.bytes() > SMALL_OP, op.number)))
             });
         }
-        let (mut moved, mut index) = (0, 0);
-        while moved < BYTES_PER_STEP
-            && let Some(queue) = active.get(index).and_then(|id| queues.get_mut(id))
-        {
-            moved += queue
-                .advance(routes, helper, |op| finished.push_mut(Finished::of(op)).result.is_ok())?;
-            if queue.ops.is_empty() {
-                active.remove(index);
-            } else {
-                index += 1;
+        let (mut moved, mut broken) = (0, None);
+        active.retain(|id| {
+            let Some(queue) = queues.get_mut(id) else { return false };
+            if moved >= BYTES_PER_STEP || broken.is_some() {
+                return true;
             }
-        }
-        Ok(moved > 0)
+            let (gate, had_read) = (self.pause.gate(queue), queue.has_read);
+            let finish = |op| finished.push_mut(Finished::of(op)).result.is_ok();
+            match queue.advance(routes, helper, gate, finish) {
+                Ok(bytes) => moved += bytes,
+                Err(error) => broken = Some(error),
+            }
+            if queue.has_read && !had_read {
+                self.unreported_reads.push(*id);
+            }
+            // A push that fails before it is sent takes its round back.
+            if queue.shared && queue.rounds < queue.reported {
+                self.unreported_pushes.insert(*id);
+            }
+            !queue.ops.is_empty()
+        });
+        broken.map_or(Ok(moved > 0), Err)
+    }
+
+    /// The queues that have ops.
+    pub(super) fn active_queues(&self) -> impl Iterator<Item = &Queue> {
+        self.active.iter().filter_map(|id| self.queues.get(id))
     }
 
     fn notice(&mut self, notice: Notice) {
@@ -209,68 +256,28 @@ impl OpScheduler {
             Notice::Missing(who) => self.stalls.report(format!("a barrier waits for {who}")),
             Notice::Delete(table) => self.remove(table, &deleted()),
             Notice::Ended(result) => self.fail(result.err().unwrap_or_else(job_ended)),
-            Notice::Welcome(_) | Notice::Create(_) | Notice::Counted(_) => {}
-            Notice::Task(_) | Notice::Progress(_) | Notice::Reloaded { .. } => {}
-        }
-    }
-
-    fn remove(&mut self, table: TableId, why: &Error) {
-        let Some(queue) = self.queues.remove(&table) else { return };
-        for slice in queue.slices.iter().filter(|slice| !slice.is_settled()) {
-            self.routes[slice.route].unsettled -= 1;
-        }
-        self.active.retain(|&id| id != table);
-        for mut op in queue.ops {
-            op.fail(why.clone());
-            self.stranded.push(op);
-        }
-        self.end_stranded();
-    }
-
-    fn end_stranded(&mut self) {
-        self.finished.extend(self.stranded.extract_if(.., |op| !op.is_claimed()).map(Finished::of));
-    }
-
-    fn cancel(&mut self, ticket: Ticket, error: &Error) {
-        self.abort_where(error, |_, op| op.ticket == ticket);
-        self.cancel_collective(ticket, error);
-    }
-
-    /// Fails ops from the last to the first, since failing one renumbers the rounds after it.
-    pub(super) fn abort_where(
-        &mut self,
-        error: &Error,
-        is_affected: impl Fn(TableId, &Op) -> bool,
-    ) {
-        for (&id, queue) in &mut self.queues {
-            for index in (0..queue.ops.len()).rev() {
-                if is_affected(id, &queue.ops[index]) {
-                    queue.abort(index, error.clone());
+            Notice::Release { id, complete } => self.release_before_collective(id, complete),
+            Notice::Pause { number, pulls } => self.pause.begin(number, pulls),
+            Notice::Resume => {
+                self.pause.end(self.next_number);
+                // The tables may have changed so that they refuse the ops that have waited.
+                for table in &self.active {
+                    let Some(queue) = self.queues.get_mut(table) else { continue };
+                    if let Err(why) = queue.table.check_usable(false) {
+                        queue.abort_where(&why, |_| true);
+                    }
                 }
             }
+            Notice::Welcome(_)
+            | Notice::Create(_)
+            | Notice::Rules(_)
+            | Notice::Incomplete { .. } => {}
+            Notice::Task(_) | Notice::StopTask | Notice::Progress(_) => {}
         }
     }
 
-    /// Ends the store: every call, present and future, gets `error`, and the links close.
-    pub fn fail(&mut self, error: Error) {
-        if self.failure.is_some() {
-            return;
-        }
-        if error.kind() != ErrorKind::Closed {
-            self.requests.push_back(Request::Quit(error.clone()));
-        }
-        // The links go first, so that no NIC still has a tensor when its op ends.
-        self.routes.clear();
-        self.active.clear();
-        self.end_stranded();
-        for queue in std::mem::take(&mut self.queues).into_values() {
-            self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, &error)));
-        }
-        self.refusal = Some(error.clone());
-        self.failure = Some(error.clone());
-        while !self.collectives.is_empty() {
-            self.end_collective(0, Err(error.clone()));
-        }
+    pub fn has_unreported_reads(&self) -> bool {
+        !self.unreported_reads.is_empty()
     }
 
     pub fn has_failed(&self) -> bool {
@@ -281,6 +288,7 @@ impl OpScheduler {
     pub fn has_work(&self) -> bool {
         !self.active.is_empty()
             || !self.collectives.is_empty()
+            || self.pause.is_unanswered()
             || self.routes.iter().any(Route::is_busy)
     }
 

@@ -54,6 +54,8 @@ pub(crate) struct Selection {
     places: Vec<u64>,
     pub(super) groups: Groups,
     scratch: Vec<u64>,
+    /// The entries whose rows `locate` last put in `scratch`.
+    located: Range<usize>,
     /// A route holds a clone of it for each transfer that a NIC makes with the op's tensors.
     pub(super) claim: Arc<()>,
 }
@@ -291,16 +293,20 @@ impl Selection {
             let row_of = |entry| table.placement.row(chunk.slice, (entry - first) as u64);
             self.scratch.clear();
             self.scratch.extend(chunk.entries.clone().map(row_of));
+            self.located = chunk.entries.clone();
         }
     }
 
-    /// Where the chunk that was last located is in the caller's tensors. No id may repeat in a group.
+    /// Where the chunk that was last located is in the caller's tensors. Each group must have one place.
     pub(super) fn in_tensor(&self, table: &TableInfo, chunk: &Chunk) -> Pick<'_> {
         let (width, entries) = (table.spec.width(), chunk.entries.clone());
         let rows = match self.kind {
             SelectionKind::Groups => self.groups.places(entries),
             SelectionKind::List if !self.places.is_empty() => &self.places[entries],
-            SelectionKind::All if !table.placement.is_natural() => &self.scratch,
+            SelectionKind::All if !table.placement.is_natural() => {
+                assert_eq!(self.located, entries, "the chunk was not located");
+                &self.scratch
+            }
             SelectionKind::All | SelectionKind::List => {
                 return Pick::span(self.among_legs(chunk, width, 1));
             }
@@ -308,7 +314,7 @@ impl Selection {
         Pick::columns(rows, width, chunk.columns.clone())
     }
 
-    /// Where every entry is in the caller's tensors. No id may repeat in a group.
+    /// Where every entry is in the caller's tensors. Each group must have one place.
     pub(super) fn all_in_tensor(&mut self, table: &TableInfo) -> Result<Pick<'_>> {
         let (width, count) = (table.spec.width(), self.entries());
         Ok(match self.kind {

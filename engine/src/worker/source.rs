@@ -12,7 +12,7 @@ use rowire_transport::one_sided::Local;
 use smallvec::SmallVec;
 
 use super::borrow::{Input, Inputs};
-use super::op::Op;
+use super::op::{Action, Op};
 use super::route::{PendingRequest, Route};
 use super::selection::{Chunk, Selection};
 use crate::error::{Error, Result};
@@ -32,8 +32,8 @@ pub(super) enum ValueSource {
     Gpu(Box<GpuInputs>),
     /// Values on the GPU on which this process keeps the table. They go to its lane in one frame.
     LocalGpu(Box<GpuInputs>),
-    /// An encoded rule.
-    Rule(Vec<u8>),
+    /// No values, but a rule or nothing.
+    Encoded(Vec<u8>),
 }
 
 /// If any input is on a GPU, the GPUs sum them all, and the result stands in for them.
@@ -80,8 +80,8 @@ impl Op {
         flags: PushFlags,
         route: &mut Route,
     ) -> io::Result<usize> {
-        let pushes = self.pushes();
-        let (Some(source), table) = (&mut self.source, &*self.table.info) else { return Ok(0) };
+        let (Some(source), Some(action)) = (&mut self.source, &self.action) else { return Ok(0) };
+        let table = &*self.table.info;
         let (spec, start) = (&table.spec, self.selection.legs[slice].sent);
         let dtype = source.dtype(spec.dtype);
         let chunk = match source {
@@ -90,22 +90,25 @@ impl Op {
         };
         let (form, last) = (chunk.form, chunk.last);
         let mut len = form.ids_len() + chunk.elements.len() * dtype.size();
-        let frame = if let ValueSource::Rule(rule) = source {
-            len = rule.len();
-            Frame::SetRule { table: table.id, round: self.round + 1 }
-        } else if pushes {
-            let (PushFlags { held, streamed }, summed) = (flags, dtype != spec.dtype);
-            Frame::Push(PushFrame {
-                table: table.id,
-                form,
-                round: self.round,
-                last,
-                held,
-                summed,
-                streamed,
-            })
-        } else {
-            Frame::Write { table: table.id, form, confirm: last }
+        if let ValueSource::Encoded(payload) = source {
+            len = payload.len();
+        }
+        let frame = match action {
+            Action::Push => {
+                let (PushFlags { held, streamed }, summed) = (flags, dtype != spec.dtype);
+                Frame::Push(PushFrame {
+                    table: table.id,
+                    form,
+                    round: self.round,
+                    last,
+                    held,
+                    summed,
+                    streamed,
+                })
+            }
+            Action::Write => Frame::Write { table: table.id, form, confirm: last },
+            Action::SetRule(_) => Frame::SetRule { table: table.id, round: self.round + 1 },
+            Action::Join => Frame::Join { table: table.id },
         };
         if !source.may_send(len, route)? {
             return Ok(0);
@@ -146,7 +149,8 @@ impl ValueSource {
     /// The dtype of what it sends to a table of `stored`.
     fn dtype(&self, stored: DType) -> DType {
         match self {
-            ValueSource::Tensor { .. } | ValueSource::Rule(_) => stored,
+            ValueSource::Tensor { input, .. } => input.dtype(),
+            ValueSource::Encoded(_) => stored,
             ValueSource::Sum(_) | ValueSource::Merge(_) => stored.summed(),
             ValueSource::Gpu(gpu) | ValueSource::LocalGpu(gpu) => gpu.values.dtype(),
         }
@@ -161,9 +165,9 @@ impl ValueSource {
 
     fn send(&mut self, next: &Outgoing<'_>, route: &mut Route) -> io::Result<Sent> {
         let Outgoing { frame, ref chunk, table, selection, .. } = *next;
-        let (dtype, width) = (table.spec.dtype, table.spec.width());
+        let width = table.spec.width();
         match self {
-            ValueSource::Rule(rule) => route.channel.send(frame, rule)?,
+            ValueSource::Encoded(payload) => route.channel.send(frame, payload)?,
             ValueSource::LocalGpu(gpu) => {
                 let payload = Payload::OnGpu { ids: selection.ids_of(chunk), values: &gpu.values };
                 if let Err(error) = route.hand_over(frame, payload)? {
@@ -175,10 +179,18 @@ impl ValueSource {
             ValueSource::Merge(inputs) => next.pack(route, |values| {
                 let Chunk { entries, columns, .. } = chunk.clone();
                 let tensors: SmallVec<[_; 8]> = inputs.iter().map(Input::bytes).collect();
-                cpu::merge(dtype, values, &tensors, width, columns, &selection.groups, entries);
+                cpu::merge(
+                    inputs[0].dtype(),
+                    values,
+                    &tensors,
+                    width,
+                    columns,
+                    &selection.groups,
+                    entries,
+                );
             })?,
             ValueSource::Sum(inputs) => next.pack(route, |values| {
-                let from = selection.in_tensor(table, chunk);
+                let (dtype, from) = (inputs[0].dtype(), selection.in_tensor(table, chunk));
                 for (sums, run) in values.chunks_exact_mut(next.len / from.count()).zip(from.runs())
                 {
                     let run = bytes(dtype, run);
@@ -188,7 +200,7 @@ impl ValueSource {
                 }
             })?,
             ValueSource::Tensor { input, registered } => {
-                let from = selection.in_tensor(table, chunk);
+                let (dtype, from) = (input.dtype(), selection.in_tensor(table, chunk));
                 if from.row_ids().is_some() {
                     next.pack(route, |values| cpu::gather(dtype, values, input.bytes(), from))?
                 } else {

@@ -1,8 +1,9 @@
 //! Waits that take long: saying whom they wait for, and ending those that never can end.
 
 use super::Ticket;
-use super::collective::{Awaited, CollectiveStage};
+use super::collective::{Awaited, Collective, CollectiveKind, DrainStage};
 use super::op::Op;
+use super::queue::Queue;
 use super::scheduler::OpScheduler;
 use crate::error::{Error, ErrorKind, Peer, Role, name_all};
 use crate::protocol::control::{Request, Rounds};
@@ -68,29 +69,36 @@ impl Stalls {
 impl OpScheduler {
     /// The unapplied rounds that these tickets wait for.
     fn waits(&self, tickets: &[Ticket]) -> Rounds {
-        let collective = self.collectives.front().filter(|collective| {
-            tickets.contains(&collective.ticket) && collective.stage == CollectiveStage::Draining
-        });
+        let wait_of = |queue: &Queue| Some((queue.table.info.id, self.wait_of(queue, tickets)?));
+        if self.draining_collective(tickets).is_some_and(Collective::awaits_rounds) {
+            self.queues.values().filter_map(wait_of).collect()
+        } else {
+            self.active_queues().filter_map(wait_of).collect()
+        }
+    }
+
+    /// The last unapplied round of a queue that these tickets wait for.
+    fn wait_of(&self, queue: &Queue, tickets: &[Ticket]) -> Option<u64> {
+        if !queue.shared {
+            return None;
+        }
+        let collective = self.draining_collective(tickets);
         let of_op = |op: &Op| match collective.map(|collective| collective.waits_for(op)) {
             _ if tickets.contains(&op.ticket) => op.round_to_finish(),
             Some(Awaited::End) => op.round_to_finish(),
             Some(Awaited::Sending) => op.round_to_send(),
             Some(Awaited::Nothing) | None => 0,
         };
-        let mut waits = Rounds::new();
-        for (&table, queue) in self.queues.iter().filter(|(_, queue)| queue.shared) {
-            let of_collective = match collective {
-                Some(close) if close.closes && close.impossible.is_none() => Some(queue.rounds),
-                Some(collective) => collective.held_round(queue).map(|round| round - 1),
-                None => None,
-            };
-            if let Some(round) = queue.ops.iter().map(of_op).chain(of_collective).max()
-                && !queue.has_applied(round)
-            {
-                waits.insert(table, round);
-            }
-        }
-        waits
+        let of_collective =
+            collective.is_some_and(Collective::awaits_rounds).then_some(queue.rounds);
+        let round = queue.ops.iter().map(of_op).chain(of_collective).max()?;
+        (!queue.has_applied(round)).then_some(round)
+    }
+
+    /// The first collective, if it has one of these tickets and waits for earlier calls.
+    fn draining_collective(&self, tickets: &[Ticket]) -> Option<&Collective> {
+        let first = &self.collectives[self.first_collective()?];
+        (tickets.contains(&first.ticket) && first.stage == DrainStage::Draining).then_some(first)
     }
 
     /// Keeps the coordinator told of what blocked threads wait for, so that it can see deadlocks.
@@ -101,16 +109,18 @@ impl OpScheduler {
             return;
         }
         let waits = self.waits(&self.stalls.watched);
-        let first = self.collectives.front();
-        let before_barrier = !waits.is_empty()
-            && first.is_some_and(|first| first.stage == CollectiveStage::Draining && !first.closes);
+        let stops_pushing = |it: &Collective| {
+            it.stage == DrainStage::Draining
+                && !matches!(it.kind, CollectiveKind::Close | CollectiveKind::Join)
+        };
+        let before_barrier =
+            !waits.is_empty() && self.collectives.front().is_some_and(stops_pushing);
         let reported = &self.stalls.reported;
         if waits.iter().any(|(table, round)| reported.get(table) != Some(round))
             || before_barrier != self.stalls.reported_barrier
             || (outdated && waits != *reported)
         {
-            let pushed = before_barrier.then(|| self.pushed());
-            self.requests.push_back(Request::Stalled { waits: waits.clone(), pushed });
+            self.requests.push_back(Request::Stalled { waits: waits.clone(), before_barrier });
             self.stalls.reported = waits;
             self.stalls.reported_barrier = before_barrier;
         }
@@ -119,46 +129,49 @@ impl OpScheduler {
     /// Fails ops that need a worker that has left, even if no thread is blocked on them. Says
     /// whether it found any.
     pub(super) fn fail_rounds_of_departed(&mut self) -> bool {
-        for (peer, pushed) in &self.stalls.departed {
-            for &table in &self.active {
-                let queue = &self.queues[&table];
+        if self.stalls.departed.is_empty() {
+            return false;
+        }
+        let mut impossible = Vec::new();
+        for queue in self.active_queues() {
+            let (table, key) = (queue.table.info.id, &queue.table.info.spec.key);
+            for (peer, pushed) in &self.stalls.departed {
                 let round = pushed.get(&table).unwrap_or(&0).saturating_add(1);
                 if queue.ops.iter().any(|op| op.round_to_finish() >= round) {
-                    let key = &queue.table.info.spec.key;
                     let what = format!("has left without pushing round {round} of {key}");
-                    let error = Error::lost(peer, what);
-                    self.fail_round(table, round, &error);
-                    return true;
+                    impossible.push((table, round, Error::lost(peer, what)));
                 }
             }
         }
-        false
+        for (table, round, error) in &impossible {
+            self.fail_round(*table, *round, error);
+        }
+        !impossible.is_empty()
     }
 
     /// Fails all that waits for `round` of `table`, or a later one.
     pub(super) fn fail_round(&mut self, table: TableId, round: u64, error: &Error) {
-        let blocks_collective = self.collectives.front().is_some_and(|collective| {
-            self.waits(&[collective.ticket]).get(&table).is_some_and(|&waited| waited >= round)
-        });
-        self.abort_where(error, |id, op| id == table && op.round_to_finish() >= round);
         // The coordinator has dropped this wait, and must hear of it again if it recurs.
         self.stalls.reported.remove(&table);
-        if blocks_collective && let Some(collective) = self.collectives.front_mut() {
-            if collective.closes {
-                collective.impossible = Some(error.clone());
-            } else {
-                self.end_collective(0, Err(error.clone()));
+        let Some(queue) = self.queues.get(&table) else { return };
+        let blocked = self
+            .first_collective()
+            .filter(|&first| self.wait_of(queue, &[self.collectives[first].ticket]) >= Some(round));
+        if let Some(queue) = self.queues.get_mut(&table) {
+            queue.abort_where(error, |op| op.round_to_finish() >= round);
+        }
+        match blocked {
+            Some(close) if self.collectives[close].kind == CollectiveKind::Close => {
+                self.collectives[close].impossible = Some(error.clone());
             }
+            Some(blocked) => self.end_collective(blocked, Err(error.clone())),
+            None => {}
         }
     }
 
     /// Asks whoever knows whom `ticket` is waiting for.
     pub(super) fn inquire(&mut self, ticket: Ticket) {
-        if self
-            .collectives
-            .front()
-            .is_some_and(|m| m.ticket == ticket && m.stage == CollectiveStage::Arrived)
-        {
+        if self.collectives.iter().any(|it| it.ticket == ticket && it.stage == DrainStage::Told) {
             return self.requests.push_back(Request::Who);
         }
         if let Some(route) =

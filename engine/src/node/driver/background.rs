@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::PoisonError;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -13,12 +14,15 @@ use crate::lock;
 use crate::protocol::table::TableId;
 use crate::worker::Ticket;
 use crate::worker::op::Op;
+use crate::worker::scheduler::Command;
 
 /// A table's backlog is full at this many ops.
 const MOST_BACKLOG_OPS: usize = 64;
 /// It is also full above this many bytes, once it has [`OPS_OF_ANY_SIZE`] ops.
 const MOST_BACKLOG_BYTES: usize = 64 << 20;
 const OPS_OF_ANY_SIZE: usize = 4;
+/// Reads in place are reported this seldom, since a report wakes the lanes that they leave in peace.
+const BETWEEN_READ_REPORTS: Duration = Duration::from_millis(250);
 
 /// A table's async ops that may be unfinished, the oldest first.
 pub(super) type Backlog = VecDeque<BacklogEntry>;
@@ -88,13 +92,25 @@ impl WorkerDriver {
     /// The background thread. It gives the scheduler up as soon as a caller waits.
     pub(super) fn run_background(&self) {
         let mut shared = lock(&self.shared);
+        let mut reads_due = None;
         loop {
             if shared.needs_background() {
                 let should_release =
-                    |shared: &Shared, has_work: bool| shared.waiters > 0 || !has_work;
+                    |shared: &Shared, has_work: bool| !shared.waiters.is_empty() || !has_work;
                 shared = self.drive(shared, None, should_release);
             } else if shared.stopped && shared.state.is_some() {
                 return;
+            } else if shared.will_report_reads {
+                let due = *reads_due.get_or_insert_with(|| Instant::now() + BETWEEN_READ_REPORTS);
+                if let Some(left) = due.checked_duration_since(Instant::now()) {
+                    let woken = self.wake_background.wait_timeout(shared, left);
+                    (shared, _) = woken.unwrap_or_else(PoisonError::into_inner);
+                } else {
+                    reads_due = None;
+                    shared.will_report_reads = false;
+                    shared.commands.push(Command::ReportReads);
+                    self.notify_owner();
+                }
             } else {
                 shared = self.wake_background.wait(shared).unwrap_or_else(PoisonError::into_inner);
             }

@@ -15,6 +15,7 @@ mod run;
 mod shared;
 #[cfg(test)]
 mod tests;
+mod waiters;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -42,8 +43,8 @@ type SharedGuard<'a> = MutexGuard<'a, Shared>;
 
 pub(crate) struct WorkerDriver {
     shared: Mutex<Shared>,
-    /// Signalled when a ticket is done, the scheduler is free, or the job has ended.
-    wake_waiters: Condvar,
+    /// Signalled when the coordinator has said why the job has ended.
+    job_ended: Condvar,
     /// Signalled when the scheduler has work and no thread to run it, or the driver has stopped.
     wake_background: Condvar,
     /// Signalled when a callback has been added, is due, or has returned.
@@ -67,7 +68,7 @@ impl WorkerDriver {
         let doorbell = Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?;
         let driver = Arc::new(WorkerDriver {
             shared: Mutex::default(),
-            wake_waiters: Condvar::new(),
+            job_ended: Condvar::new(),
             wake_background: Condvar::new(),
             wake_callbacks: Condvar::new(),
             owner_notified: AtomicBool::new(false),
@@ -105,8 +106,8 @@ impl WorkerDriver {
         }
         shared.commands.push(command);
         self.notify_owner_or_background(&shared);
-        if shared.waiters > 0 || shared.end_cause.is_some() || shared.owner.is_some() {
-            self.wake_waiters.notify_all();
+        if shared.end_cause.is_some() {
+            self.job_ended.notify_all();
         }
     }
 
@@ -119,7 +120,7 @@ impl WorkerDriver {
     /// break. So this waits a moment for the coordinator, which knows which was first.
     pub fn first_cause(&self, broken: Error) -> Error {
         let (shared, _) = self
-            .wake_waiters
+            .job_ended
             .wait_timeout_while(lock(&self.shared), FIRST_CAUSE_TIMEOUT, |shared| {
                 shared.end_cause.is_none()
             })

@@ -56,6 +56,9 @@ impl WorkerDriver {
     pub fn collective(&self, purpose: Option<Purpose>) -> Result<Outcome> {
         let mut shared = self.lock_for_call()?;
         let ticket = shared.issue_ticket(1);
+        if let (Some(Purpose::Join), Some(call)) = (&purpose, shared.tickets.get_mut(&ticket)) {
+            call.has_no_timeout = true;
+        }
         shared.commands.push(Command::Collective(ticket, purpose));
         self.wait_for_result(shared, ticket)
     }
@@ -92,6 +95,7 @@ impl WorkerDriver {
         mut shared: SharedGuard<'a>,
         ticket: Ticket,
     ) -> (SharedGuard<'a>, Result<()>) {
+        let endless;
         let mut timer = self.timeouts.begin();
         shared = self.drive_or_sleep(shared, ticket, timer.next_check());
         if shared.is_done(ticket) {
@@ -101,6 +105,10 @@ impl WorkerDriver {
         // The call is slow. While it is watched, the scheduler tells the coordinator what it waits
         // for, so that a deadlock can be found.
         shared.commands.push(Command::Watch(ticket, true));
+        endless = self.timeouts.endless();
+        if shared.tickets.get(&ticket).is_some_and(|call| call.has_no_timeout) {
+            timer = endless.begin();
+        }
         let mut result = Ok(());
         let mut last_progress = self.meter.updates();
         while result.is_ok() && !shared.is_done(ticket) {
@@ -143,12 +151,16 @@ impl WorkerDriver {
             if shared.state.is_some() {
                 shared = self.drive(shared, Some(deadline), |shared, _| shared.is_done(ticket));
             } else {
-                shared.waiters += 1;
+                let wake = shared.waiters.add(ticket);
                 self.notify_owner();
-                let woken = self.wake_waiters.wait_timeout(shared, left);
-                (shared, _) = woken.unwrap_or_else(PoisonError::into_inner);
-                shared.waiters -= 1;
+                (shared, _) =
+                    wake.wait_timeout(shared, left).unwrap_or_else(PoisonError::into_inner);
+                shared.waiters.remove(ticket, wake);
             }
+        }
+        // This thread may have been woken to take the scheduler, which it now leaves to another.
+        if shared.state.is_some() {
+            shared.waiters.wake_one();
         }
         shared
     }
@@ -254,7 +266,6 @@ impl WorkerDriver {
         finished: &mut Vec<Finished>,
     ) -> Vec<TicketState> {
         let mut abandoned = Vec::new();
-        let any_finished = !finished.is_empty();
         for Finished { ticket, result, op } in finished.drain(..) {
             let (table, selection) = op.unzip();
             if let Some(selection) = selection {
@@ -266,6 +277,9 @@ impl WorkerDriver {
                 Ok(outcome) => call.outcome = outcome,
                 Err(error) => call.errors.push((error, table)),
             }
+            if call.unfinished == 0 {
+                shared.waiters.wake(ticket);
+            }
             if call.abandoned_buffers.is_some() {
                 call.defer_errors();
                 if call.unfinished == 0 {
@@ -274,9 +288,6 @@ impl WorkerDriver {
             } else if call.unfinished == 0 && shared.callbacks.make_due(ticket) {
                 self.wake_callbacks.notify_all();
             }
-        }
-        if any_finished && shared.waiters > 0 {
-            self.wake_waiters.notify_all();
         }
         abandoned
     }
@@ -288,11 +299,13 @@ impl WorkerDriver {
         state: Box<DriverState>,
         abandoned: Vec<TicketState>,
     ) -> SharedGuard<'a> {
+        if state.scheduler.has_unreported_reads() && !shared.will_report_reads {
+            shared.will_report_reads = true;
+            self.wake_background.notify_one();
+        }
         shared.state = Some(state);
         shared.owner = None;
-        if shared.waiters > 0 {
-            self.wake_waiters.notify_all();
-        }
+        shared.waiters.wake_one();
         if shared.stopped {
             self.wake_background.notify_one();
         }

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::background::Backlog;
 use super::callbacks::Callbacks;
 use super::run::DriverState;
+use super::waiters::Waiters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::control::Outcome;
 use crate::protocol::table::TableId;
@@ -31,7 +32,9 @@ pub(super) struct Shared {
     pub callbacks: Callbacks,
     pub backlogs: FxHashMap<TableId, Backlog>,
     /// The threads that sleep until the scheduler is free or a ticket is done.
-    pub waiters: usize,
+    pub waiters: Waiters,
+    /// The background thread will soon have the reads in place reported.
+    pub will_report_reads: bool,
     pub stopped: bool,
     /// Why the job has ended, if the coordinator has said so.
     pub end_cause: Option<Error>,
@@ -46,6 +49,7 @@ impl Shared {
             outcome: Outcome::Done,
             errors: Vec::new(),
             abandoned_buffers: None,
+            has_no_timeout: false,
         };
         self.tickets.insert(self.last_ticket, call);
         self.last_ticket
@@ -73,7 +77,9 @@ impl Shared {
         }
         // Only one error is raised now. What else the servers reported must not be forgotten.
         let (first, _) = call.errors.remove(0);
-        call.errors.retain(|(error, _)| error.kind() == ErrorKind::Server);
+        call.errors.retain(|(error, _)| {
+            matches!(error.kind(), ErrorKind::Server | ErrorKind::Disagreement)
+        });
         call.defer_errors();
         Err(first)
     }
@@ -82,7 +88,7 @@ impl Shared {
     pub fn needs_background(&self) -> bool {
         let has_work =
             |state: &DriverState| state.scheduler.has_work() || !self.commands.is_empty();
-        self.waiters == 0 && self.state.as_deref().is_some_and(has_work)
+        self.waiters.is_empty() && self.state.as_deref().is_some_and(has_work)
     }
 }
 
@@ -95,6 +101,8 @@ pub(super) struct TicketState {
     pub errors: Vec<(Error, Option<Arc<TableState>>)>,
     /// The buffers of a call whose handle was dropped.
     pub abandoned_buffers: Option<Box<dyn Any + Send>>,
+    /// A `join` lasts as long as the others train.
+    pub has_no_timeout: bool,
 }
 
 impl TicketState {

@@ -1,0 +1,100 @@
+//! Ending ops early: when a call is cancelled, a table is lost, or the store fails.
+
+use super::Ticket;
+use super::op::{Op, Sending};
+use super::scheduler::{Finished, OpScheduler};
+use crate::error::{Error, ErrorKind};
+use crate::protocol::control::Request;
+use crate::protocol::table::TableId;
+
+impl OpScheduler {
+    /// Refuses the new calls on several tables of which one cannot go ahead, so that none does.
+    pub(super) fn check_new_lists(&mut self) {
+        let mut refused = None;
+        while let Some((ticket, table)) = self.new_list_ops.pop() {
+            let Some(queue) = self.queues.get(&table).filter(|_| refused != Some(ticket)) else {
+                continue;
+            };
+            if let Some(failure) = queue.table.take_failure() {
+                refused = Some(ticket);
+                let error = failure.within(format_args!("table {}", queue.table.info.spec.key));
+                self.abort_call(ticket, &error);
+            }
+        }
+    }
+
+    pub(super) fn cancel(&mut self, ticket: Ticket, error: &Error) {
+        let is_unsent = |op: &&Op| op.ticket == ticket && op.sending == Sending::Waiting;
+        let mut unsent = self.active_queues().flat_map(|queue| &queue.ops).filter(is_unsent);
+        let senders = unsent.next().map_or(0, |op| op.senders);
+        if senders <= 1 + unsent.count() {
+            self.abort_call(ticket, error);
+        } else {
+            // Part of its list has been sent, so the rest must follow, or else the store fails.
+            for table in &self.active {
+                let ops = self.queues.get_mut(table).into_iter().flat_map(|queue| &mut queue.ops);
+                for op in ops.filter(|op| op.ticket == ticket) {
+                    op.fail(error.clone());
+                }
+            }
+        }
+        self.cancel_collective(ticket, error);
+    }
+
+    fn abort_call(&mut self, ticket: Ticket, error: &Error) {
+        for table in &self.active {
+            if let Some(queue) = self.queues.get_mut(table) {
+                queue.abort_where(error, |op| op.ticket == ticket);
+            }
+        }
+    }
+
+    /// Ends a cancelled call that has had its time to end by itself.
+    pub(super) fn give_up(&mut self, ticket: Ticket, error: &Error) {
+        self.give_up_collective(ticket);
+        let is_sending = |op: &Op| op.ticket == ticket && op.sending != Sending::Done;
+        if self.active_queues().flat_map(|queue| &queue.ops).any(is_sending) {
+            self.fail(error.within("the store was given up in the middle of a send"));
+        }
+    }
+
+    pub(super) fn remove(&mut self, table: TableId, why: &Error) {
+        let Some(queue) = self.queues.remove(&table) else { return };
+        for slice in queue.slices.iter().filter(|slice| !slice.is_settled()) {
+            self.routes[slice.route].unsettled -= 1;
+        }
+        self.active.retain(|&id| id != table);
+        for mut op in queue.ops {
+            op.fail(why.clone());
+            self.stranded.push(op);
+        }
+        self.end_stranded();
+    }
+
+    pub(super) fn end_stranded(&mut self) {
+        self.finished.extend(self.stranded.extract_if(.., |op| !op.is_claimed()).map(Finished::of));
+    }
+
+    /// Ends the store: every call, present and future, gets `error`, and the links close.
+    pub fn fail(&mut self, error: Error) {
+        if self.failure.is_some() {
+            return;
+        }
+        if error.kind() != ErrorKind::Closed {
+            self.requests.push_back(Request::Quit(error.clone()));
+        }
+        // The links go first, so that no NIC still has a tensor when its op ends.
+        self.routes.clear();
+        self.active.clear();
+        self.pause.end(0);
+        self.end_stranded();
+        for queue in std::mem::take(&mut self.queues).into_values() {
+            self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, &error)));
+        }
+        self.refusal = Some(error.clone());
+        self.failure = Some(error.clone());
+        while !self.collectives.is_empty() {
+            self.end_collective(0, Err(error.clone()));
+        }
+    }
+}
