@@ -31,7 +31,9 @@ pub fn run(args: &Args) -> u8 {
 fn export(args: &Args) -> Result<()> {
     let checkpoint = Checkpoint::open(&args.folder)?;
     let (keys, name) = (checkpoint.keys(), Key::from(args.table.as_str()));
-    let number = args.table.parse().ok().filter(|_| !args.name).map(Key::Int);
+    // "007" and "+7" parse as 7, but are not how that key is spelled.
+    let number = args.table.parse().ok().map(Key::Int);
+    let number = number.filter(|number| !args.name && number.to_string() == args.table);
     match number.iter().chain([&name]).find(|key| keys.contains(key)) {
         Some(key) => checkpoint.export(key, &args.output),
         None => {

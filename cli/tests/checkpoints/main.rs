@@ -6,5 +6,6 @@
 #[allow(dead_code)]
 mod harness;
 
+mod export;
 mod mishaps;
 mod program;

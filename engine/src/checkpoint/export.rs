@@ -1,15 +1,16 @@
 //! One saved table as one plain file, with its rows in the order of their ids.
 
-use std::fmt;
-use std::fs::Permissions;
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fmt, fs};
 
 use rowire_kernels::{Buffer, DType, Pick, cpu};
 
 use super::file::{self, TensorEntry, TensorReader};
+use super::folder;
 use super::layout::{BLOCK, Block, SavedLayout, resize};
+use super::pending_file::PendingFile;
 use super::progress::ProgressMeter;
 use super::reader::{CheckpointReader, IdReader, not_a_partition};
 use crate::error::{Error, Result, bail};
@@ -55,6 +56,8 @@ impl Checkpoint {
 
     /// Streams a table's values into a `.safetensors` or a `.npy` file, which appears only once it
     /// is complete. NumPy has no `bfloat16`, so there such a table becomes `float32`, exactly.
+    ///
+    /// It replaces a file that is there, unless that is part of a checkpoint.
     pub fn export(&self, key: impl Into<Key>, to: impl AsRef<Path>) -> Result<()> {
         let key = key.into();
         let to = to.as_ref();
@@ -68,15 +71,16 @@ impl Checkpoint {
             Some("npy") => (npy_header(spec), spec.dtype == DType::BF16),
             _ => bail!(Invalid, "the name {to:?} must end in .safetensors or .npy"),
         };
+        self.check_output(to)?;
         // A damaged file is reported before anything is written.
         for slice in &tables[number].slices {
             self.0.index(slice.file)?;
         }
         let failed = |error| Error::io(format!("write {to:?}"), error);
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".rowire-export-").permissions(Permissions::from_mode(0o666));
-        let mut file = builder.tempfile_in(to.parent().unwrap_or(to)).map_err(failed)?;
-        file.write_all(&header).map_err(failed)?;
+        let parent =
+            to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+        let mut output = PendingFile::create(parent).map_err(failed)?;
+        output.file.write_all(&header).map_err(failed)?;
 
         let meter = ProgressMeter::default();
         let mut wide = Buffer::default();
@@ -87,7 +91,7 @@ impl Checkpoint {
             if widens {
                 cpu::sum(spec.dtype, resize(&mut wide, 2 * values.len())?, &[values], false);
             }
-            file.write_all(if widens { &wide } else { values }).map_err(failed)
+            output.file.write_all(if widens { &wide } else { values }).map_err(failed)
         };
         meter.show("exporting", || {
             if tables[number].listed {
@@ -96,8 +100,37 @@ impl Checkpoint {
                 self.concatenate(number, &mut write)
             }
         })?;
-        file.as_file().sync_all().map_err(failed)?;
-        file.persist(to).map(drop).map_err(|refusal| failed(refusal.error))
+        output.complete(to).map_err(failed)?;
+        // A folder that can be written but not read cannot be synced, and the file is there.
+        folder::sync(parent).ok();
+        Ok(())
+    }
+
+    /// Refuses an output that would damage a checkpoint, or could not be put in place at the end.
+    fn check_output(&self, to: &Path) -> Result<()> {
+        let found = match fs::metadata(to) {
+            Ok(found) => Some(found),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            Err(error) => return Err(Error::io(format!("write {to:?}"), error)),
+        };
+        if found.as_ref().is_some_and(fs::Metadata::is_dir)
+            || to.as_os_str().as_encoded_bytes().ends_with(b"/")
+        {
+            bail!(Invalid, "{to:?} is a folder; name the file to write");
+        }
+        // Links are followed on both sides, so any other name of a file counts as that file.
+        let identity = |file: fs::Metadata| (file.dev(), file.ino());
+        if let Some(found) = found.map(identity)
+            && let Some(input) =
+                self.0.paths().find(|path| fs::metadata(path).is_ok_and(|it| identity(it) == found))
+        {
+            bail!(Invalid, "{to:?} is the checkpoint's own file {input:?}; choose another name");
+        }
+        // It may be another checkpoint's, and a save to its folder would remove it.
+        if to.file_name().and_then(|name| folder::save_of(name.to_str()?)).is_some() {
+            bail!(Invalid, "{to:?} has the name of a checkpoint's file; choose another name");
+        }
+        Ok(())
     }
 
     fn concatenate(&self, number: usize, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {

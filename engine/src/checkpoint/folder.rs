@@ -24,7 +24,7 @@ fn draft_name(save: u64) -> String {
 }
 
 /// The save that made a file, if its name is exactly one of those above.
-fn save_of(name: &str) -> Option<u64> {
+pub(super) fn save_of(name: &str) -> Option<u64> {
     let mut words = name.split(['-', '.']).skip(1);
     let save = u64::from_str_radix(words.next()?, 16).ok()?;
     let mut number = || words.next()?.parse().ok();

@@ -12,6 +12,7 @@ mod folder;
 mod layout;
 mod load;
 pub(crate) mod manifest;
+mod pending_file;
 pub(crate) mod progress;
 mod reader;
 mod save;

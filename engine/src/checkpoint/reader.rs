@@ -67,6 +67,12 @@ impl CheckpointReader {
         })
     }
 
+    /// The manifest, and every file that it names.
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        let names = self.manifest.files.iter().map(|file| file.name.as_str());
+        names.chain([MANIFEST]).map(|name| self.folder.join(name))
+    }
+
     pub fn index(&self, file: usize) -> Result<&FileIndex> {
         let read = || {
             let mut index = FileIndex::read(&self.folder, &self.manifest.files[file])?;
