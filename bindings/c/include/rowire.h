@@ -82,7 +82,7 @@ typedef struct {
 #endif
 
 // The ABI of this header. It goes up with each addition, and nothing is ever changed or removed.
-#define ROWIRE_ABI_VERSION 1
+#define ROWIRE_ABI_VERSION 2
 
 // Every element is fill_args[0].
 #define ROWIRE_FILL_CONSTANT 0
@@ -92,6 +92,12 @@ typedef struct {
 
 // Normally distributed, with mean fill_args[0] and standard deviation fill_args[1].
 #define ROWIRE_FILL_NORMAL 2
+
+// ROWIRE_FILL_UNIFORM with a seed that comes from the table's key, so that two tables differ.
+#define ROWIRE_FILL_UNIFORM_BY_KEY 3
+
+// ROWIRE_FILL_NORMAL with a seed that comes from the table's key, so that two tables differ.
+#define ROWIRE_FILL_NORMAL_BY_KEY 4
 
 // The rule gets the sum of a round.
 #define ROWIRE_REDUCE_SUM 0
@@ -233,7 +239,7 @@ typedef struct RowireInit {
     DLDataType dtype;
     // the numbers that `fill` takes,
     double fill_args[2];
-    // the seed of a random fill,
+    // the seed of a random fill that is not _BY_KEY,
     uint64_t seed;
     // and a ROWIRE_FILL_*.
     int32_t fill;

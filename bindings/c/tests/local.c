@@ -189,6 +189,28 @@ static void each_optimizer_takes_its_parameters(void) {
     }
 }
 
+static void a_fill_by_key_differs_from_table_to_table(void) {
+    for (int32_t fill = ROWIRE_FILL_UNIFORM; fill <= ROWIRE_FILL_NORMAL_BY_KEY; fill++) {
+        RowireInit *init = INIT(.shape = (int64_t[]){1}, .ndim = 1, .dtype = F32, .fill = fill,
+                                .fill_args = {0, 1});
+        RowireTable *table;
+        float values[2], out[1];
+        for (int i = 0; i < 2; i++) {
+            RowireKey key = rowire_key_name(i ? "users" : "items");
+            OK(rowire_init(store, key, init, &table));
+            OK(rowire_pull(table, NULL, ARRAY(out), NULL));
+            values[i] = out[0];
+            OK(rowire_delete(store, key));
+            rowire_table_free(table);
+        }
+        CHECK((values[0] != values[1]) == (fill >= ROWIRE_FILL_UNIFORM_BY_KEY));
+        init->seed = 1;
+        if (fill >= ROWIRE_FILL_UNIFORM_BY_KEY) {
+            FAILS(rowire_init(store, rowire_key_name("w"), init, &table), ROWIRE_BAD_ARGUMENT, "seed");
+        }
+    }
+}
+
 static void a_checkpoint_brings_back_a_deleted_table(void) {
     RowireTable *table;
     RowireBuffer *buffer;
@@ -281,6 +303,7 @@ int main(int argc, char **argv) {
     RUN(rows_strides_and_offsets_are_followed);
     RUN(a_list_makes_one_round_of_each_table);
     RUN(each_optimizer_takes_its_parameters);
+    RUN(a_fill_by_key_differs_from_table_to_table);
     RUN(a_checkpoint_brings_back_a_deleted_table);
     RUN(a_callback_runs_once_if_and_only_if_its_call_is_accepted);
     RUN(a_callback_may_call_its_store);

@@ -8,20 +8,26 @@ from ._rules import Update, check_update
 
 @dataclass(frozen=True)
 class Uniform:
-    """A fill of values from `low` up to `high`. Tables with one `seed` get the same values."""
+    """A fill of values from `low` up to `high`.
+
+    Tables with one `seed` get the same values. Without it, the seed comes from the table's key.
+    """
 
     low: float = 0.0
     high: float = 1.0
-    seed: int = 0
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
 class Normal:
-    """A fill of normally distributed values. Tables with one `seed` get the same values."""
+    """A fill of normally distributed values.
+
+    Tables with one `seed` get the same values. Without it, the seed comes from the table's key.
+    """
 
     mean: float = 0.0
     std: float = 1.0
-    seed: int = 0
+    seed: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import os
+import sys
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
@@ -115,8 +116,7 @@ class Store(_native.Store):
                 device = Device(_gpu.parse_device(device, is_local=self._guest is None))
             shape = None if shape is None else _arrays.shape_tuple(shape)
         except Error as error:
-            name = f'"{key}"' if isinstance(key, str) else key  # As the engine spells it.
-            raise type(error)(f"init of {name}: {error}") from None
+            raise type(error)(f"init of {_native.quote_key(key)}: {error}") from None
         dtype = None if dtype is None else _arrays.dtype_name(dtype)
         mean = reduce == "mean"
         common = Description(
@@ -249,10 +249,14 @@ class Store(_native.Store):
 def _check_options(fill: object, update: object, reduce: object) -> None:
     check_update(update)
     if isinstance(fill, Uniform | Normal):
-        if not (isinstance(fill.seed, numbers.Integral) and 0 <= fill.seed < 2**64):
+        seed = 0 if fill.seed is None else fill.seed
+        if not (isinstance(seed, numbers.Integral) and 0 <= seed < 2**64):
             raise BadValue(f"a seed must be an int from 0 to 2**64 - 1, not {fill.seed!r}")
     elif not isinstance(fill, numbers.Real | None):
         raise BadType(f"fill must be a number, a rowire.Uniform or a rowire.Normal, not {fill!r}")
+    for number in vars(fill).values() if isinstance(fill, Uniform | Normal) else [fill]:
+        if isinstance(number, int) and abs(number) > sys.float_info.max:
+            raise BadValue(f"no dtype can hold a fill of {number.bit_length()} bits")
     if reduce not in ("sum", "mean"):
         raise BadValue(f'reduce must be "sum" or "mean", not {reduce!r}')
 

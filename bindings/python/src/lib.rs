@@ -34,6 +34,8 @@ mod _native {
     #[pymodule_export]
     use crate::interpreter::{after_fork, before_exit};
     #[pymodule_export]
+    use crate::key::quote_key;
+    #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]
     use crate::pinned::Pinned;
