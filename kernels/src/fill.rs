@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::DType;
+use crate::{DType, bf16, f16};
+
+/// No normal value is more standard deviations from its mean: `sqrt(-2 ln 2⁻⁵²)`, rounded up.
+const WIDEST_NORMAL: f64 = 8.5;
 
 /// How a new table is filled. An element's value depends only on the fill and on the element's
 /// place in the table, so it is the same on any number of servers.
@@ -47,6 +50,14 @@ impl Fill {
         if !valid {
             return Err(format!("{self:?} is not a distribution"));
         }
+        let largest = match *self {
+            Fill::Constant(value) => value,
+            Fill::Uniform { low, high, .. } => low.abs().max(high.abs()),
+            Fill::Normal { mean, std, .. } => mean.abs() + WIDEST_NORMAL * std,
+        };
+        if !stays_finite(dtype, largest) {
+            return Err(format!("{dtype} cannot hold the fill, whose values reach {largest:e}"));
+        }
         Ok(())
     }
 }
@@ -54,10 +65,22 @@ impl Fill {
 fn holds(dtype: DType, value: f64) -> bool {
     let count = 2f64.powi(8 * dtype.size() as i32);
     let range = match dtype {
-        DType::F32 | DType::F16 | DType::BF16 | DType::F64 => return true,
+        DType::F32 | DType::F16 | DType::BF16 | DType::F64 => {
+            return !value.is_finite() || stays_finite(dtype, value);
+        }
         DType::I8 | DType::I16 | DType::I32 | DType::I64 => -count / 2.0..count / 2.0,
         DType::U8 | DType::U16 | DType::U32 | DType::U64 => 0.0..count,
         DType::Bool => 0.0..2.0,
     };
     value.fract() == 0.0 && range.contains(&value)
+}
+
+/// Whether `value` is finite once a fill has rounded it to `dtype`.
+fn stays_finite(dtype: DType, value: f64) -> bool {
+    match dtype {
+        DType::F16 => f16::from_f32(value as f32).is_finite(),
+        DType::BF16 => bf16::from_f32(value as f32).is_finite(),
+        DType::F32 => (value as f32).is_finite(),
+        _ => value.is_finite(),
+    }
 }

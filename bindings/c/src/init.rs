@@ -18,6 +18,10 @@ pub const ROWIRE_FILL_CONSTANT: i32 = 0;
 pub const ROWIRE_FILL_UNIFORM: i32 = 1;
 /// Normally distributed, with mean fill_args[0] and standard deviation fill_args[1].
 pub const ROWIRE_FILL_NORMAL: i32 = 2;
+/// ROWIRE_FILL_UNIFORM with a seed that comes from the table's key, so that two tables differ.
+pub const ROWIRE_FILL_UNIFORM_BY_KEY: i32 = 3;
+/// ROWIRE_FILL_NORMAL with a seed that comes from the table's key, so that two tables differ.
+pub const ROWIRE_FILL_NORMAL_BY_KEY: i32 = 4;
 
 /// The rule gets the sum of a round.
 pub const ROWIRE_REDUCE_SUM: i32 = 0;
@@ -48,7 +52,7 @@ pub struct RowireInit {
     dtype: DLDataType,
     /// the numbers that `fill` takes,
     fill_args: [f64; 2],
-    /// the seed of a random fill,
+    /// the seed of a random fill that is not _BY_KEY,
     seed: u64,
     /// and a ROWIRE_FILL_*.
     fill: i32,
@@ -90,12 +94,12 @@ impl RowireInit {
         }
         // SAFETY: our caller's promise.
         let shape = unsafe { read_shape(self.shape, self.ndim) }?;
-        let fill = self.fill()?;
+        let has_fill = self.fill != ROWIRE_FILL_CONSTANT || self.fill_args[0] != 0.0;
         let has_dtype = self.dtype.bits != 0;
         let mut init = match value {
-            None if has_dtype => Init::zeros(&shape, self.dtype.dtype()?).fill(fill),
+            None if has_dtype => self.fill(Init::zeros(&shape, self.dtype.dtype()?))?,
             None => bail!(ROWIRE_BAD_ARGUMENT, "init needs a value, or else a shape and a dtype"),
-            Some(_) if has_dtype || self.ndim != 0 || fill != Fill::Constant(0.0) => {
+            Some(_) if has_dtype || self.ndim != 0 || has_fill => {
                 bail!(ROWIRE_INVALID, "init has a value, so it takes no shape, dtype or fill")
             }
             Some(value) => Init::value(value.view()),
@@ -112,12 +116,17 @@ impl RowireInit {
             .exist_ok(self.exist_ok != 0))
     }
 
-    fn fill(&self) -> Result<Fill> {
+    fn fill<'a>(&self, init: Init<'a>) -> Result<Init<'a>> {
         let ([first, second], seed) = (self.fill_args, self.seed);
         match self.fill {
-            ROWIRE_FILL_CONSTANT => Ok(Fill::Constant(first)),
-            ROWIRE_FILL_UNIFORM => Ok(Fill::Uniform { low: first, high: second, seed }),
-            ROWIRE_FILL_NORMAL => Ok(Fill::Normal { mean: first, std: second, seed }),
+            ROWIRE_FILL_CONSTANT => Ok(init.fill(Fill::Constant(first))),
+            ROWIRE_FILL_UNIFORM => Ok(init.fill(Fill::Uniform { low: first, high: second, seed })),
+            ROWIRE_FILL_NORMAL => Ok(init.fill(Fill::Normal { mean: first, std: second, seed })),
+            ROWIRE_FILL_UNIFORM_BY_KEY | ROWIRE_FILL_NORMAL_BY_KEY if seed != 0 => {
+                bail!(ROWIRE_BAD_ARGUMENT, "init->seed is set, but a _BY_KEY fill takes none")
+            }
+            ROWIRE_FILL_UNIFORM_BY_KEY => Ok(init.uniform(first, second)),
+            ROWIRE_FILL_NORMAL_BY_KEY => Ok(init.normal(first, second)),
             other => bail!(ROWIRE_BAD_ARGUMENT, "init->fill is {other}, which is no ROWIRE_FILL_*"),
         }
     }

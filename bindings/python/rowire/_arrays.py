@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from ._errors import BadRowId, BadShape, BadType, BadValue
 
+_REAL = (int, float, np.integer, np.floating, np.bool_)
+
 
 def is_torch(thing: object, kind: str = "Tensor") -> bool:
     """Whether this is an instance of `torch.<kind>`. PyTorch is never imported to find out."""
@@ -70,22 +72,66 @@ def over(memory: Any, shape: tuple[int, ...], dtype: str, *, as_torch: bool = Fa
 
 def from_values(values: Any, dtype: str | None) -> Any:
     """A tensor of these values. Lists and numbers take `dtype`, unless it cannot hold them."""
-    array = _to_array(values)
-    if dtype is None or not isinstance(values, list | tuple | range | numbers.Number):
-        return array
+    if not isinstance(values, list | tuple | range | numbers.Number):
+        return _to_array(values)
     if isinstance(values, list | tuple) and values and getattr(values[0], "ndim", 0) > 0:
-        return array  # Rows that are arrays have a dtype of their own.
+        return _to_array(values)  # Rows that are arrays have a dtype of their own.
+    if dtype is None:
+        return _from_numbers(values)
     wanted = numpy_dtype(dtype)
-    if wanted.kind not in "biu":
-        return array.astype(wanted)
+    return _to_integers(values, wanted) if wanted.kind in "biu" else _to_floats(values, wanted)
+
+
+def _from_numbers(values: Any) -> Any:
+    """An array in the dtype that NumPy chooses, except that integers stay integers."""
+    array = _to_array(values, any_size=True)
+    if _may_be_inexact(array):
+        exact = np.array(values, dtype=object)
+        if not all(isinstance(number, numbers.Integral) for number in exact.flat):
+            return _to_floats(values, np.dtype(np.float64))
+        return _to_integers(values, np.dtype(np.int64 if exact.min() < 0 else np.uint64))
+    return array
+
+
+def _to_floats(values: Any, wanted: np.dtype[Any]) -> Any:
+    array = _to_array(values, any_size=True)
+    try:
+        array = array.astype(np.float64) if array.dtype == object else array
+    except OverflowError:
+        raise BadValue(f"{wanted} cannot hold so large an integer") from None
+    with np.errstate(over="ignore"):
+        cast = array.astype(wanted)
+    if (infinite := np.isinf(cast)).any() and (lost := array[infinite & ~np.isinf(array)]).size:
+        raise BadValue(f"{wanted} cannot hold {lost[0]}")
+    return cast
+
+
+def _to_integers(values: Any, wanted: np.dtype[Any]) -> Any:
+    array = _to_array(values, any_size=True)
+    if _may_be_inexact(array):
+        whole = [_whole(number, wanted) for number in np.array(values, dtype=object).flat]
+        return np.array(whole, wanted).reshape(array.shape)
     with np.errstate(invalid="ignore"):
         cast = array.astype(wanted)
-    if array.dtype.kind == "f":
-        # One float made floats of all the numbers, which may have rounded large integers.
-        array = np.array(values, dtype=object)
     if (changed := array[cast != array]).size:
-        raise BadValue(f"{dtype} cannot hold {changed[0]}")
+        raise BadValue(f"{wanted} cannot hold {changed[0]}")
     return cast
+
+
+def _may_be_inexact(array: Any) -> bool:
+    """Whether NumPy may have found no one dtype for a list's integers, and rounded or boxed them."""
+    if array.dtype == np.float64:
+        return bool((np.abs(array) >= 2**53).any())
+    return bool(array.dtype == object)
+
+
+def _whole(number: Any, wanted: np.dtype[Any]) -> int:
+    least, most = (0, 1) if wanted.kind == "b" else (np.iinfo(wanted).min, np.iinfo(wanted).max)
+    number = number.item() if hasattr(number, "item") else number
+    if not least <= number <= most or number != int(number):
+        is_huge = isinstance(number, int) and number.bit_length() > 1024
+        raise BadValue(f"{wanted} cannot hold {'so large an integer' if is_huge else number}")
+    return int(number)
 
 
 def from_ids(ids: Any, rows: int | None) -> Any:
@@ -98,11 +144,12 @@ def from_ids(ids: Any, rows: int | None) -> Any:
         # Checked first, so that a wrong range takes no memory.
         _check_ids([*ids[:1], *ids[-1:]], rows)
         return np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
-    try:
+    if not isinstance(ids, list | tuple | int):
         return _to_array(ids)
-    except BadType:  # As are integers beyond 64 bits.
-        _check_ids(ids if isinstance(ids, list | tuple) else [ids], rows)
-        raise
+    if _may_be_inexact(array := _to_array(ids, any_size=True)):
+        _check_ids(np.array(ids, dtype=object).flat, rows)
+        return _from_numbers(ids)
+    return array
 
 
 def sorted_unique(ids: Any, rows: int) -> Any:
@@ -121,7 +168,8 @@ def _check_ids(ids: Any, rows: int | None) -> None:
             raise BadRowId(f"row id {row} is out of range{size}") from None
 
 
-def _to_array(thing: Any) -> Any:
+def _to_array(thing: Any, *, any_size: bool = False) -> Any:
+    """With `any_size`, integers beyond 64 bits give an array of Python's objects."""
     if is_torch(thing):
         return thing.resolve_neg()
     if hasattr(thing, "__dlpack__") and not hasattr(thing, "__array__"):
@@ -130,6 +178,8 @@ def _to_array(thing: Any) -> Any:
         array: NDArray[Any] = np.asarray(thing)
     except ValueError as error:
         raise BadShape(f"this {type(thing).__name__} is not rectangular: {error}") from None
+    if any_size and array.dtype == object and all(isinstance(x, _REAL) for x in array.flat):
+        return array
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise BadType(f"this {type(thing).__name__} is not a tensor of real numbers")
     return array.astype(array.dtype.newbyteorder("="), copy=False)

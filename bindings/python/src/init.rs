@@ -55,7 +55,7 @@ impl Description<'_> {
             {
                 bail!(Invalid, "a fill must be below 2**53 to be exact; give a value instead");
             }
-            init = init.fill(fill.into());
+            init = fill.apply(init);
         }
         if let Some(update) = self.update {
             init = init.update(update);
@@ -84,17 +84,23 @@ struct Device {
 
 #[derive(FromPyObject)]
 enum Fill {
-    Uniform { low: f64, high: f64, seed: u64 },
-    Normal { mean: f64, std: f64, seed: u64 },
+    Uniform { low: f64, high: f64, seed: Option<u64> },
+    Normal { mean: f64, std: f64, seed: Option<u64> },
     Constant(f64),
 }
 
-impl From<Fill> for rowire::Fill {
-    fn from(fill: Fill) -> rowire::Fill {
-        match fill {
-            Fill::Uniform { low, high, seed } => rowire::Fill::Uniform { low, high, seed },
-            Fill::Normal { mean, std, seed } => rowire::Fill::Normal { mean, std, seed },
-            Fill::Constant(value) => rowire::Fill::Constant(value),
+impl Fill {
+    fn apply(self, init: Init<'_>) -> Init<'_> {
+        match self {
+            Fill::Uniform { low, high, seed: None } => init.uniform(low, high),
+            Fill::Normal { mean, std, seed: None } => init.normal(mean, std),
+            Fill::Uniform { low, high, seed: Some(seed) } => {
+                init.fill(rowire::Fill::Uniform { low, high, seed })
+            }
+            Fill::Normal { mean, std, seed: Some(seed) } => {
+                init.fill(rowire::Fill::Normal { mean, std, seed })
+            }
+            Fill::Constant(value) => init.fill(rowire::Fill::Constant(value)),
         }
     }
 }

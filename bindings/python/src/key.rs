@@ -24,3 +24,13 @@ pub fn to_python<'py>(py: Python<'py>, key: &Key) -> Object<'py> {
         Key::Name(name) => PyString::new(py, name).into_any(),
     }
 }
+
+/// A key, or whatever was given as one, as an error spells it.
+#[pyfunction]
+pub fn quote_key(key: &Object<'_>) -> PyResult<String> {
+    match (read(key), key.cast::<PyString>()) {
+        (Ok(key), _) => Ok(key.to_string()),
+        (Err(_), Ok(name)) => Ok(Key::from(&*name.to_string_lossy()).to_string()),
+        (Err(_), Err(_)) => Ok(key.repr()?.to_string()),
+    }
+}

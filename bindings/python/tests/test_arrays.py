@@ -2,7 +2,9 @@
 
 import array
 import ctypes
+import hashlib
 import sys
+from typing import Any
 
 import numpy as np
 import pytest
@@ -182,3 +184,36 @@ def test_no_number_is_rounded_on_its_way_into_a_table(local):
         local.push("i", [2**53 + 1, 1.0])
     with pytest.raises(ValueError, match="exact"):
         local.init("f", shape=2, dtype="int64", fill=2**53 + 1)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "stored"),
+    [
+        ([2**63 + 1, 2], "uint64", "uint64"),
+        ([[2**64 - 1], [True]], None, "uint64"),
+        ((np.uint64(2**62 + 1), -1), None, "int64"),
+        ([2**62 + 1, 2.0], "int64", "int64"),
+        ([2**70, -1], "float32", "float32"),
+        ([2**70, 0.5], None, "float64"),
+        ([1e300, float("inf")], None, "float64"),
+        ([65504, float("-inf")], "float16", "float16"),
+    ],
+)
+def test_a_list_may_mix_large_and_small_numbers(
+    local: rowire.Store, values: Any, dtype: str | None, stored: str
+) -> None:
+    table = local.init(0, values, dtype=dtype)
+    assert (table.dtype, table[:].tolist()) == (stored, list(values))
+    assert local.pushpull(0, values[::-1]).tolist() == list(values[::-1])
+
+
+@pytest.mark.parametrize("fill", [rowire.Uniform, rowire.Normal])
+def test_a_random_fill_without_a_seed_takes_one_from_its_key(
+    local: rowire.Store, fill: Any
+) -> None:
+    users, items = local.init(["users", "items"], shape=20, fill=fill())
+    assert (users[:] != items[:]).all()
+    seed = int.from_bytes(hashlib.sha256(b"str:users").digest()[:8], "little")
+    assert_array_equal(local.init(0, shape=20, fill=fill(seed=seed))[:], users[:])
+    first, second = local.init([1, 2], shape=20, fill=fill(seed=0))
+    assert_array_equal(first[:], second[:])

@@ -33,6 +33,7 @@ CALLS = [
     (lambda kv: kv.push_async("x", ONES[:1], ids=[4]), IndexError, "row id 4 .* 4 rows"),
     (lambda kv: kv.pull("x", ids=-1), IndexError, "row id -1"),
     (lambda kv: kv.pull("x", ids=[2**70]), IndexError, str(2**70)),
+    (lambda kv: kv.pull("x", ids=[[1], [2**63 + 1]]), IndexError, str(2**63 + 1)),
     (lambda kv: kv.pull("x", ids=range(10**15)), IndexError, "9" * 15),
     (lambda kv: kv.pull("x", ids=[0.5]), IndexError, "not a whole number"),
     (lambda kv: kv.pull("x", ids=[True, False]), TypeError, "mask"),
@@ -47,6 +48,16 @@ CALLS = [
     (lambda kv: kv.init("y", ONES, shape=(2, 4)), ValueError, r"\(2, 4\)"),
     (lambda kv: kv.init("y", [300], dtype="uint8"), ValueError, "uint8 cannot hold 300"),
     (lambda kv: kv.init("y", [0.5], dtype="int32"), ValueError, "int32 cannot hold 0.5"),
+    (lambda kv: kv.init("y", [2**64, 1], dtype="uint64"), ValueError, f"cannot hold {2**64}"),
+    (lambda kv: kv.init("y", [2**63, -1], dtype="uint64"), ValueError, "uint64 cannot hold -1"),
+    (lambda kv: kv.init("y", [2**63, -1]), ValueError, f"int64 cannot hold {2**63}"),
+    (lambda kv: kv.init("y", [2**60, np.nan], dtype="int64"), ValueError, "cannot hold nan"),
+    (lambda kv: kv.init("y", [1, 1e9], dtype="float16"), ValueError, "float16 cannot hold"),
+    (lambda kv: kv.init("y", [10**400], dtype="float64"), ValueError, "float64 cannot hold"),
+    (lambda kv: kv.init("y", [2**70, None]), TypeError, "not a tensor"),
+    (lambda kv: kv.init("y", shape=1, dtype="float16", fill=-1e9), ValueError, "float16 cannot"),
+    (lambda kv: kv.init("y", shape=1, fill=rowire.Normal(0, 1e38)), ValueError, "float32 cannot"),
+    (lambda kv: kv.init("y", shape=1, fill=10**400), ValueError, "no dtype can hold"),
     (lambda kv: kv.init("y", shape=-1), ValueError, '^init of "y".*negative'),
     (lambda kv: kv.init("y", shape=(1e8, 2)), TypeError, "integers"),
     (lambda kv: kv.init("y", shape=(2**40, 2**40)), ValueError, "too large"),
@@ -78,6 +89,29 @@ def test_a_bad_call_changes_nothing(local, call, builtin, message):
     assert isinstance(raised.value, rowire.Error)
     assert local.keys() == ["x"]
     assert_array_equal(local.pushpull("x", ONES), ONES)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda kv, key: kv.init(key, shape=-1),
+        lambda kv, key: kv.init([key], shape=-1),
+        lambda kv, key: kv.init(key + "\ud800", shape=-1),
+        lambda kv, key: kv.init(key, shape=1, dtype="flaot"),
+        lambda kv, key: kv.init(key, shape=1),
+        lambda kv, key: kv.pull(key + "?"),
+        lambda kv, key: kv.push(key, None),
+        lambda kv, key: kv.push(key, [1, 2]),
+        lambda kv, key: kv.table(key)[0, 0],
+        lambda kv, key: kv.set_optimizer(rowire.SGD(-1), keys=key),
+    ],
+)
+def test_an_error_escapes_its_key(local, call):
+    key = "a\nERROR \x1b[2J\u2028"
+    local.init(key, shape=1)
+    with pytest.raises(rowire.Error) as raised:
+        call(local, key)
+    assert str(raised.value).isprintable()
 
 
 @pytest.mark.parametrize(

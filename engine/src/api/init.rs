@@ -50,6 +50,8 @@ pub struct Init<'a> {
     shape: Vec<usize>,
     dtype: DType,
     fill: Option<Fill>,
+    /// The seed in `fill` is to be replaced by the key's.
+    seeds_by_key: bool,
     update: Option<Update>,
     reduce: Reduce,
     partition: Partition<'a>,
@@ -66,6 +68,7 @@ impl<'a> Init<'a> {
             shape: shape.to_vec(),
             dtype,
             fill,
+            seeds_by_key: false,
             update,
             reduce,
             partition,
@@ -87,7 +90,17 @@ impl<'a> Init<'a> {
 
     /// What the servers fill the table with.
     pub fn fill(self, fill: Fill) -> Init<'a> {
-        Init { fill: Some(fill), ..self }
+        Init { fill: Some(fill), seeds_by_key: false, ..self }
+    }
+
+    /// [`Fill::Uniform`] with a seed that comes from the table's key, so that two tables differ.
+    pub fn uniform(self, low: f64, high: f64) -> Init<'a> {
+        Init { seeds_by_key: true, ..self.fill(Fill::Uniform { low, high, seed: 0 }) }
+    }
+
+    /// [`Fill::Normal`] with a seed that comes from the table's key, so that two tables differ.
+    pub fn normal(self, mean: f64, std: f64) -> Init<'a> {
+        Init { seeds_by_key: true, ..self.fill(Fill::Normal { mean, std, seed: 0 }) }
     }
 
     /// The update rule. Without it, the table follows the store's optimizer, or else assigns.
@@ -124,8 +137,8 @@ impl Store {
     /// # use rowire::*;
     /// # let store = create(Kind::Local, &Config::default())?;
     /// let bias = store.init("bias", Init::value(&[0.5f32, 1.5]))?;
-    /// let fill = Fill::Uniform { low: -0.1, high: 0.1, seed: 1 };
-    /// let words = store.init(7, Init::zeros(&[50_000, 64], DType::F16).fill(fill).update(Adagrad::new(0.05)))?;
+    /// let random = Init::zeros(&[50_000, 64], DType::F16).uniform(-0.1, 0.1);
+    /// let words = store.init(7, random.update(Adagrad::new(0.05)))?;
     /// assert_eq!((bias.shape(), words.len()), (&[2][..], 50_000));
     /// # Ok::<(), Error>(())
     /// ```
@@ -154,7 +167,13 @@ impl Store {
     }
 
     fn specify(&self, key: &Key, init: &Init<'_>) -> Result<(TableSpec, Option<Vec<u16>>)> {
-        let source = match (&init.value, init.fill) {
+        let mut fill = init.fill;
+        if init.seeds_by_key
+            && let Some(Fill::Uniform { seed, .. } | Fill::Normal { seed, .. }) = &mut fill
+        {
+            *seed = key.seed();
+        }
+        let source = match (&init.value, fill) {
             (Some(_), Some(_)) => bail!(Invalid, "give a value or a fill, not both"),
             (Some(_), None) => Source::Value,
             (None, fill) => Source::Fill(fill.unwrap_or(Fill::Constant(0.0))),

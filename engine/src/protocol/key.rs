@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 /// A table's name: an integer or a string. `3` and `"3"` are different keys.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -12,6 +13,19 @@ pub enum Key {
     Int(i64),
     /// A string key.
     Name(Arc<str>),
+}
+
+impl Key {
+    /// The seed of a random fill that was given none. Users' initial values depend on it, so it
+    /// never changes: the first eight bytes, little-endian, of the SHA-256 of `int:` and the decimal
+    /// number, or of `str:` and the string.
+    pub(crate) fn seed(&self) -> u64 {
+        let digest = match self {
+            Key::Int(key) => Sha256::digest(format!("int:{key}")),
+            Key::Name(key) => Sha256::new_with_prefix("str:").chain_update(&**key).finalize(),
+        };
+        u64::from_le_bytes(std::array::from_fn(|index| digest[index]))
+    }
 }
 
 macro_rules! keys {

@@ -44,6 +44,36 @@ contract!(
         }
     }
 
+    /// The seeds are those that the docs' formula gives with Python's `hashlib`.
+    #[also(local)]
+    fn a_random_fill_without_a_seed_takes_one_from_its_key(job: Job) {
+        let seeds: [(Key, u64); 3] = [
+            ("users".into(), 0xf9fd21624f8be2c8),
+            (3.into(), 0x5c3c2c041ebc8cc5),
+            ("3".into(), 0xe0b92965700858e6),
+        ];
+        job.run(|store, _| {
+            let init = || zeros(&[50, 4]).partition(Partition::Hash);
+            let values = |key: &Key, init| {
+                let values = store.init(key, init)?.values()?;
+                store.delete(key).map(|()| values)
+            };
+            for (key, seed) in seeds.clone() {
+                let uniform = init().fill(Fill::Uniform { low: -1.0, high: 2.0, seed });
+                assert_eq!(values(&key, init().uniform(-1.0, 2.0))?, values(&0.into(), uniform)?);
+                let normal = init().fill(Fill::Normal { mean: 1.0, std: 2.0, seed });
+                assert_eq!(values(&key, init().normal(1.0, 2.0))?, values(&0.into(), normal)?);
+                let seeded =
+                    init().normal(1.0, 2.0).fill(Fill::Uniform { low: -1.0, high: 1.0, seed: 0 });
+                assert_eq!(
+                    values(&key, seeded)?[196..],
+                    [0.39933985, -0.5030487, 0.72058696, -0.51698]
+                );
+            }
+            Ok(())
+        });
+    }
+
     fn deterministic_training_repeats_bit_for_bit(job: Job) {
         let optimizers = [Adam::new(0.1).into(), Adagrad::new(0.1).rowwise(true).into()];
         for optimizer in optimizers {

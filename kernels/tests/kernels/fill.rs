@@ -104,3 +104,30 @@ fn a_random_fill_needs_floats_and_a_distribution() {
         assert!(how.check(DType::F32).is_err(), "{how:?}");
     }
 }
+
+#[test]
+fn a_finite_fill_never_gives_an_infinity() {
+    for (dtype, largest, too_large) in [
+        (DType::F16, 65519.0, 65520.0),
+        (DType::BF16, 3.38e38, 3.4e38),
+        (DType::F32, 3.4e38, 3.5e38),
+    ] {
+        let fills = |x: f64| {
+            [
+                Fill::Constant(-x),
+                uniform(-x, 0.0),
+                uniform(0.0, x),
+                normal(-x, 0.0),
+                normal(0.0, x / 8.499),
+            ]
+        };
+        for how in fills(largest).into_iter().take(4).chain([normal(0.0, largest / 9.0)]) {
+            assert_eq!(how.check(dtype), Ok(()));
+            assert!(filled(dtype, 0, 1000, how).iter().all(|value| value.is_finite()));
+        }
+        for how in fills(too_large) {
+            assert!(how.check(dtype).unwrap_err().starts_with(&format!("{dtype} cannot hold")));
+        }
+    }
+    assert!(normal(0.0, f64::MAX / 2.0).check(DType::F64).is_err());
+}
