@@ -218,7 +218,8 @@ typedef struct RowireParam {
 //   "adagrad"  lr, eps = 1e-10, rowwise = 0
 //   "adam"     lr, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, decoupled = 0
 //
-// The last three are optimizers, which also take grad_scale = 1, clip and weight_decay = 0.
+// The last three are optimizers, which also take grad_scale = 1, clip, weight_decay = 0 and
+// skip_nonfinite = 0. With that, a row whose sum is not finite keeps its weights and state.
 typedef struct RowireRule {
     const char *name;
     const struct RowireParam *params;

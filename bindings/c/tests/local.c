@@ -1,5 +1,7 @@
 // Arguments, tables and callbacks, in a local store. The argument is a folder for a checkpoint.
 
+#include <math.h>
+
 #include "check.h"
 
 static RowireStore *store;
@@ -189,6 +191,16 @@ static void each_optimizer_takes_its_parameters(void) {
     }
 }
 
+static void a_row_that_is_not_finite_can_be_skipped(void) {
+    RowireRule sgd = {"sgd", (RowireParam[]){{"lr", 1}, {"skip_nonfinite", 1}}, 2};
+    RowireTable *table = sums(store, "skips", 2);
+    float values[] = {NAN, 1};
+    OK(rowire_table_set_optimizer(table, &sgd));
+    OK(rowire_pushpull(table, NULL, ARRAY(values), ARRAY(values), NULL));
+    CHECK(values[0] == 0 && values[1] == -1);
+    rowire_table_free(table);
+}
+
 static void a_fill_by_key_differs_from_table_to_table(void) {
     for (int32_t fill = ROWIRE_FILL_UNIFORM; fill <= ROWIRE_FILL_NORMAL_BY_KEY; fill++) {
         RowireInit *init = INIT(.shape = (int64_t[]){1}, .ndim = 1, .dtype = F32, .fill = fill,
@@ -303,6 +315,7 @@ int main(int argc, char **argv) {
     RUN(rows_strides_and_offsets_are_followed);
     RUN(a_list_makes_one_round_of_each_table);
     RUN(each_optimizer_takes_its_parameters);
+    RUN(a_row_that_is_not_finite_can_be_skipped);
     RUN(a_fill_by_key_differs_from_table_to_table);
     RUN(a_checkpoint_brings_back_a_deleted_table);
     RUN(a_callback_runs_once_if_and_only_if_its_call_is_accepted);

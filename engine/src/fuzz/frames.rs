@@ -74,8 +74,17 @@ pub(super) fn table(id: u32, setup: u8) -> Arc<TableInfo> {
     let [dtype, shape, rule] = [0, 2, 4].map(|shift| usize::from(setup >> shift & 3));
     let (dtype, shape) = (DTYPES[dtype], SHAPES[shape]);
     let (lr, eps, weight_decay, grad_scale, clip) = (0.1, 1e-8, 0.0, 1.0, 1.0);
-    let optimizer =
-        |method| Rule::Optimizer(OptimizerSettings { method, lr, weight_decay, grad_scale, clip });
+    let skip_nonfinite = dtype == DType::F32;
+    let optimizer = |method| {
+        Rule::Optimizer(OptimizerSettings {
+            method,
+            lr,
+            weight_decay,
+            grad_scale,
+            clip,
+            skip_nonfinite,
+        })
+    };
     let rule = match (rule, dtype.is_float()) {
         (0, _) => Rule::Assign,
         (1, _) => Rule::Named("f".into()),

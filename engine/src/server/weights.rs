@@ -112,7 +112,7 @@ impl Weights {
     pub(super) fn needs_whole_rows(&self) -> bool {
         match &self.rule {
             Rule::Assign | Rule::Add => false,
-            Rule::Optimizer(optimizer) => optimizer.is_rowwise(),
+            Rule::Optimizer(optimizer) => optimizer.needs_whole_rows(),
             Rule::Named(_) => true,
         }
     }

@@ -100,7 +100,8 @@ class Optimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), "_rule": self._rule, "_targets": self._targets}
 
     def _rule_of(self, group: dict[str, Any]) -> _rules.Optimizer:
-        settings = {name: _plain(group[name]) for name in vars(self._rule)}
+        # A loaded group lacks the settings that are newer than its state.
+        settings = {name: _plain(group[name]) for name in vars(self._rule) if name in group}
         return dataclasses.replace(self._rule, **settings)
 
     def _unscale(self) -> None:
