@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use rowire_kernels::cuda::{DeviceMemory, DeviceRows, Error, Result, Span};
+use rowire_kernels::cuda::{DeviceMemory, DeviceRows, Error, Result, Span, skipped_len};
 use rowire_kernels::{Context, DType, OptimizerSettings, Pick, Tensor, TensorMut};
 
 use crate::pool::GpuDevice;
@@ -43,6 +43,7 @@ pub struct GpuStorage {
     dtype: DType,
     memory: DeviceMemory,
     workspace: Arc<Mutex<DeviceMemory>>,
+    skipped_rows: u64,
 }
 
 impl GpuStorage {
@@ -53,7 +54,7 @@ impl GpuStorage {
         // SAFETY: the memory is new, and waits for its stream when dropped.
         unsafe { device.gpu.zero(memory.span())? };
         let workspace = device.workspace()?;
-        Ok(GpuStorage { gpus: gpus.clone(), device, dtype, memory, workspace })
+        Ok(GpuStorage { gpus: gpus.clone(), device, dtype, memory, workspace, skipped_rows: 0 })
     }
 
     /// `len` zeros on the same GPU, in the dtype of this array's sums.
@@ -72,6 +73,11 @@ impl GpuStorage {
     /// The number of elements.
     pub fn elements(&self) -> usize {
         self.span().len / self.dtype.size()
+    }
+
+    /// How many times [`GpuStorage::step`] has skipped a row.
+    pub fn skipped_rows(&self) -> u64 {
+        self.skipped_rows
     }
 
     /// Copies the `at` part to the host.
@@ -157,15 +163,38 @@ impl GpuStorage {
         let moment_len = if optimizer.is_rowwise() { rows } else { self.elements() };
         let master = self.state_span(master, self.elements())?;
         let moments = [self.state_span(first, moment_len)?, self.state_span(second, moment_len)?];
+        let mut count = 0;
         self.update(sums, |work, to, gradients| {
+            let mut skipped = None;
+            if optimizer.skip_nonfinite && !sums.at.is_empty() {
+                skipped = Some(work.scratch(&self.device, skipped_len(sums.at.len() / width))?);
+            }
             let (gpu, weights) = (work.on(&self.device), master.unwrap_or(self.span()));
             let moments = moments.map(Option::unwrap_or_default);
-            // SAFETY: see `update`. The state has an element for each of ours, or for each row.
+            let marks = skipped.as_ref().map(|skipped| skipped.span).unwrap_or_default();
+            // SAFETY: see `update`. The state has an element for each of ours, or for each row, and
+            // the marks are the work's.
             unsafe {
-                gpu.step(dtype.summed(), optimizer, step, weights, moments, width, to, gradients)?;
-                master.map_or(Ok(()), |master| gpu.narrow(dtype, self.span(), to, master, to))
+                gpu.step(
+                    dtype.summed(),
+                    optimizer,
+                    step,
+                    weights,
+                    moments,
+                    width,
+                    to,
+                    gradients,
+                    marks,
+                )?;
+                master.map_or(Ok(()), |master| gpu.narrow(dtype, self.span(), to, master, to))?;
             }
-        })
+            if let Some(skipped) = skipped {
+                count = work.download_count(&skipped)?;
+            }
+            Ok(())
+        })?;
+        self.skipped_rows += count;
+        Ok(())
     }
 
     /// Gives `updater` the sums, and a copy of the values to change. The copy is kept if it

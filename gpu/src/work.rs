@@ -234,6 +234,21 @@ impl QueuedWork {
         Ok(())
     }
 
+    /// The `u64` at the start of `from`, once the queued work is done. This may be in the middle of a
+    /// round, so it does not fail for lack of pinned memory.
+    pub fn download_count(&mut self, from: &DeviceBytes) -> Result<u64> {
+        let (mut count, from) = ([0; size_of::<u64>()], from.slice(0..size_of::<u64>()));
+        match self.download(&mut count, &from) {
+            Err(error) if error.is_out_of_memory() => {
+                // SAFETY: `from` is placed by us, and we wait before `count` is read or dropped.
+                let queued = unsafe { self.on(&from.device).download(&mut count, from.span) };
+                queued.and(from.device.gpu.synchronize())?;
+            }
+            result => result?,
+        }
+        Ok(u64::from_le_bytes(count))
+    }
+
     /// Queues collectives on `clique`, which is that of `devices`.
     pub fn collective(
         &mut self,

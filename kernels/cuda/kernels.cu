@@ -31,6 +31,7 @@ SUMS(u8, u8) SUMS(u16, u16) SUMS(u32, u32) SUMS(u64, u64) SUMS(bool, Flag)
 
 #define UPDATES(F)                                \
     KERNEL(divide_##F, Divide<F>, divide)         \
+    KERNEL(mark_##F, OptimizerArrays<F>, mark_nonfinite)   \
     KERNEL(sgd_##F, OptimizerStep<F>, step<Sgd>)           \
     KERNEL(momentum_##F, OptimizerStep<F>, step<Momentum>) \
     KERNEL(adagrad_##F, OptimizerStep<F>, step<Adagrad>)   \

@@ -20,13 +20,38 @@ template <class F> struct Settings {
     }
 };
 
+// The rows that a step leaves as they are. Both are null if it skips none.
+struct SkippedRows {
+    u64* count;
+    u8* marks;
+
+    // Whether `row` is marked. Of all the threads that ask about a row, one must be its `first`.
+    __device__ bool has(u64 row, bool first) const {
+        if (!marks || !marks[row]) return false;
+        if (first) atomicAdd(count, 1ull);
+        return true;
+    }
+};
+
 template <class F> struct OptimizerArrays {
     F* values;
     F* state[2];
     const F* gradients;
     Runs at;
     RunShape shape;
+    SkippedRows skipped;
 };
+
+// Marks each row that has a NaN or an infinity among its gradients. The marks start as zeros.
+template <class F> __device__ void mark_nonfinite(const OptimizerArrays<F>& arrays) {
+    const Piece piece = arrays.shape.template own_piece<LANES<F>>();
+    if (piece.len == 0) return;
+    auto pushed = Values<F>::load(arrays.gradients + arrays.shape.packed(piece), piece.len);
+    bool finite = true;
+    for (int i = 0; i < LANES<F>; i++) finite &= bool(isfinite(pushed[i]));
+    // Threads that race here all store the same byte.
+    if (!finite) arrays.skipped.marks[piece.run] = 1;
+}
 
 template <class F> struct OptimizerStep {
     OptimizerArrays<F> arrays;
@@ -69,7 +94,7 @@ struct Adam {
 template <class Method, class F> __device__ void step(const OptimizerStep<F>& job) {
     const auto& [arrays, settings] = job;
     const Piece piece = arrays.shape.template own_piece<LANES<F>>();
-    if (piece.len == 0) return;
+    if (piece.len == 0 || arrays.skipped.has(piece.run, piece.column == 0)) return;
     const u64 at = arrays.at.offset(piece);
 
     auto pushed = Values<F>::load(arrays.gradients + arrays.shape.packed(piece), piece.len);
@@ -97,7 +122,7 @@ template <class F> __device__ void step_rowwise(const OptimizerStep<F>& job) {
     const int first = threadIdx.x % TEAM * N;
     F* const parts = block_parts[threadIdx.x / TEAM];
     // A thread without a row must still come to the barrier.
-    const bool has_row = row < arrays.shape.count;
+    const bool has_row = row < arrays.shape.count && !arrays.skipped.has(row, first == 0);
     const u64 at = has_row ? arrays.at.offset({row, 0, 0}) : 0, end = has_row ? width : 0;
     F* const values = arrays.values + at;
     F* const history = arrays.state[0] + at / width;

@@ -15,6 +15,8 @@ pub struct OptimizerSettings {
     pub clip: f64,
     /// The L2 penalty.
     pub weight_decay: f64,
+    /// A row in which `G` has a NaN or an infinity keeps its weights and its state.
+    pub skip_nonfinite: bool,
 }
 
 /// The step that an [`OptimizerSettings`] takes.
@@ -31,9 +33,16 @@ pub enum Method {
 }
 
 impl OptimizerSettings {
-    /// An optimizer that neither scales, clips nor decays.
+    /// An optimizer that neither scales, clips, decays nor skips.
     pub const fn new(method: Method, lr: f64) -> OptimizerSettings {
-        OptimizerSettings { method, lr, grad_scale: 1.0, clip: f64::INFINITY, weight_decay: 0.0 }
+        OptimizerSettings {
+            method,
+            lr,
+            grad_scale: 1.0,
+            clip: f64::INFINITY,
+            weight_decay: 0.0,
+            skip_nonfinite: false,
+        }
     }
 
     /// The lengths of the two state arrays, for a table of `rows` by `width` elements.
@@ -53,6 +62,11 @@ impl OptimizerSettings {
     }
 
     /// Whether an element's update depends on the rest of its row.
+    pub fn needs_whole_rows(&self) -> bool {
+        self.is_rowwise() || self.skip_nonfinite
+    }
+
+    /// Whether it keeps one number of state for each row.
     pub fn is_rowwise(&self) -> bool {
         matches!(self.method, Method::Adagrad { rowwise: true, .. })
     }

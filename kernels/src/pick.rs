@@ -67,6 +67,14 @@ impl<'a> Pick<'a> {
         (0..pick.count()).map(move |index| pick.run(index))
     }
 
+    /// Some of its rows, if it is whole rows of `width` elements.
+    pub(crate) fn some_rows(&self, rows: Range<usize>, width: usize) -> Pick<'a> {
+        match self.rows {
+            Some(ids) => Pick { rows: Some(&ids[rows]), ..*self },
+            None => Pick::span(self.start + rows.start * width..self.start + rows.end * width),
+        }
+    }
+
     /// Whether an array of `len` elements has every run.
     pub fn is_within(&self, len: usize) -> bool {
         let last_row = self.rows.map_or(Some(0), |rows| rows.iter().copied().max());

@@ -25,7 +25,8 @@ pub struct RowireParam {
 ///   "adagrad"  lr, eps = 1e-10, rowwise = 0
 ///   "adam"     lr, beta1 = 0.9, beta2 = 0.999, eps = 1e-8, decoupled = 0
 ///
-/// The last three are optimizers, which also take grad_scale = 1, clip and weight_decay = 0.
+/// The last three are optimizers, which also take grad_scale = 1, clip, weight_decay = 0 and
+/// skip_nonfinite = 0. With that, a row whose sum is not finite keeps its weights and state.
 #[repr(C)]
 pub struct RowireRule {
     name: *const c_char,
@@ -53,6 +54,8 @@ impl Params<'_> {
                 let rule = $rule;
                 let rule = self.apply(rule, "grad_scale", $type::grad_scale);
                 let rule = self.apply(rule, "clip", $type::clip);
+                let rule =
+                    self.apply(rule, "skip_nonfinite", |it, flag| it.skip_nonfinite(flag != 0.0));
                 self.apply(rule, "weight_decay", $type::weight_decay).into()
             }};
         }

@@ -10,12 +10,14 @@ from ._errors import BadType
 class Optimizer:
     """The base of `SGD`, `Adagrad` and `Adam`, which run on the servers, on the named rows only.
 
-    Each starts from `g = clamp(grad_scale * G, ±clip) + weight_decay * w`.
+    Each starts from `g = clamp(grad_scale * G, ±clip) + weight_decay * w`. With `skip_nonfinite`,
+    a row whose `G` has a NaN or an infinity keeps its weights and state.
     """
 
     grad_scale: float = 1.0
     clip: float | None = None
     weight_decay: float = 0.0
+    skip_nonfinite: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def check_optimizer(optimizer: object) -> None:
         if name == "betas":
             if not (isinstance(value, tuple | list) and list(map(_is_real, value)) == [True, True]):
                 raise BadType(f"betas must be a pair of numbers, not {value!r}")
-        elif name in ("rowwise", "decoupled"):
+        elif name in ("rowwise", "decoupled", "skip_nonfinite"):
             if not isinstance(value, bool):
                 raise BadType(f"{name} must be True or False, not {value!r}")
         elif not (_is_real(value) or (name == "clip" and value is None)):

@@ -137,6 +137,7 @@ struct Gradient {
     grad_scale: f64,
     clip: Option<f64>,
     weight_decay: f64,
+    skip_nonfinite: bool,
 }
 
 impl FromPyObject<'_, '_> for Optimizer {
@@ -149,11 +150,16 @@ impl FromPyObject<'_, '_> for Optimizer {
 
 impl From<Optimizer> for rowire::Optimizer {
     fn from(Optimizer(method, gradient): Optimizer) -> rowire::Optimizer {
-        let Gradient { grad_scale, clip, weight_decay } = gradient;
+        let Gradient { grad_scale, clip, weight_decay, skip_nonfinite } = gradient;
         let clip = clip.unwrap_or(f64::INFINITY);
         macro_rules! finish {
             ($optimizer:expr) => {
-                $optimizer.grad_scale(grad_scale).clip(clip).weight_decay(weight_decay).into()
+                $optimizer
+                    .grad_scale(grad_scale)
+                    .clip(clip)
+                    .weight_decay(weight_decay)
+                    .skip_nonfinite(skip_nonfinite)
+                    .into()
             };
         }
         match method {

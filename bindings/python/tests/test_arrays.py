@@ -217,3 +217,10 @@ def test_a_random_fill_without_a_seed_takes_one_from_its_key(
     assert_array_equal(local.init(0, shape=20, fill=fill(seed=seed))[:], users[:])
     first, second = local.init([1, 2], shape=20, fill=fill(seed=0))
     assert_array_equal(first[:], second[:])
+
+
+@pytest.mark.parametrize("rule", [rowire.SGD, rowire.Adagrad, rowire.Adam])
+def test_a_row_that_is_not_finite_can_be_skipped(local: rowire.Store, rule: Any) -> None:
+    local.init(0, shape=(3, 2), update=rule(1.0, skip_nonfinite=True))
+    after = local.pushpull(0, [[1, np.nan], [1, 1], [np.inf, 1]])
+    np.testing.assert_allclose(after, [[0, 0], [-1, -1], [0, 0]], rtol=1e-5)

@@ -75,6 +75,7 @@ CALLS = [
     (lambda kv: kv.set_optimizer(rowire.SGD), TypeError, "rowire.SGD"),
     (lambda kv: kv.set_optimizer(rowire.SGD("1e-3")), TypeError, "lr must be a number"),
     (lambda kv: kv.set_optimizer(rowire.Adam(1, betas=0.9)), TypeError, "betas"),
+    (lambda kv: kv.set_optimizer(rowire.SGD(1, skip_nonfinite=1)), TypeError, "True or False"),
     (lambda kv: kv.set_updater(3), TypeError, "function"),
     (lambda kv: kv.shutdown(), ValueError, "pool"),
     (pickle.dumps, TypeError, "pickle its tables"),

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include <bit>
+#include <utility>
 
 #define __device__
 // One block runs at a time.
@@ -15,6 +16,11 @@ struct Index { unsigned x; };
 extern Index blockIdx, threadIdx;
 
 void __syncthreads();
+
+// One thread runs at a time.
+inline unsigned long long atomicAdd(unsigned long long* sum, unsigned long long term) {
+    return std::exchange(*sum, *sum + term);
+}
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

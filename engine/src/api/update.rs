@@ -73,6 +73,12 @@ macro_rules! optimizer {
             pub fn weight_decay(self, weight_decay: f64) -> $name {
                 $name(kernels::OptimizerSettings { weight_decay, ..self.0 })
             }
+
+            /// Leaves the weights and the state of a row as they are if its `G` has a NaN or an
+            /// infinity. The default is not to look.
+            pub fn skip_nonfinite(self, skip_nonfinite: bool) -> $name {
+                $name(kernels::OptimizerSettings { skip_nonfinite, ..self.0 })
+            }
         }
 
         impl From<$name> for Optimizer {

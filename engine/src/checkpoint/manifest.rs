@@ -235,6 +235,16 @@ mod tests {
     }
 
     #[test]
+    fn skip_nonfinite_is_written_only_where_it_is_set() {
+        let sgd = r#""method":{"sgd":{"momentum":0.0}},"lr":1.0,"grad_scale":1.0,"clip":null"#;
+        for flag in ["", r#","skip_nonfinite":true"#] {
+            let rule = format!(r#"{{"optimizer":{{{sgd},"weight_decay":0.0{flag}}}}}"#);
+            let text = with_checksum(&GOOD.replace(r#""add""#, &rule));
+            assert_eq!(parse(text.as_bytes()).unwrap().to_json(), text);
+        }
+    }
+
+    #[test]
     fn a_manifest_with_a_true_checksum_is_still_checked() {
         let huge = u64::MAX.to_string();
         for (good, bad, words) in [

@@ -1,4 +1,5 @@
-//! Version 1 of the manifest, as JSON. These types are the format, so they never change.
+//! Version 1 of the manifest, as JSON. These types are the format, so they change only by a field
+//! that is left out unless it is used.
 
 use rowire_kernels::{Context, Fill, Method};
 use serde::{Deserialize, Serialize};
@@ -67,7 +68,15 @@ enum Rule {
     Assign,
     Add,
     Updater(String),
-    Optimizer { method: Step, lr: f64, grad_scale: f64, clip: Option<f64>, weight_decay: f64 },
+    Optimizer {
+        method: Step,
+        lr: f64,
+        grad_scale: f64,
+        clip: Option<f64>,
+        weight_decay: f64,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        skip_nonfinite: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -166,13 +175,19 @@ impl Table {
 
 impl From<&table::Rule> for Rule {
     fn from(rule: &table::Rule) -> Rule {
-        let rowire_kernels::OptimizerSettings { method, lr, grad_scale, clip, weight_decay } =
-            match rule {
-                table::Rule::Assign => return Rule::Assign,
-                table::Rule::Add => return Rule::Add,
-                table::Rule::Named(name) => return Rule::Updater(name.clone()),
-                table::Rule::Optimizer(optimizer) => *optimizer,
-            };
+        let rowire_kernels::OptimizerSettings {
+            method,
+            lr,
+            grad_scale,
+            clip,
+            weight_decay,
+            skip_nonfinite,
+        } = match rule {
+            table::Rule::Assign => return Rule::Assign,
+            table::Rule::Add => return Rule::Add,
+            table::Rule::Named(name) => return Rule::Updater(name.clone()),
+            table::Rule::Optimizer(optimizer) => *optimizer,
+        };
         let method = match method {
             Method::Sgd { momentum } => Step::Sgd { momentum },
             Method::Adagrad { eps, rowwise } => Step::Adagrad { eps, rowwise },
@@ -181,7 +196,7 @@ impl From<&table::Rule> for Rule {
             }
         };
         let clip = clip.is_finite().then_some(clip);
-        Rule::Optimizer { method, lr, grad_scale, clip, weight_decay }
+        Rule::Optimizer { method, lr, grad_scale, clip, weight_decay, skip_nonfinite }
     }
 }
 
@@ -191,7 +206,7 @@ impl From<Rule> for table::Rule {
             Rule::Assign => table::Rule::Assign,
             Rule::Add => table::Rule::Add,
             Rule::Updater(name) => table::Rule::Named(name),
-            Rule::Optimizer { method, lr, grad_scale, clip, weight_decay } => {
+            Rule::Optimizer { method, lr, grad_scale, clip, weight_decay, skip_nonfinite } => {
                 let method = match method {
                     Step::Sgd { momentum } => Method::Sgd { momentum },
                     Step::Adagrad { eps, rowwise } => Method::Adagrad { eps, rowwise },
@@ -206,6 +221,7 @@ impl From<Rule> for table::Rule {
                     grad_scale,
                     clip,
                     weight_decay,
+                    skip_nonfinite,
                 };
                 table::Rule::Optimizer(optimizer)
             }

@@ -102,6 +102,41 @@ contract!(
         follows(job, Update::ADD, |row, sum, _| (0..3).for_each(|i| row.w[i] += sum[i]));
     }
 
+    /// The widest rows travel in pieces, of which only the last is not finite.
+    #[also(local)]
+    fn a_row_whose_sum_is_not_finite_keeps_its_weights_and_state_even_after_a_load(job: Job) {
+        for job in [job.sync(1), job.sync(2)] {
+            let folder = tempfile::tempdir().unwrap();
+            job.run(|store, rank| {
+                for width in [1, 70, 70_000] {
+                    let adam = tuned_adam();
+                    let init = |rule| zeros(&[3, width]).partition(Partition::Hash).update(rule);
+                    let (ones, last) = (vec![1.0f32; 3 * width], 2 * width - 1);
+                    let plain = store.init("plain", init(adam))?;
+                    store.init("skips", init(adam.skip_nonfinite(true)))?.push(&ones)?;
+                    plain.push(&ones)?;
+                    store.save(&folder)?;
+                    store.delete("skips")?;
+                    store.load(&folder)?;
+
+                    let (skips, mut bad) = (store.table("skips")?, ones.clone());
+                    bad[last] = if rank == 0 { f32::NAN } else { 1.0 };
+                    skips.push(&bad)?;
+                    plain.push_rows(&[0, 2], &ones[width..])?;
+                    // Each of the repeats is finite, but their sum is not.
+                    (bad[width - 1], bad[last]) = (f32::MAX, f32::MAX);
+                    skips.push_rows(&[2, 2, 0], &bad)?;
+                    plain.push_rows(&[0], &ones[..width])?;
+                    skips.push(&ones)?;
+                    plain.push(&ones)?;
+                    skips.assert_holds(&plain.values()?);
+                    store.delete("skips").and_then(|()| store.delete("plain"))?;
+                }
+                Ok(())
+            });
+        }
+    }
+
     #[also(local)]
     fn sgd_follows_its_formula(job: Job) {
         let sgd = Sgd::new(0.1).momentum(0.9).grad_scale(0.5).clip(1.0).weight_decay(0.2);

@@ -64,3 +64,17 @@ fn values_and_state_that_do_not_fit_are_refused() {
     }
     assert_eq!(contents(&array), [0.0; ROWS * WIDTH]);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn rows_that_are_not_finite_are_skipped_and_counted() {
+    let _machine = Machine::take();
+    let (mut array, sgd) = (array(), OptimizerSettings { skip_nonfinite: true, ..SGD });
+    let values = floats(&[1.0, f32::NAN, 2.0, 3.0, f32::INFINITY, f32::NAN]);
+    for at in [Pick::rows(&[3, 0, 1], WIDTH), Pick::span(2..8)] {
+        let sums = GpuSums { at, values, divisor: 1 };
+        array.step(sums, (&sgd, 1), WIDTH, [None, None, None]).unwrap();
+    }
+    assert_eq!(contents(&array), [-2.0, -3.0, 0.0, 0.0, -2.0, -3.0, 0.0, 0.0]);
+    assert_eq!(array.skipped_rows(), 4);
+}

@@ -19,7 +19,8 @@ pub struct OptimizerArrays<'a> {
 }
 
 /// Takes the `round`th step (from 1) on the `at` part of `weights`, with packed `gradients` of
-/// `float32` or `float64`. A row-wise optimizer needs whole rows.
+/// `float32` or `float64`. It must be whole rows if [`OptimizerSettings::needs_whole_rows`].
+/// Returns the number of rows that it skipped.
 pub fn step(
     dtype: DType,
     optimizer: &OptimizerSettings,
@@ -27,7 +28,7 @@ pub fn step(
     weights: OptimizerArrays<'_>,
     at: Pick<'_>,
     gradients: &[u8],
-) {
+) -> u64 {
     match dtype {
         DType::F32 => typed::<f32>(optimizer, round, weights, at, elements(gradients)),
         DType::F64 => typed::<f64>(optimizer, round, weights, at, elements(gradients)),
@@ -35,14 +36,60 @@ pub fn step(
     }
 }
 
+/// Updates each stretch of rows between those that are to be skipped.
 fn typed<F: Float>(
     optimizer: &OptimizerSettings,
     round: u64,
-    weights: OptimizerArrays<'_>,
+    mut weights: OptimizerArrays<'_>,
+    at: Pick<'_>,
+    all: &[F],
+) -> u64 {
+    if !optimizer.skip_nonfinite || at.is_empty() {
+        update(optimizer, round, &mut weights, at, all);
+        return 0;
+    }
+    let (width, rows) = (weights.width, at.len() / weights.width);
+    let (mut start, mut skipped) = (0, 0);
+    while start < rows {
+        let rest = &all[start * width..rows * width];
+        let end = start + count_finite(rest) / width;
+        if start < end {
+            update(optimizer, round, &mut weights, at.some_rows(start..end, width), rest);
+        }
+        skipped += u64::from(end < rows);
+        start = end + 1;
+    }
+    skipped
+}
+
+/// How many of `values` come before the first that is not finite.
+fn count_finite<F: Float>(values: &[F]) -> usize {
+    const BLOCK: usize = 64;
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut start = 0;
+            // No branch within a block, so that it is vectorised.
+            for block in values.as_chunks::<BLOCK>().0 {
+                if !block.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                    break;
+                }
+                start += BLOCK;
+            }
+            start + values[start..].iter().take_while(|value| value.is_finite()).count()
+        },
+    )
+}
+
+fn update<F: Float>(
+    optimizer: &OptimizerSettings,
+    round: u64,
+    weights: &mut OptimizerArrays<'_>,
     at: Pick<'_>,
     all: &[F],
 ) {
-    let OptimizerArrays { values, state: [first, second], width } = weights;
+    let width = weights.width;
+    let OptimizerArrays { values, state: [first, second], .. } = weights;
     let (w, m, v): (&mut [F], &mut [F], &mut [F]) =
         (elements_mut(values), elements_mut(first), elements_mut(second));
     let lr = F::of(optimizer.lr);
@@ -214,6 +261,7 @@ trait Float:
 {
     fn of(value: f64) -> Self;
     fn sqrt(self) -> Self;
+    fn is_finite(self) -> bool;
 }
 
 macro_rules! floats {
@@ -227,6 +275,11 @@ macro_rules! floats {
             #[inline(always)]
             fn sqrt(self) -> Self {
                 <$type>::sqrt(self)
+            }
+
+            #[inline(always)]
+            fn is_finite(self) -> bool {
+                <$type>::is_finite(self)
             }
         }
     )*};

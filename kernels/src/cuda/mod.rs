@@ -42,3 +42,4 @@ pub use library::Library;
 pub use memory::{DeviceMemory, HostMemory, exclude_frees};
 pub use span::{DeviceRows, Span};
 pub use stream::CudaStream;
+pub use update::skipped_len;

@@ -89,7 +89,7 @@ fn nothing_is_done_for_no_bytes() {
             gpu.narrow(dtype, none, rows, none, rows),
             gpu.divide(dtype, none, 2),
             gpu.merge(dtype, none, none, 4, none, none),
-            gpu.step(dtype, &sgd, 1, none, [none; 2], 0, rows, none),
+            gpu.step(dtype, &sgd, 1, none, [none; 2], 0, rows, none, none),
             gpu.pack(none, &Tensor::from_bytes(&[], dtype)),
             gpu.unpack(&Tensor::from_bytes(&[], dtype), none),
         ]

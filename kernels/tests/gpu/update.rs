@@ -1,20 +1,23 @@
 use rowire_kernels::cpu::{self, OptimizerArrays};
-use rowire_kernels::cuda::{DeviceRows, Span};
+use rowire_kernels::cuda::{DeviceRows, Span, skipped_len};
 use rowire_kernels::{DType, Method, OptimizerSettings};
 
 use crate::support::Machine;
-use crate::twin::{Case, HEIGHT, Part, for_each_case};
+use crate::twin::{Case, HEIGHT, Part, for_each_case, read};
 
 const ROWWISE: Method = Method::Adagrad { eps: 1e-8, rowwise: true };
 
 /// Takes a step on each of `parts` in turn, plainly and with every option, from fresh state.
 fn matches_its_twin(method: Method, parts: impl Fn(&mut Case) -> Vec<Part>) {
-    let plain = OptimizerSettings::new(method, 0.1);
+    settings_match_their_twin(OptimizerSettings::new(method, 0.1), parts);
+}
+
+fn settings_match_their_twin(plain: OptimizerSettings, parts: impl Fn(&mut Case) -> Vec<Part>) {
     let tuned = OptimizerSettings { grad_scale: 0.7, clip: 1.5, weight_decay: 0.03, ..plain };
     for_each_case(&[DType::F32, DType::F64], |case| {
         let (dtype, width) = (case.dtype, case.width);
         // A wide row would nearly always hold a NaN or a huge number, which would hide its sum.
-        let tame = method == ROWWISE;
+        let tame = plain.needs_whole_rows();
         for (optimizer, tame) in [(plain, tame), (tuned, tame), (tuned, false)] {
             case.tame = tame;
             let mut values = case.random(dtype, HEIGHT * width);
@@ -22,21 +25,41 @@ fn matches_its_twin(method: Method, parts: impl Fn(&mut Case) -> Vec<Part>) {
             let mut state = lens.map(|len| case.twin(dtype, &vec![0; len * dtype.size()]));
             for (at, round) in parts(case).iter().zip(1..) {
                 let gradients = case.random(dtype, at.pick().len());
+                let skipped = case.random(DType::U64, skipped_len(HEIGHT).div_ceil(8));
 
                 let spans = state.each_ref().map(|state| state.span());
                 let (target, rows, pushed) = (values.span(), at.rows(), gradients.span());
                 // SAFETY: twins wait for the stream when dropped, and parts are within them.
                 unsafe {
-                    case.gpu.step(dtype, &optimizer, round, target, spans, width, rows, pushed)
+                    case.gpu.step(
+                        dtype,
+                        &optimizer,
+                        round,
+                        target,
+                        spans,
+                        width,
+                        rows,
+                        pushed,
+                        skipped.span(),
+                    )
                 }
                 .unwrap();
                 let slices = state.each_mut().map(|state| state.host_mut());
                 let weights = OptimizerArrays { values: values.host_mut(), state: slices, width };
-                cpu::step(dtype, &optimizer, round, weights, at.pick(), gradients.host());
+                let count =
+                    cpu::step(dtype, &optimizer, round, weights, at.pick(), gradients.host());
+                if optimizer.skip_nonfinite {
+                    assert_eq!(read(&case.gpu, skipped.span())[..8], count.to_le_bytes());
+                }
                 [&values, &state[0], &state[1]].iter().for_each(|twin| twin.assert_same());
             }
         }
     });
+}
+
+fn whole_rows(case: &mut Case) -> Vec<Part> {
+    let ([_, rows, _], width) = (case.parts(), case.width);
+    vec![case.part(None, 3 * width..(HEIGHT - 1) * width), rows, case.part(None, 0..width)]
 }
 
 fn any_parts(case: &mut Case) -> Vec<Part> {
@@ -59,10 +82,22 @@ fn adagrad_matches_its_twin() {
 #[test]
 #[ignore = "needs a GPU"]
 fn rowwise_adagrad_matches_its_twin() {
-    matches_its_twin(ROWWISE, |case| {
-        let ([_, rows, _], width) = (case.parts(), case.width);
-        vec![case.part(None, 3 * width..(HEIGHT - 1) * width), rows, case.part(None, 0..width)]
-    });
+    matches_its_twin(ROWWISE, whole_rows);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_same_rows_are_skipped_and_counted() {
+    for method in [
+        Method::Sgd { momentum: 0.0 },
+        Method::Sgd { momentum: 0.9 },
+        Method::Adagrad { eps: 1e-8, rowwise: false },
+        ROWWISE,
+        Method::Adam { beta1: 0.9, beta2: 0.999, eps: 1e-8, decoupled: true },
+    ] {
+        let plain = OptimizerSettings::new(method, 0.1);
+        settings_match_their_twin(OptimizerSettings { skip_nonfinite: true, ..plain }, whole_rows);
+    }
 }
 
 #[test]
@@ -86,8 +121,9 @@ fn a_step_that_cannot_be_taken_is_refused() {
     let refusal = |dtype, method, state, at| {
         let optimizer = OptimizerSettings::new(method, 0.1);
         // SAFETY: nothing is queued.
-        let result =
-            unsafe { gpu.step(dtype, &optimizer, 1, all, state, 4, DeviceRows::span(at), all) };
+        let result = unsafe {
+            gpu.step(dtype, &optimizer, 1, all, state, 4, DeviceRows::span(at), all, none)
+        };
         result.unwrap_err().to_string()
     };
     let adam = Method::Adam { beta1: 0.9, beta2: 0.999, eps: 1e-8, decoupled: false };

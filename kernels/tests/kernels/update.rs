@@ -28,6 +28,7 @@ fn optimizers() -> impl Strategy<Value = OptimizerSettings> {
             grad_scale,
             clip,
             weight_decay,
+            skip_nonfinite: false,
         },
     )
 }
@@ -40,7 +41,7 @@ fn plain_step(
     at: &Part,
     all: &[f64],
 ) {
-    let &OptimizerSettings { method, lr, grad_scale, clip, weight_decay } = optimizer;
+    let &OptimizerSettings { method, lr, grad_scale, clip, weight_decay, .. } = optimizer;
     let ([w, m, v], places) = (arrays, at.places());
     let decoupled = matches!(method, Method::Adam { decoupled: true, .. });
     let (penalty, shrink) = if decoupled { (0.0, weight_decay) } else { (weight_decay, 0.0) };
@@ -127,6 +128,39 @@ proptest! {
                 prop_assert!(error <= tolerance, "element {i} is {found}, not {}", expected[i]);
             }
         }
+    }
+
+    #[test]
+    fn skipping_a_row_is_like_not_naming_it(
+        dtype in prop::sample::select(&DTYPES[..]), optimizer in optimizers(), listed: bool,
+        width in prop::sample::select(&[1usize, 3, 64, 70][..]), mut rng in rngs(),
+    ) {
+        const ROWS: usize = 20;
+        let mut rows: Vec<u64> = (2..ROWS as u64).collect();
+        if listed {
+            rng.shuffle(&mut rows);
+        }
+        let mut gradients = Vec::from_iter((0..rows.len() * width).map(|_| rng.f64() - 0.5));
+        for _ in 0..rng.usize(..12) {
+            let place = rng.usize(..gradients.len());
+            gradients[place] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY][rng.usize(..3)];
+        }
+        let finite = rows.iter().zip(gradients.chunks(width));
+        let (kept, finite): (Vec<u64>, Vec<&[f64]>) =
+            finite.filter(|(_, row)| row.iter().all(|g| g.is_finite())).unzip();
+        let [first, second] = optimizer.state_lens(ROWS, width);
+        let mut found = [ROWS * width, first, second]
+            .map(|len| encode_floats(dtype, &Vec::from_iter((0..len).map(|_| rng.f64()))));
+        let mut expected = found.clone();
+
+        let (at, packed) = (Pick::rows(&kept, width), encode_floats(dtype, &finite.concat()));
+        cpu::step(dtype, &optimizer, 3, weights(&mut expected, width), at, &packed);
+        let at = if listed { Pick::rows(&rows, width) } else { Pick::span(2 * width..ROWS * width) };
+        let skipping = OptimizerSettings { skip_nonfinite: true, ..optimizer };
+        let packed = encode_floats(dtype, &gradients);
+        let skipped = cpu::step(dtype, &skipping, 3, weights(&mut found, width), at, &packed);
+        prop_assert_eq!(skipped as usize, rows.len() - kept.len());
+        prop_assert!(found.iter().zip(&expected).all(|(found, expected)| **found == **expected));
     }
 }
 

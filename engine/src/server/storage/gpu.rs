@@ -51,6 +51,10 @@ impl Storage for GpuStorage {
         .map_err(Error::gpu)
     }
 
+    fn skipped_rows(&self) -> u64 {
+        GpuStorage::skipped_rows(self)
+    }
+
     fn new_state(&self, len: usize) -> Result<StateArray> {
         GpuStorage::new_state(self, len).map(StateArray::Gpu).map_err(Error::gpu)
     }

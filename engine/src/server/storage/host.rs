@@ -10,11 +10,12 @@ use crate::protocol::payload::{Destination, Values};
 pub(in crate::server) struct HostStorage {
     dtype: DType,
     values: SeqlockMemory,
+    skipped_rows: u64,
 }
 
 impl HostStorage {
     pub fn new(values: SeqlockMemory, dtype: DType) -> HostStorage {
-        HostStorage { dtype, values }
+        HostStorage { dtype, values, skipped_rows: 0 }
     }
 
     /// Lets `change` change the `at` part of the values, so that readers notice.
@@ -79,9 +80,10 @@ impl Storage for HostStorage {
             Change::Step { optimizer, step, width } => {
                 let [master, first, second] = state.on_host();
                 let state = [first.unwrap_or_default(), second.unwrap_or_default()];
+                let mut skipped = 0;
                 let take_step = |values: &mut [u8]| {
                     let weights = cpu::OptimizerArrays { values, state, width };
-                    cpu::step(dtype.summed(), optimizer, step, weights, at, sums);
+                    skipped = cpu::step(dtype.summed(), optimizer, step, weights, at, sums);
                 };
                 match master {
                     None => self.update(at, take_step),
@@ -90,6 +92,7 @@ impl Storage for HostStorage {
                         self.update(at, |values| cpu::narrow(dtype, values, at, master, at));
                     }
                 }
+                self.skipped_rows += skipped;
             }
             // It works on a copy, so its failure changes nothing, and readers never wait for it.
             Change::Call(updater) => {
@@ -105,6 +108,10 @@ impl Storage for HostStorage {
             }
         }
         Ok(())
+    }
+
+    fn skipped_rows(&self) -> u64 {
+        self.skipped_rows
     }
 
     fn new_state(&self, len: usize) -> Result<StateArray> {

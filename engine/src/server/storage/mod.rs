@@ -38,6 +38,9 @@ pub(super) trait Storage: Send {
         scratch: &mut StorageScratch,
     ) -> Result<()>;
 
+    /// How many times an optimizer has skipped a row whose sum was not finite.
+    fn skipped_rows(&self) -> u64;
+
     /// `len` zeros in the summing dtype, in the same kind of memory.
     fn new_state(&self, len: usize) -> Result<StateArray>;
 
