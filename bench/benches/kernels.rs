@@ -40,7 +40,7 @@ fn merge(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(BATCH as u64));
     for rows in [BATCH / 16, ROWS] {
         group.bench_function(BenchmarkId::new("group", rows), |bencher| {
-            on_fresh_ids(bencher, rows, |ids| groups.build(ids, rows as u64)).unwrap();
+            on_fresh_ids(bencher, rows, |ids| groups.build(ids, rows as u64).unwrap());
         });
         group.bench_function(BenchmarkId::new("group-and-sum", rows), |bencher| {
             on_fresh_ids(bencher, rows, |ids| {
