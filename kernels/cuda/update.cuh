@@ -6,6 +6,12 @@
 __device__ inline f32 root(f32 value) { return sqrtf(value); }
 __device__ inline f64 root(f64 value) { return sqrt(value); }
 
+__device__ inline bool is_below_normal(f32 value) { return fabsf(value) < 0x1p-126f; }
+__device__ inline bool is_below_normal(f64 value) { return fabs(value) < 0x1p-1022; }
+
+// Subnormal moments cost a GPU nothing, but the CPU flushes them, and the bits must be the same.
+template <class F> __device__ F flush(F moment) { return is_below_normal(moment) ? F(0) : moment; }
+
 template <class F> struct Settings {
     F scale, clip, decay, rate, keep, beta1, rest1, beta2, rest2, eps;
 
@@ -69,7 +75,7 @@ struct Sgd {
 struct Momentum {
     static constexpr int STATES = 1;
     template <class F> __device__ static void update(const Settings<F>& s, F g, F& w, F& m, F&) {
-        m = s.beta1 * m + g;
+        m = flush(s.beta1 * m + g);
         w = w - s.rate * m;
     }
 };
@@ -85,8 +91,9 @@ struct Adagrad {
 struct Adam {
     static constexpr int STATES = 2;
     template <class F> __device__ static void update(const Settings<F>& s, F g, F& w, F& m, F& v) {
-        m = s.beta1 * m + s.rest1 * g;
+        m = flush(s.beta1 * m + s.rest1 * g);
         v = s.beta2 * v + s.rest2 * g * g;
+        if (m == 0 && s.eps > 0) v = flush(v);
         w = s.keep * w - s.rate * m / (root(v) + s.eps);
     }
 };

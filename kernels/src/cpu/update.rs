@@ -99,7 +99,7 @@ fn update<F: Float>(
             [w - lr * prepare.gradient(g, w)] //
         }),
         Method::Sgd { momentum } => each_element([w, m], at, all, |[w, m], g| {
-            let m = F::of(momentum) * m + prepare.gradient(g, w);
+            let m = flush(F::of(momentum) * m + prepare.gradient(g, w));
             [w - lr * m, m]
         }),
         Method::Adagrad { eps, rowwise: false } => each_element([w, m], at, all, |[w, h], g| {
@@ -129,13 +129,25 @@ fn update<F: Float>(
             let shrink = if decoupled { optimizer.lr * optimizer.weight_decay } else { 0.0 };
             let [keep, beta1, rest1, beta2, rest2, eps] =
                 [1.0 - shrink, beta1, 1.0 - beta1, beta2, 1.0 - beta2, eps].map(F::of);
+            // Without an `eps`, a `v` of zero would make a NaN.
+            let least_v = if eps > F::zeroed() { F::LEAST_NORMAL } else { F::zeroed() };
             each_element([w, m, v], at, all, |[w, m, v], g| {
                 let g = prepare.gradient(g, w);
-                let (m, v) = (beta1 * m + rest1 * g, beta2 * v + rest2 * g * g);
+                let (m, v) = (flush(beta1 * m + rest1 * g), beta2 * v + rest2 * g * g);
+                // `v` is flushed only where it has no effect on this step, however small `eps` is.
+                let v = if (m == F::zeroed()) & (v.abs() < least_v) { F::zeroed() } else { v };
                 [keep * w - rate * m / (v.sqrt() + eps), m, v]
             });
         }
     }
+}
+
+/// Zero in place of a subnormal moment. One that only decays would otherwise come to rest there, a
+/// few bits above zero, where CPUs are several times slower. A mode of the CPU would flush other
+/// results too, and not alike on every CPU and GPU.
+#[inline(always)]
+fn flush<F: Float>(moment: F) -> F {
+    if moment.abs() < F::LEAST_NORMAL { F::zeroed() } else { moment }
 }
 
 /// Replaces the picked elements of `arrays` by what `update` makes of them and their gradient.
@@ -259,7 +271,10 @@ trait Float:
     + Mul<Output = Self>
     + Div<Output = Self>
 {
+    const LEAST_NORMAL: Self;
+
     fn of(value: f64) -> Self;
+    fn abs(self) -> Self;
     fn sqrt(self) -> Self;
     fn is_finite(self) -> bool;
 }
@@ -267,9 +282,16 @@ trait Float:
 macro_rules! floats {
     ($($type:ty),*) => {$(
         impl Float for $type {
+            const LEAST_NORMAL: Self = <$type>::MIN_POSITIVE;
+
             #[inline(always)]
             fn of(value: f64) -> Self {
                 value as Self
+            }
+
+            #[inline(always)]
+            fn abs(self) -> Self {
+                <$type>::abs(self)
             }
 
             #[inline(always)]

@@ -131,3 +131,37 @@ fn a_step_that_cannot_be_taken_is_refused() {
     assert!(refusal(DType::F32, adam, [all, none], 0..4).starts_with("0 bytes cannot hold"));
     assert!(refusal(DType::F32, ROWWISE, [all, none], 2..6).contains("needs whole rows"));
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn moments_are_flushed_as_their_twins_are() {
+    let adam = |eps| Method::Adam { beta1: 0.9, beta2: 0.9, eps, decoupled: false };
+    for_each_case(&[DType::F32, DType::F64], |case| {
+        let (dtype, width) = (case.dtype, case.width);
+        // Numbers of either sign on both sides of the least normal one.
+        let tiny = |case: &mut Case| {
+            let fraction = if dtype == DType::F32 { 23 } else { 52 };
+            let bits =
+                |_| case.rng.u64(..2 << fraction) | case.rng.u64(..2) << (8 * dtype.size() - 1);
+            let words: Vec<_> = (0..width).map(bits).map(u64::to_le_bytes).collect();
+            let bytes: Vec<u8> =
+                words.iter().flat_map(|word| &word[..dtype.size()]).copied().collect();
+            case.twin(dtype, &bytes)
+        };
+        for method in [Method::Sgd { momentum: 0.9 }, adam(1e-8), adam(0.0)] {
+            let optimizer = OptimizerSettings::new(method, 0.1);
+            let [mut values, mut first, mut second, gradients] = [(); 4].map(|()| tiny(case));
+            let (at, state) = (case.part(None, 0..width), [first.span(), second.span()]);
+            let (target, pushed, none) = (values.span(), gradients.span(), Span::default());
+            // SAFETY: twins wait for the stream when dropped, and the part is within them.
+            unsafe {
+                case.gpu.step(dtype, &optimizer, 9, target, state, width, at.rows(), pushed, none)
+            }
+            .unwrap();
+            let state = [first.host_mut(), second.host_mut()];
+            let weights = OptimizerArrays { values: values.host_mut(), state, width };
+            cpu::step(dtype, &optimizer, 9, weights, at.pick(), gradients.host());
+            [values, first, second].iter().for_each(|twin| twin.assert_same());
+        }
+    });
+}

@@ -195,3 +195,46 @@ fn sgd_without_momentum_needs_no_state_but_keeps_any_up_to_date() {
     }
     assert_eq!([values, momentum].map(|array| decode_floats(dtype, &array)), [[8.0], [2.0]]);
 }
+
+/// The weight and both moments after one gradient, and then so many `zeros`.
+fn after_zeros(dtype: DType, method: Method, gradient: f64, zeros: u64) -> [f64; 3] {
+    let optimizer = OptimizerSettings::new(method, 0.1);
+    // Nineteen elements are a vectorised block and a remainder.
+    let mut arrays = [0.0; 3].map(|start| encode_floats(dtype, &[start; 19]));
+    for round in 1..=zeros + 1 {
+        let gradients = encode_floats(dtype, &[if round == 1 { gradient } else { 0.0 }; 19]);
+        cpu::step(
+            dtype,
+            &optimizer,
+            round,
+            weights(&mut arrays, 19),
+            Pick::span(0..19),
+            &gradients,
+        );
+    }
+    arrays.map(|array| {
+        let values = decode_floats(dtype, &array);
+        assert_eq!(values[0].to_bits(), values[18].to_bits());
+        values[0]
+    })
+}
+
+#[test]
+fn moments_that_only_decay_end_at_zero_and_not_among_the_subnormals() {
+    let adam = Method::Adam { beta1: 0.75, beta2: 0.8, eps: 1e-8, decoupled: false };
+    for (dtype, gradient) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 1.0), (dtype, -1.0)]) {
+        for method in [Method::Sgd { momentum: 0.75 }, adam] {
+            let [weight, ..] = after_zeros(dtype, method, gradient, 2000);
+            assert_eq!(after_zeros(dtype, method, gradient, 4000), [weight, 0.0, 0.0]);
+        }
+    }
+}
+
+#[test]
+fn flushing_never_takes_away_the_divisor_of_a_step() {
+    let adam = |eps| Method::Adam { beta1: 0.75, beta2: 0.8, eps, decoupled: false };
+    assert!(after_zeros(DType::F32, adam(0.0), 1.0, 1000)[0].is_finite());
+    // The square of this gradient is subnormal. Adam's first step is `lr` at any scale.
+    let [weight, ..] = after_zeros(DType::F32, adam(1e-30), 1e-19, 0);
+    assert!((weight + 0.1).abs() < 1e-4, "{weight}");
+}
