@@ -113,7 +113,7 @@ impl Weights {
     pub(super) fn needs_whole_rows(&self) -> bool {
         match &self.rule {
             Rule::Assign | Rule::Add | Rule::MissingUpdater(_) => false,
-            Rule::Optimizer(optimizer) => optimizer.is_rowwise(),
+            Rule::Optimizer(optimizer) => optimizer.needs_whole_rows(),
             Rule::Named(_) => true,
         }
     }

@@ -19,7 +19,8 @@ pub struct OptimizerArrays<'a> {
 }
 
 /// Takes the `round`th step (from 1) on the `at` part of `weights`, with packed `gradients` of
-/// `float32` or `float64`. A row-wise optimizer needs whole rows.
+/// `float32` or `float64`. It must be whole rows if [`OptimizerSettings::needs_whole_rows`].
+/// Returns the number of rows that it skipped.
 pub fn step(
     dtype: DType,
     optimizer: &OptimizerSettings,
@@ -27,7 +28,7 @@ pub fn step(
     weights: OptimizerArrays<'_>,
     at: Pick<'_>,
     gradients: &[u8],
-) {
+) -> u64 {
     match dtype {
         DType::F32 => typed::<f32>(optimizer, round, weights, at, elements(gradients)),
         DType::F64 => typed::<f64>(optimizer, round, weights, at, elements(gradients)),
@@ -35,14 +36,60 @@ pub fn step(
     }
 }
 
+/// Updates each stretch of rows between those that are to be skipped.
 fn typed<F: Float>(
     optimizer: &OptimizerSettings,
     round: u64,
-    weights: OptimizerArrays<'_>,
+    mut weights: OptimizerArrays<'_>,
+    at: Pick<'_>,
+    all: &[F],
+) -> u64 {
+    if !optimizer.skip_nonfinite || at.is_empty() {
+        update(optimizer, round, &mut weights, at, all);
+        return 0;
+    }
+    let (width, rows) = (weights.width, at.len() / weights.width);
+    let (mut start, mut skipped) = (0, 0);
+    while start < rows {
+        let rest = &all[start * width..rows * width];
+        let end = start + count_finite(rest) / width;
+        if start < end {
+            update(optimizer, round, &mut weights, at.some_rows(start..end, width), rest);
+        }
+        skipped += u64::from(end < rows);
+        start = end + 1;
+    }
+    skipped
+}
+
+/// How many of `values` come before the first that is not finite.
+fn count_finite<F: Float>(values: &[F]) -> usize {
+    const BLOCK: usize = 64;
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut start = 0;
+            // No branch within a block, so that it is vectorised.
+            for block in values.as_chunks::<BLOCK>().0 {
+                if !block.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                    break;
+                }
+                start += BLOCK;
+            }
+            start + values[start..].iter().take_while(|value| value.is_finite()).count()
+        },
+    )
+}
+
+fn update<F: Float>(
+    optimizer: &OptimizerSettings,
+    round: u64,
+    weights: &mut OptimizerArrays<'_>,
     at: Pick<'_>,
     all: &[F],
 ) {
-    let OptimizerArrays { values, state: [first, second], width } = weights;
+    let width = weights.width;
+    let OptimizerArrays { values, state: [first, second], .. } = weights;
     let (w, m, v): (&mut [F], &mut [F], &mut [F]) =
         (elements_mut(values), elements_mut(first), elements_mut(second));
     let lr = F::of(optimizer.lr);
@@ -52,7 +99,7 @@ fn typed<F: Float>(
             [w - lr * prepare.gradient(g, w)] //
         }),
         Method::Sgd { momentum } => each_element([w, m], at, all, |[w, m], g| {
-            let m = F::of(momentum) * m + prepare.gradient(g, w);
+            let m = flush(F::of(momentum) * m + prepare.gradient(g, w));
             [w - lr * m, m]
         }),
         Method::Adagrad { eps, rowwise: false } => each_element([w, m], at, all, |[w, h], g| {
@@ -82,13 +129,25 @@ fn typed<F: Float>(
             let shrink = if decoupled { optimizer.lr * optimizer.weight_decay } else { 0.0 };
             let [keep, beta1, rest1, beta2, rest2, eps] =
                 [1.0 - shrink, beta1, 1.0 - beta1, beta2, 1.0 - beta2, eps].map(F::of);
+            // Without an `eps`, a `v` of zero would make a NaN.
+            let least_v = if eps > F::zeroed() { F::LEAST_NORMAL } else { F::zeroed() };
             each_element([w, m, v], at, all, |[w, m, v], g| {
                 let g = prepare.gradient(g, w);
-                let (m, v) = (beta1 * m + rest1 * g, beta2 * v + rest2 * g * g);
+                let (m, v) = (flush(beta1 * m + rest1 * g), beta2 * v + rest2 * g * g);
+                // `v` is flushed only where it has no effect on this step, however small `eps` is.
+                let v = if (m == F::zeroed()) & (v.abs() < least_v) { F::zeroed() } else { v };
                 [keep * w - rate * m / (v.sqrt() + eps), m, v]
             });
         }
     }
+}
+
+/// Zero in place of a subnormal moment. One that only decays would otherwise come to rest there, a
+/// few bits above zero, where CPUs are several times slower. A mode of the CPU would flush other
+/// results too, and not alike on every CPU and GPU.
+#[inline(always)]
+fn flush<F: Float>(moment: F) -> F {
+    if moment.abs() < F::LEAST_NORMAL { F::zeroed() } else { moment }
 }
 
 /// Replaces the picked elements of `arrays` by what `update` makes of them and their gradient.
@@ -212,21 +271,37 @@ trait Float:
     + Mul<Output = Self>
     + Div<Output = Self>
 {
+    const LEAST_NORMAL: Self;
+
     fn of(value: f64) -> Self;
+    fn abs(self) -> Self;
     fn sqrt(self) -> Self;
+    fn is_finite(self) -> bool;
 }
 
 macro_rules! floats {
     ($($type:ty),*) => {$(
         impl Float for $type {
+            const LEAST_NORMAL: Self = <$type>::MIN_POSITIVE;
+
             #[inline(always)]
             fn of(value: f64) -> Self {
                 value as Self
             }
 
             #[inline(always)]
+            fn abs(self) -> Self {
+                <$type>::abs(self)
+            }
+
+            #[inline(always)]
             fn sqrt(self) -> Self {
                 <$type>::sqrt(self)
+            }
+
+            #[inline(always)]
+            fn is_finite(self) -> bool {
+                <$type>::is_finite(self)
             }
         }
     )*};

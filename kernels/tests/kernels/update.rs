@@ -28,6 +28,7 @@ fn optimizers() -> impl Strategy<Value = OptimizerSettings> {
             grad_scale,
             clip,
             weight_decay,
+            skip_nonfinite: false,
         },
     )
 }
@@ -40,7 +41,7 @@ fn plain_step(
     at: &Part,
     all: &[f64],
 ) {
-    let &OptimizerSettings { method, lr, grad_scale, clip, weight_decay } = optimizer;
+    let &OptimizerSettings { method, lr, grad_scale, clip, weight_decay, .. } = optimizer;
     let ([w, m, v], places) = (arrays, at.places());
     let decoupled = matches!(method, Method::Adam { decoupled: true, .. });
     let (penalty, shrink) = if decoupled { (0.0, weight_decay) } else { (weight_decay, 0.0) };
@@ -128,6 +129,39 @@ proptest! {
             }
         }
     }
+
+    #[test]
+    fn skipping_a_row_is_like_not_naming_it(
+        dtype in prop::sample::select(&DTYPES[..]), optimizer in optimizers(), listed: bool,
+        width in prop::sample::select(&[1usize, 3, 64, 70][..]), mut rng in rngs(),
+    ) {
+        const ROWS: usize = 20;
+        let mut rows: Vec<u64> = (2..ROWS as u64).collect();
+        if listed {
+            rng.shuffle(&mut rows);
+        }
+        let mut gradients = Vec::from_iter((0..rows.len() * width).map(|_| rng.f64() - 0.5));
+        for _ in 0..rng.usize(..12) {
+            let place = rng.usize(..gradients.len());
+            gradients[place] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY][rng.usize(..3)];
+        }
+        let finite = rows.iter().zip(gradients.chunks(width));
+        let (kept, finite): (Vec<u64>, Vec<&[f64]>) =
+            finite.filter(|(_, row)| row.iter().all(|g| g.is_finite())).unzip();
+        let [first, second] = optimizer.state_lens(ROWS, width);
+        let mut found = [ROWS * width, first, second]
+            .map(|len| encode_floats(dtype, &Vec::from_iter((0..len).map(|_| rng.f64()))));
+        let mut expected = found.clone();
+
+        let (at, packed) = (Pick::rows(&kept, width), encode_floats(dtype, &finite.concat()));
+        cpu::step(dtype, &optimizer, 3, weights(&mut expected, width), at, &packed);
+        let at = if listed { Pick::rows(&rows, width) } else { Pick::span(2 * width..ROWS * width) };
+        let skipping = OptimizerSettings { skip_nonfinite: true, ..optimizer };
+        let packed = encode_floats(dtype, &gradients);
+        let skipped = cpu::step(dtype, &skipping, 3, weights(&mut found, width), at, &packed);
+        prop_assert_eq!(skipped as usize, rows.len() - kept.len());
+        prop_assert!(found.iter().zip(&expected).all(|(found, expected)| **found == **expected));
+    }
 }
 
 #[test]
@@ -160,4 +194,47 @@ fn sgd_without_momentum_needs_no_state_but_keeps_any_up_to_date() {
         cpu::step(dtype, &sgd, 1, weights, Pick::span(0..1), &gradient);
     }
     assert_eq!([values, momentum].map(|array| decode_floats(dtype, &array)), [[8.0], [2.0]]);
+}
+
+/// The weight and both moments after one gradient, and then so many `zeros`.
+fn after_zeros(dtype: DType, method: Method, gradient: f64, zeros: u64) -> [f64; 3] {
+    let optimizer = OptimizerSettings::new(method, 0.1);
+    // Nineteen elements are a vectorised block and a remainder.
+    let mut arrays = [0.0; 3].map(|start| encode_floats(dtype, &[start; 19]));
+    for round in 1..=zeros + 1 {
+        let gradients = encode_floats(dtype, &[if round == 1 { gradient } else { 0.0 }; 19]);
+        cpu::step(
+            dtype,
+            &optimizer,
+            round,
+            weights(&mut arrays, 19),
+            Pick::span(0..19),
+            &gradients,
+        );
+    }
+    arrays.map(|array| {
+        let values = decode_floats(dtype, &array);
+        assert_eq!(values[0].to_bits(), values[18].to_bits());
+        values[0]
+    })
+}
+
+#[test]
+fn moments_that_only_decay_end_at_zero_and_not_among_the_subnormals() {
+    let adam = Method::Adam { beta1: 0.75, beta2: 0.8, eps: 1e-8, decoupled: false };
+    for (dtype, gradient) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 1.0), (dtype, -1.0)]) {
+        for method in [Method::Sgd { momentum: 0.75 }, adam] {
+            let [weight, ..] = after_zeros(dtype, method, gradient, 2000);
+            assert_eq!(after_zeros(dtype, method, gradient, 4000), [weight, 0.0, 0.0]);
+        }
+    }
+}
+
+#[test]
+fn flushing_never_takes_away_the_divisor_of_a_step() {
+    let adam = |eps| Method::Adam { beta1: 0.75, beta2: 0.8, eps, decoupled: false };
+    assert!(after_zeros(DType::F32, adam(0.0), 1.0, 1000)[0].is_finite());
+    // The square of this gradient is subnormal. Adam's first step is `lr` at any scale.
+    let [weight, ..] = after_zeros(DType::F32, adam(1e-30), 1e-19, 0);
+    assert!((weight + 0.1).abs() < 1e-4, "{weight}");
 }
