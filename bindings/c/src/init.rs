@@ -110,10 +110,10 @@ impl RowireInit {
         if self.device.device_type != 0 {
             init = init.device(self.device.context()?);
         }
-        Ok(init
-            .reduce(self.reduce()?)
-            .partition(self.partition(book)?)
-            .exist_ok(self.exist_ok != 0))
+        if let Some(reduce) = self.reduce()? {
+            init = init.reduce(reduce);
+        }
+        Ok(init.partition(self.partition(book)?).exist_ok(self.exist_ok != 0))
     }
 
     fn fill<'a>(&self, init: Init<'a>) -> Result<Init<'a>> {
@@ -131,10 +131,11 @@ impl RowireInit {
         }
     }
 
-    fn reduce(&self) -> Result<Reduce> {
+    /// The sum is what a zeroed structure says, so it counts as no choice.
+    fn reduce(&self) -> Result<Option<Reduce>> {
         match self.reduce {
-            ROWIRE_REDUCE_SUM => Ok(Reduce::Sum),
-            ROWIRE_REDUCE_MEAN => Ok(Reduce::Mean),
+            ROWIRE_REDUCE_SUM => Ok(None),
+            ROWIRE_REDUCE_MEAN => Ok(Some(Reduce::Mean)),
             other => {
                 bail!(ROWIRE_BAD_ARGUMENT, "init->reduce is {other}, which is no ROWIRE_REDUCE_*")
             }

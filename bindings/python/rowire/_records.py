@@ -82,7 +82,7 @@ class Description(NamedTuple):
     dtype: str | None
     fill: Uniform | Normal | float | None
     update: Update | None
-    mean: bool
+    mean: bool | None
     partition: Any
     device: Device | None
     exist_ok: bool

@@ -88,7 +88,7 @@ class Store(_native.Store):
         dtype: Any = None,
         fill: Uniform | Normal | float | None = None,
         update: Update | None = None,
-        reduce: Literal["sum", "mean"] = "sum",
+        reduce: Literal["sum", "mean"] | None = None,
         partition: Any = None,
         device: Any = None,
         exist_ok: bool = False,
@@ -104,6 +104,7 @@ class Store(_native.Store):
             update: "assign", "add", an optimizer, or the name of an updater. Without it, the table
                 follows `set_optimizer` or `set_updater`, and until then assigns.
             reduce: Whether the rule gets a round's sum, or that divided by the number of workers.
+                The default is the sum, until a `load` brings the saved choice.
             partition: "range", "hash", or a book: an array of each row's server. By default, small
                 tables stay whole and large ones are split.
             device: Where the table lives: "cpu", "cuda", "cuda:1" or a `torch.device`. The default
@@ -118,7 +119,7 @@ class Store(_native.Store):
         except Error as error:
             raise type(error)(f"init of {_native.quote_key(key)}: {error}") from None
         dtype = None if dtype is None else _arrays.dtype_name(dtype)
-        mean = reduce == "mean"
+        mean = None if reduce is None else reduce == "mean"
         common = Description(
             value, shape, dtype, fill, update, mean, partition, device, bool(exist_ok)
         )
@@ -258,7 +259,7 @@ def _check_options(fill: object, update: object, reduce: object) -> None:
     for number in vars(fill).values() if isinstance(fill, Uniform | Normal) else [fill]:
         if isinstance(number, int) and abs(number) > sys.float_info.max:
             raise BadValue(f"no dtype can hold a fill of {number.bit_length()} bits")
-    if reduce not in ("sum", "mean"):
+    if reduce not in (None, "sum", "mean"):
         raise BadValue(f'reduce must be "sum" or "mean", not {reduce!r}')
 
 

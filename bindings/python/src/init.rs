@@ -15,7 +15,8 @@ pub struct Description<'py> {
     dtype: Option<String>,
     fill: Option<Fill>,
     update: Option<Update>,
-    mean: bool,
+    /// `None` if no reduction was asked for.
+    mean: Option<bool>,
     partition: Option<Object<'py>>,
     device: Option<Device>,
     exist_ok: bool,
@@ -73,7 +74,10 @@ impl Description<'_> {
                 Err(_) => Partition::Book(book.insert(import_input(partition, None, None)?).view()),
             });
         }
-        Ok(init.reduce(if self.mean { Reduce::Mean } else { Reduce::Sum }).exist_ok(self.exist_ok))
+        if let Some(mean) = self.mean {
+            init = init.reduce(if mean { Reduce::Mean } else { Reduce::Sum });
+        }
+        Ok(init.exist_ok(self.exist_ok))
     }
 }
 

@@ -53,7 +53,7 @@ pub struct Init<'a> {
     /// The seed in `fill` is to be replaced by the key's.
     seeds_by_key: bool,
     update: Option<Update>,
-    reduce: Reduce,
+    reduce: Option<Reduce>,
     partition: Partition<'a>,
     device: Option<Context>,
     exist_ok: bool,
@@ -62,16 +62,15 @@ pub struct Init<'a> {
 impl<'a> Init<'a> {
     /// A table that the servers fill: with zeros, unless [`Init::fill`] says otherwise.
     pub fn zeros(shape: &[usize], dtype: DType) -> Init<'a> {
-        let (value, fill, update, reduce, partition) = Default::default();
         Init {
-            value,
+            value: None,
             shape: shape.to_vec(),
             dtype,
-            fill,
+            fill: None,
             seeds_by_key: false,
-            update,
-            reduce,
-            partition,
+            update: None,
+            reduce: None,
+            partition: Partition::default(),
             device: None,
             exist_ok: false,
         }
@@ -110,7 +109,7 @@ impl<'a> Init<'a> {
 
     /// Whether the rule gets a round's sum or its mean.
     pub fn reduce(self, reduce: Reduce) -> Init<'a> {
-        Init { reduce, ..self }
+        Init { reduce: Some(reduce), ..self }
     }
 
     /// Where the rows go.
@@ -191,7 +190,7 @@ impl Store {
             .update
             .clone()
             .map_or_else(|| self.session.default_rule(init.dtype), |update| update.0);
-        let (own_rule, mean) = (init.update.is_some(), init.reduce == Reduce::Mean);
+        let (own_rule, mean) = (init.update.is_some(), init.reduce == Some(Reduce::Mean));
         let follows = init.value.as_ref().filter(|_| self.kind() == Some(Kind::Device));
         let spec = TableSpec {
             context: init.device.or(follows.map(Tensor::context)).unwrap_or_default(),
@@ -202,7 +201,7 @@ impl Store {
             rule,
             own_rule,
             mean,
-            own_reduce: mean,
+            own_reduce: init.reduce.is_some(),
             spread,
         };
         spec.check()?;

@@ -8,6 +8,8 @@ mod checkpoint_job;
 mod collective;
 #[cfg(test)]
 mod limit_tests;
+#[cfg(test)]
+mod load_tests;
 mod members;
 mod pause;
 mod rules;

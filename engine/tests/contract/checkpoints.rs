@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ErrorKind::{BadCheckpoint, Disagreement, Invalid, NoCheckpoint, UnknownKey};
+use ErrorKind::{BadCheckpoint, Disagreement, Invalid, NoCheckpoint};
 use tempfile::TempDir;
 
 use crate::harness::*;
@@ -171,13 +171,14 @@ contract!(
             store.delete("reshaped")?;
             let reshaped = store.init("reshaped", zeros(&[3]))?;
             let unsaved = store.init("unsaved", Init::value(&[7.0f32]))?;
-            store.load(&folder)?;
+            let loaded = store.load_with(&folder, &LoadOptions::default().strict(false))?;
+            assert_eq!(loaded.keys, ["w".into()]);
+            assert_eq!(loaded.untouched, ["reshaped".into(), "unsaved".into()]);
             seen.assert_holds(&table.ramp(2));
             store.barrier()?;
             table.push(&table.ramp(1))?;
             table.assert_holds(&table.ramp(4));
-            fails(reshaped.values(), UnknownKey, &["deleted"]);
-            assert_eq!(store.table("reshaped")?.values()?, [1.0, 2.0]);
+            assert_eq!(reshaped.values()?, [0.0; 3]);
             assert_eq!(unsaved.values()?, [7.0]);
             Ok(())
         });
@@ -219,8 +220,8 @@ contract!(
         }
     }
 
-    fn an_updater_is_saved_by_name_and_must_be_registered(job: Job) {
-        let folder = folder();
+    fn a_table_whose_updater_is_missing_takes_no_push_until_it_has_a_rule(job: Job) {
+        let [folder, again] = [folder(), folder()];
         Job::new(Net::Local).with(|it| it.updater("twice", |rows| add_scaled(rows, 2.0))).run(
             |store, _| {
                 store.init("named", zeros(&[1]).update(Update::named("twice")))?;
@@ -230,16 +231,25 @@ contract!(
             },
         );
         job.run(|store, _| {
-            fails(store.load(&folder), Invalid, &["\"named\"", "no updater named \"twice\""]);
-            assert_eq!(store.keys()?, []);
+            store.load(&folder)?;
+            let table = store.table("named")?;
+            fails(table.push(&[1.0f32]), Invalid, &["\"named\"", "the updater \"twice\""]);
+            store.save(&again)?;
+            table.set_optimizer(Sgd::new(1.0))?;
+            table.push(&[1.0f32])?;
+            assert_eq!(table.values()?, [-1.0]);
             Ok(())
         });
         job.with(|it| it.updater("twice", |rows| add_scaled(rows, 2.0))).run(|store, _| {
-            store.load(&folder)?;
-            for (key, expected) in [("named", 2.0), ("follows", 1.0)] {
-                store.table(key)?.push(&[1.0f32])?;
-                assert_eq!(store.table(key)?.values()?, [expected]);
-            }
+            store.load(&again)?;
+            let (named, follows) = (store.table("named")?, store.table("follows")?);
+            fails(
+                store.run([&named, &follows].map(|it| it.call().push(&[1.0f32]))),
+                Invalid,
+                &["\"follows\""],
+            );
+            named.push(&[1.0f32])?;
+            assert_eq!((named.values()?, follows.values()?), (vec![2.0], vec![5.0]));
             Ok(())
         });
     }

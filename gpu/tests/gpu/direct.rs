@@ -119,12 +119,12 @@ impl Rig {
         Array { gpu, memory }
     }
 
-    fn source(&self, tensors: &[Tensor<'_>]) -> GpuSource {
+    fn new_source(&self, tensors: &[Tensor<'_>]) -> GpuSource {
         // SAFETY: every test drops its flows before its arrays.
         unsafe { GpuSource::new(&self.gpus, tensors, SourceRows::Whole, None) }.unwrap()
     }
 
-    fn sink(&self, outputs: &[Tensor<'static>]) -> GpuSink {
+    fn new_sink(&self, outputs: &[Tensor<'static>]) -> GpuSink {
         // SAFETY: as above.
         unsafe { GpuSink::new(&self.gpus, DType::U8, outputs, Pick::span(0..LEN), None) }.unwrap()
     }
@@ -144,7 +144,7 @@ impl Rig {
 
     /// The sum of `tensors` as a link would send it, and how many chunks of it were staged.
     fn push(&self, tensors: &[Tensor<'_>]) -> (Vec<u8>, usize) {
-        let (mut source, mut sent, mut staged) = (self.source(tensors), Vec::new(), 0);
+        let (mut source, mut sent, mut staged) = (self.new_source(tensors), Vec::new(), 0);
         until(|| source.is_ready().unwrap().then_some(()));
         let chunks = chunks(tensors[0].len());
         for (index, chunk) in chunks.iter().enumerate() {
@@ -162,7 +162,7 @@ impl Rig {
 
     /// Fills `outputs` as a link would, and returns how many chunks were staged.
     fn pull(&self, outputs: &[Tensor<'static>], values: &[u8]) -> usize {
-        let (mut sink, mut staged) = (self.sink(outputs), 0);
+        let (mut sink, mut staged) = (self.new_sink(outputs), 0);
         for chunk in chunks(LEN) {
             if let Some(local) = self.target(&mut sink, chunk.clone()) {
                 self.stand_in.nic_write(local.addresses().start, &values[chunk]);
@@ -294,7 +294,7 @@ fn a_freed_and_reused_address_never_meets_the_old_registration() {
     let Some(rig) = Rig::take(&[Quirk::ReusedAddresses], BOTH) else { return };
     let lend = || {
         let array = rig.array(0, &pattern(0));
-        let mut source = rig.source(&[array.all()]);
+        let mut source = rig.new_source(&[array.all()]);
         let local = until(|| rig.source(&mut source, 0..CHUNK));
         (local.addresses(), local.registration().local_key)
     };
@@ -323,7 +323,7 @@ fn the_least_recently_used_registrations_make_room() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let arrays: Vec<_> = (0..1030).map(|_| rig.array(0, &[7])).collect();
     for array in arrays.iter().flat_map(|array| [&arrays[0], array]) {
-        let mut source = rig.source(&[array.part(0..1)]);
+        let mut source = rig.new_source(&[array.part(0..1)]);
         until(|| rig.source(&mut source, 0..1));
     }
     assert_eq!((rig.asked().len(), rig.registrations()), (1030, 1024));
@@ -334,7 +334,7 @@ fn the_least_recently_used_registrations_make_room() {
 fn a_nic_gets_no_source_before_the_gpu_has_made_it() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let array = rig.array(0, &pattern(0));
-    let mut source = rig.source(&[array.all()]);
+    let mut source = rig.new_source(&[array.all()]);
     let local = until(|| rig.source(&mut source, 0..LEN));
     assert!(rig.stand_in.nic_read(local.addresses()) == pattern(0));
 }
@@ -368,12 +368,12 @@ fn shares_of_several_gpus_mix_direct_and_staged_chunks() {
 fn a_chunk_that_is_sent_again_replaces_what_the_nic_wrote() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let array = rig.array(0, &pattern(0));
-    let mut sink = rig.sink(&[array.all()]);
+    let mut sink = rig.new_sink(&[array.all()]);
     let local = rig.target(&mut sink, 0..LEN).unwrap();
     rig.stand_in.nic_write(local.addresses().start, &pattern(1));
     put(&mut sink, 0..CHUNK, &pattern(2));
     // The upload runs here, before any later flush.
-    let mut other = rig.source(&[array.all()]);
+    let mut other = rig.new_source(&[array.all()]);
     until(|| other.is_ready().unwrap().then_some(()));
     until(|| sink.finish().unwrap().then_some(()));
     assert!(array.bytes() == [&pattern(2)[..CHUNK], &pattern(1)[CHUNK..]].concat());
@@ -384,7 +384,7 @@ fn a_chunk_that_is_sent_again_replaces_what_the_nic_wrote() {
 fn an_abandoned_pull_leaves_no_write_unflushed() {
     let Some(rig) = Rig::take(&[], BOTH) else { return };
     let array = rig.array(0, &pattern(0));
-    let mut sink = rig.sink(&[array.all()]);
+    let mut sink = rig.new_sink(&[array.all()]);
     let local = rig.target(&mut sink, 0..LEN).unwrap();
     rig.stand_in.nic_write(local.addresses().start, &pattern(1));
     drop(sink);
