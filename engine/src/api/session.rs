@@ -286,6 +286,7 @@ impl Session {
             Err(error) if error.kind() == ErrorKind::Closed => Ok(()),
             other => other.map(drop),
         };
+        self.driver.await_drops();
         let gave_up = left.as_ref().is_err_and(|error| {
             matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Timeout)
         });

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use rowire_gpu::Gpus;
 
 use super::deaths::Death;
+use super::disk::{Disk, RowCopy, SavedRows};
 use super::link::{self, Awake, Pipe};
 use super::program::{Job, Step};
 use super::tally::Tally;
@@ -36,6 +37,8 @@ pub struct Trace {
     /// What the lanes held in the end, by table and row.
     pub rows: BTreeMap<(usize, usize), Vec<i64>>,
     pub links: usize,
+    /// Likewise for each save that was committed.
+    pub saves: Vec<SavedRows>,
     /// What was sent on the links, and to and from the coordinator.
     pub frames: Tally,
     pub control: Tally,
@@ -83,6 +86,8 @@ enum Actor {
 #[derive(Default)]
 struct Server {
     orders: VecDeque<Notice>,
+    /// The rows that it has yet to save or load, if it is at that. It takes one a turn.
+    copying: Option<Vec<RowCopy>>,
     /// It has died, or its job has ended.
     over: bool,
 }
@@ -117,6 +122,7 @@ struct Cluster<'a> {
     /// The turns in which something moved.
     now: u64,
     control: Tally,
+    disk: Disk,
 }
 
 impl<'a> Cluster<'a> {
@@ -143,6 +149,7 @@ impl<'a> Cluster<'a> {
             deaths: Vec::new(),
             now: 0,
             control: Tally::default(),
+            disk: Disk::default(),
         };
         (0..job.programs.len()).for_each(|rank| cluster.start_worker(rank, 0));
         for (id, &lanes) in (0..).zip(&job.lanes) {
@@ -151,7 +158,7 @@ impl<'a> Cluster<'a> {
             cluster.request(id as usize, join(join_as));
         }
         // A process that dies before it has joined is only one that is late.
-        (0..job.programs.len()).for_each(|process| _ = cluster.speak(process));
+        (0..job.programs.len()).for_each(|process| _ = cluster.pass_request(process));
         cluster
     }
 
@@ -170,6 +177,7 @@ impl<'a> Cluster<'a> {
             records: records.collect(),
             rows,
             links: self.ports.len(),
+            saves: self.disk.saves,
             frames,
             control: self.control,
         }
@@ -233,10 +241,10 @@ impl<'a> Cluster<'a> {
     fn turn(&mut self, actor: Actor, random: &mut Rng) -> bool {
         let moved = match actor {
             Actor::Worker(process) => self.run_worker(process, random),
-            Actor::Server(server) => self.obey(server),
+            Actor::Server(server) => self.take_order(server),
             Actor::Port(port) => self.serve(port),
             Actor::Pipe(pipe) => lock(&self.pipes[pipe].1).deliver(random.usize(1..=self.job.ring)),
-            Actor::Requests(process) => self.speak(process),
+            Actor::Requests(process) => self.pass_request(process),
             Actor::Notices(process) => {
                 let notice = self.workers[process].notices.pop_front();
                 notice.map(|notice| self.notify(process, notice, random)).is_some()
@@ -293,7 +301,7 @@ impl<'a> Cluster<'a> {
     }
 
     /// Passes on a worker's next request, or else the end of its connection.
-    fn speak(&mut self, process: usize) -> bool {
+    fn pass_request(&mut self, process: usize) -> bool {
         let (member, worker) = (self.servers.len() + process, &mut self.workers[process]);
         if let Some(request) = worker.scheduler.requests.pop_front() {
             self.request(member, request);
@@ -336,11 +344,41 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn obey(&mut self, server: usize) -> bool {
+    fn take_order(&mut self, server: usize) -> bool {
         if self.servers[server].over {
             return self.disconnect(server);
         }
+        if let Some(rows) = &mut self.servers[server].copying {
+            match rows.pop() {
+                Some(row) => {
+                    let lane = self.lane_at(&row.home());
+                    self.disk.copy(&row, &mut self.lanes[lane]);
+                }
+                None => {
+                    self.servers[server].copying = None;
+                    self.request(server, Request::Done(Ok(())));
+                }
+            }
+            return true;
+        }
         match self.servers[server].orders.pop_front() {
+            Some(Notice::Task(task)) => match self.disk.begin(&task, server, &self.tables) {
+                Ok((report, rows)) => {
+                    if let Some(report) = report {
+                        self.request(server, Request::Report(report));
+                    }
+                    self.servers[server].copying = Some(rows);
+                }
+                Err(error) => self.request(server, Request::Done(Err(error))),
+            },
+            Some(Notice::Rules(changes)) => {
+                for (home, lane) in self.homes.iter().zip(&mut self.lanes) {
+                    if home.server as usize == server {
+                        lane.change_rules(&changes).unwrap();
+                    }
+                }
+                self.request(server, Request::Done(Ok(())));
+            }
             Some(Notice::Create(table)) => {
                 let homes = table.placement.homes().iter().enumerate();
                 for (slice, home) in homes.filter(|(_, home)| home.server as usize == server) {

@@ -6,9 +6,11 @@
 
 mod cluster;
 mod deaths;
+mod disk;
 mod link;
 mod model;
 mod program;
+mod races;
 mod scale;
 mod tally;
 mod timeline;
@@ -18,7 +20,7 @@ use fastrand::Rng;
 
 use self::program::Job;
 
-fn for_each_seed(simulate: fn(&Job, &mut Rng)) {
+fn for_each_seed(mut simulate: impl FnMut(&Job, &mut Rng)) {
     let seeds = std::env::var("ROWIRE_SEEDS").unwrap_or_else(|_| "0..600".to_owned());
     let (first, end) = seeds.split_once("..").expect("ROWIRE_SEEDS is a range, such as 5..6");
     for seed in first.parse().unwrap()..end.parse().unwrap() {
@@ -26,7 +28,10 @@ fn for_each_seed(simulate: fn(&Job, &mut Rng)) {
             let mut random = Rng::with_seed(seed);
             simulate(&Job::random(&mut random), &mut random);
         };
-        assert!(std::panic::catch_unwind(simulate).is_ok(), "seed {seed} failed");
+        assert!(
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(simulate)).is_ok(),
+            "seed {seed} failed"
+        );
     }
 }
 

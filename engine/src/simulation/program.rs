@@ -44,6 +44,22 @@ pub enum Step {
     Barrier,
     /// Does nothing until this worker has got past this step.
     Trail(Place),
+    /// One call on several tables, which does not block.
+    List(Vec<Call>),
+    /// Interrupts the last call, if that has not ended.
+    Interrupt,
+    /// Another thread makes a collective, while this one goes on.
+    Beside(Concurrent),
+}
+
+#[derive(Clone, Copy)]
+pub enum Concurrent {
+    Save,
+    Load,
+    /// Of table 0.
+    SetRule {
+        adds: bool,
+    },
 }
 
 pub struct Call {

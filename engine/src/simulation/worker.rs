@@ -10,8 +10,9 @@ use rowire_kernels::{DType, Fill, Tensor};
 use rowire_transport::MemoryRegistry;
 
 use super::link::Awake;
-use super::program::{Call, Job, Partition, Step};
-use crate::error::{Error, Result};
+use super::program::{Call, Concurrent, Job, Partition, Step};
+use crate::error::{Error, ErrorKind, Result};
+use crate::protocol::checkpoint::Folder;
 use crate::protocol::control::{Notice, Purpose};
 use crate::protocol::key::Key;
 use crate::protocol::table::{Rule, Source, Spread, TableSpec};
@@ -31,6 +32,8 @@ pub struct Record {
     pub began: u64,
     pub ended: Option<(u64, Result<()>)>,
     pub pulled: Vec<i64>,
+    /// Its ops that have yet to end, beyond the last.
+    more_ops: usize,
 }
 
 impl Record {
@@ -66,6 +69,8 @@ pub struct Worker {
     pub broken: Option<Error>,
     pub records: BTreeMap<Ticket, Record>,
     blocked_on: BTreeSet<Ticket>,
+    /// The calls on which its other threads are blocked.
+    beside: BTreeSet<Ticket>,
     inputs: Vec<Vec<i64>>,
 }
 
@@ -108,13 +113,17 @@ impl Worker {
         }
         for finished in std::mem::take(&mut self.scheduler.finished) {
             let record = self.records.get_mut(&finished.ticket).unwrap();
+            if record.more_ops > 0 {
+                record.more_ops -= 1;
+                continue;
+            }
             // Without its tables, a program can only close.
             if record.step.is_none() && finished.result.is_err() {
                 self.next = job.tables.len() + job.programs[self.rank].len();
             }
             let earlier = record.ended.replace((now, finished.result.map(drop)));
             assert!(earlier.is_none(), "a call ended twice");
-            if self.blocked_on.remove(&finished.ticket) {
+            if self.blocked_on.remove(&finished.ticket) || self.beside.remove(&finished.ticket) {
                 self.scheduler.handle(Command::Watch(finished.ticket, false));
                 self.awake.store(true, Relaxed);
             }
@@ -128,8 +137,15 @@ impl Worker {
         self.next = step.map_or(self.next, |step| job.tables.len() + step);
         let Worker { process, rank, .. } = *self;
         let (ticket, program) = (self.next as Ticket, &job.programs[rank]);
-        let mut record =
-            Record { process, rank, step, began: now, ended: None, pulled: Vec::new() };
+        let mut record = Record {
+            process,
+            rank,
+            step,
+            began: now,
+            ended: None,
+            pulled: Vec::new(),
+            more_ops: 0,
+        };
         let (command, blocks) = match step.map(|step| program.get(step)) {
             None => (Some(Command::Collective(ticket, Some(init(job, self.next)))), true),
             Some(Some(Step::Call(call))) => {
@@ -137,6 +153,37 @@ impl Worker {
             }
             Some(Some(Step::Barrier)) => {
                 (Some(Command::Collective(ticket, Some(Purpose::Barrier))), true)
+            }
+            Some(Some(Step::List(calls))) => {
+                record.more_ops = calls.len() - 1;
+                let mut last = None;
+                for call in calls {
+                    let mut op = self.op(job, &mut record, call);
+                    op.senders = calls.len();
+                    if let Some(earlier) = last.replace(Command::Op(op)) {
+                        self.scheduler.handle(earlier);
+                    }
+                }
+                (last, false)
+            }
+            Some(Some(Step::Interrupt)) => {
+                let error = Error::new(ErrorKind::Interrupted, "interrupted");
+                self.scheduler.handle(Command::Cancel(ticket - 1, error));
+                (None, false)
+            }
+            Some(Some(&Step::Beside(what))) => {
+                let folder = Folder("/run".into());
+                let purpose = match what {
+                    Concurrent::Save => Purpose::Save(folder),
+                    Concurrent::Load => Purpose::Load { folder, strict: true },
+                    Concurrent::SetRule { adds } => Purpose::SetRule {
+                        tables: vec![self.tables[&Key::from(0)].info.id],
+                        rule: if adds { Rule::Add } else { Rule::Assign },
+                    },
+                };
+                self.beside.insert(ticket);
+                self.scheduler.handle(Command::Watch(ticket, true));
+                (Some(Command::Collective(ticket, Some(purpose))), false)
             }
             Some(Some(Step::Wait | Step::Trail(_))) => (None, false),
             Some(None) if step == Some(program.len()) => {

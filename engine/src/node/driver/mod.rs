@@ -38,6 +38,7 @@ use crate::worker::selection::SelectionPool;
 
 /// How long a broken link waits for the coordinator to name the first cause.
 const FIRST_CAUSE_TIMEOUT: Duration = Duration::from_millis(300);
+const DROP_TIMEOUT: Duration = Duration::from_secs(2);
 
 type SharedGuard<'a> = MutexGuard<'a, Shared>;
 
@@ -49,6 +50,8 @@ pub(crate) struct WorkerDriver {
     wake_background: Condvar,
     /// Signalled when a callback has been added, is due, or has returned.
     wake_callbacks: Condvar,
+    /// Signalled when a thread has dropped the buffers of abandoned calls.
+    dropped: Condvar,
     /// Asks the scheduler's owner to look at `shared`, which has a new command or a new waiter.
     owner_notified: AtomicBool,
     /// The owner is blocked on its links, and only `doorbell` reaches it.
@@ -71,6 +74,7 @@ impl WorkerDriver {
             job_ended: Condvar::new(),
             wake_background: Condvar::new(),
             wake_callbacks: Condvar::new(),
+            dropped: Condvar::new(),
             owner_notified: AtomicBool::new(false),
             owner_asleep: AtomicBool::new(false),
             doorbell,
@@ -90,6 +94,14 @@ impl WorkerDriver {
         lock(&self.shared).stopped = true;
         self.wake_background.notify_one();
         self.wake_callbacks.notify_all();
+    }
+
+    /// Waits for other threads to drop the buffers of abandoned calls that have ended, so that none
+    /// outlives a `close`. Their destructors may need a lock that our caller holds, so it gives up soon.
+    pub fn await_drops(&self) {
+        let this = thread::current().id();
+        let by_others = |shared: &mut Shared| shared.dropping.iter().any(|&thread| thread != this);
+        let _waited = self.dropped.wait_timeout_while(lock(&self.shared), DROP_TIMEOUT, by_others);
     }
 
     /// Queues a command that nobody waits for.

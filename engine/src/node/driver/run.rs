@@ -313,9 +313,14 @@ impl WorkerDriver {
             return shared;
         }
         // Dropping buffers runs the user's code, which may take locks, close the store, or panic.
+        let this = thread::current().id();
+        shared.dropping.push(this);
         drop(shared);
         catch_unwind(AssertUnwindSafe(|| drop(abandoned))).ok();
-        lock(&self.shared)
+        let mut shared = lock(&self.shared);
+        shared.dropping.retain(|&thread| thread != this);
+        self.dropped.notify_all();
+        shared
     }
 
     /// Ends a call with `error`. Returns when its ticket is done, even if that takes failing the

@@ -35,6 +35,8 @@ pub(super) struct Shared {
     pub waiters: Waiters,
     /// The background thread will soon have the reads in place reported.
     pub will_report_reads: bool,
+    /// The threads that are dropping the buffers of abandoned calls.
+    pub dropping: Vec<ThreadId>,
     pub stopped: bool,
     /// Why the job has ended, if the coordinator has said so.
     pub end_cause: Option<Error>,
