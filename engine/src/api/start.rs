@@ -8,11 +8,11 @@ use rowire_gpu::Gpus;
 
 use super::Store;
 use super::session::{Identity, Reach, Session};
-use crate::config::{Config, Kind, Root, StartupPlan};
+use crate::config::{Access, Config, Kind, Root, StartupPlan};
 use crate::error::{Error, Result, Role, bail};
 use crate::net::control_connection::ControlConnection;
 use crate::net::fabric::Fabric;
-use crate::net::{interfaces, search};
+use crate::net::{census, interfaces, search, slurm};
 use crate::node::catalog::KnownTables;
 use crate::node::dialer::Dialer;
 use crate::node::driver::WorkerDriver;
@@ -43,6 +43,9 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
         std::process::exit(0);
     }
     let mut plan = StartupPlan::new(config, Some(Role::Worker))?;
+    slurm::use_node_address(&mut plan.root);
+    census::take(&mut plan, config)?;
+    let config = &mut config.clone();
     let embedded = plan.embeds.then(|| EmbeddedServer::start(&mut plan, config)).transpose()?;
     let mode = Mode { sync, deterministic: config.deterministic };
     join(Some((kind, mode)), &plan, config, embedded)
@@ -54,7 +57,9 @@ pub fn create(kind: Kind, config: &Config) -> Result<Store> {
 /// they may also make and delete tables, and shut the servers down.
 pub fn connect(config: &Config) -> Result<Store> {
     config.check()?;
-    join(None, &StartupPlan::new(config, None)?, config, None)
+    let mut plan = StartupPlan::new(config, None)?;
+    slurm::use_node_address(&mut plan.root);
+    join(None, &plan, config, None)
 }
 
 fn create_local(kind: Kind, config: &Config) -> Result<Store> {
@@ -67,6 +72,7 @@ fn create_local(kind: Kind, config: &Config) -> Result<Store> {
         servers: 1,
         shared: false,
         invitation: None,
+        token: None,
     };
     Ok(Store { session: Session::new(identity, driver, catalog, Reach::Local(node), None, gpus) })
 }
@@ -81,6 +87,13 @@ fn join(
     interfaces::chosen(&plan.advertise)?;
     let fabric = Fabric::survey(config)?;
     let mut control = search::find(&plan.root, config)?;
+    if worker.is_some() && control.token.is_none() && !matches!(config.access, Access::Open) {
+        tracing::warn!(
+            "the job at {} is open to everyone, and may be another user's; if that is meant, set \
+             ROWIRE_TOKEN=none",
+            control.remote
+        );
+    }
     let join_as = match worker {
         Some((_, mode)) => JoinAs::Worker { rank: plan.rank, mode },
         None => JoinAs::Guest { job: config.job },
@@ -105,6 +118,7 @@ fn join(
         servers,
         shared: member.is_some(),
         invitation: Some(control.invitation.to_string()),
+        token: control.token.clone(),
     };
     let gpus = Gpus::new(config.deterministic);
     gpus.set_nearest(fabric.nearest());
@@ -137,12 +151,13 @@ pub(super) struct EmbeddedServer {
 }
 
 impl EmbeddedServer {
-    /// Starts the server whose id is the worker's rank, and points `plan` at its job.
-    fn start(plan: &mut StartupPlan, config: &Config) -> Result<EmbeddedServer> {
+    /// Starts the server whose id is the worker's rank, and points `plan` and `config` at its job.
+    fn start(plan: &mut StartupPlan, config: &mut Config) -> Result<EmbeddedServer> {
         let mut server = ServerNode::open(plan, config)?;
         // Only the worker's own threads may be interrupted.
         server.ignore_interrupts();
         plan.root = Root::Invitation(server.control.invitation.clone());
+        config.access = Access::of_job(server.control.token.clone());
         let (control, (report, ended)) = (server.control.clone(), mpsc::channel());
         spawn("server", move || report.send(server.run(Vec::new(), &BTreeMap::new())))?;
         Ok(EmbeddedServer { control, ended, timeouts: config.timeouts.endless() })

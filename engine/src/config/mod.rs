@@ -5,6 +5,7 @@
 
 mod choices;
 mod env;
+mod home;
 pub(crate) mod ip_config;
 mod launcher;
 mod plan;
@@ -21,12 +22,12 @@ use std::time::Duration;
 use rowire_transport::verbs::NicSpec;
 
 pub use self::choices::Kind;
-use self::launcher::Launcher;
+use self::launcher::{Launcher, ProcessGroup};
 pub(crate) use self::plan::{Advertise, StartupPlan};
 use self::plan::{JobLocator, JobPlace};
 pub use self::rendezvous::Rendezvous;
-pub(crate) use self::root::{AddressExchange, HostPort, Invitation, Launch, Root};
-pub(crate) use self::token::{Proof, Token};
+pub(crate) use self::root::{AddressExchange, HostPort, Invitation, Launch, Posting, Root, Spread};
+pub(crate) use self::token::{Access, Proof, Token, hex};
 use crate::error::{Result, Role, bail};
 use crate::os::cores;
 use crate::os::timeouts::Timeouts;
@@ -50,11 +51,12 @@ pub struct Config {
     pub(crate) job: Option<u64>,
     place: JobPlace,
     launcher: Option<Launcher>,
+    group: Option<ProcessGroup>,
     rendezvous: Option<Arc<dyn Rendezvous>>,
     threads: Option<u32>,
     nic: String,
     metrics: Option<String>,
-    pub(crate) token: Option<Token>,
+    pub(crate) access: Access,
     pub(crate) transport: Transport,
     pub(crate) deterministic: bool,
     pub(crate) peer_timeout: Duration,
@@ -64,18 +66,19 @@ pub struct Config {
 }
 
 impl Default for Config {
-    /// The defaults, whatever the environment says.
+    /// The defaults, whatever the environment says. Only the place of the user's key comes from it.
     fn default() -> Config {
         Config {
             locator: None,
             job: None,
             place: JobPlace::default(),
             launcher: None,
+            group: None,
             rendezvous: None,
             threads: None,
             nic: String::new(),
             metrics: None,
-            token: None,
+            access: Access::user(),
             transport: Transport::Auto,
             deterministic: false,
             peer_timeout: Duration::from_secs(15),
@@ -95,27 +98,45 @@ impl Config {
     /// Where the job is found: the `host:port` at which its coordinator listens, or the path, with
     /// a `/` in it, of a file in which the coordinator leaves its address. It replaces `ip_config`.
     pub fn root(self, root: impl Into<String>) -> Config {
-        Config { locator: Some(JobLocator::Root(root.into())), ..self }
+        Config { locator: Some(JobLocator::Root(Root::parse(root.into().trim()))), ..self }
     }
 
     /// A file that lists the servers, in any of DGL's three formats. It replaces `root`.
     pub fn ip_config(self, path: impl Into<PathBuf>) -> Config {
-        Config { locator: Some(JobLocator::IpConfig(path.into())), ..self }
+        Config { locator: Some(JobLocator::IpConfig(home::expand(&path.into()))), ..self }
     }
 
     /// Points a guest at the job of a [`Store::invitation`](crate::Store::invitation). If that job
     /// has ended, [`connect`](crate::connect) says so at once.
     pub fn invitation(self, invitation: &str) -> Result<Config> {
-        let Some(invitation) = Invitation::parse(invitation) else {
-            bail!(Config, "{invitation:?} is not a store's invitation");
+        let Some(Posting { invitation, token }) = Posting::parse(invitation) else {
+            bail!(Config, "that is not a store's invitation, which reads like 1f3a@10.0.0.1:9400");
         };
-        let job = Some(invitation.job);
-        Ok(Config { locator: Some(JobLocator::Invitation(invitation)), job, ..self })
+        Ok(self.invited(invitation).with_posted(token))
     }
 
-    /// Offers PyTorch's store. It is used only by a torchrun job on several nodes with no `root`.
+    pub(crate) fn invited(self, invitation: Invitation) -> Config {
+        let job = Some(invitation.job);
+        Config { locator: Some(JobLocator::Root(Ok(Root::Invitation(invitation)))), job, ..self }
+    }
+
+    /// Offers PyTorch's store. It is used only by a torchrun job with no `root`, unless
+    /// `LOCAL_WORLD_SIZE` says that it has one node.
     pub fn rendezvous(self, store: impl Rendezvous + 'static) -> Config {
         Config { rendezvous: Some(Arc::new(store)), ..self }
+    }
+
+    /// For the Python package: this process is `rank` of a PyTorch process group of `size`, whose
+    /// `store` runs on `host`.
+    #[doc(hidden)]
+    pub fn process_group(
+        self,
+        rank: u32,
+        size: u32,
+        host: Option<String>,
+        store: impl Rendezvous + 'static,
+    ) -> Config {
+        Config { group: Some(ProcessGroup { rank, size, host, store: Arc::new(store) }), ..self }
     }
 
     /// What this process is to be. See [`Config::serves`].
@@ -174,9 +195,22 @@ impl Config {
     }
 
     /// A secret that every process of the job must have, and proves on each connection without
-    /// sending it. Traffic is still not encrypted; see `docs/security.md`.
+    /// sending it. `"none"` opens the job to everyone. By default a job admits only the user who
+    /// started it. Traffic is not encrypted; see `docs/security.md`.
     pub fn token(self, secret: &str) -> Config {
-        Config { token: Some(Token::new(secret)), ..self }
+        self.with_access(Access::parse(secret))
+    }
+
+    pub(crate) fn with_access(self, access: Access) -> Config {
+        Config { access, ..self }
+    }
+
+    /// Takes the token that came with a job's address, unless the user has given a setting.
+    pub(crate) fn with_posted(self, token: Option<Token>) -> Config {
+        match (&self.access, token) {
+            (Access::User { .. }, Some(token)) => self.with_access(Access::Token(token)),
+            _ => self,
+        }
     }
 
     /// A server's lanes, each a thread. The default is one for every eight cores, from 1 to 4, and
@@ -237,7 +271,9 @@ impl Config {
     /// Whether a launcher or a setting points this process to others. If not, a `Dist*` store is
     /// a job of its own.
     pub fn has_job(&self) -> bool {
-        self.locator.is_some() || self.launcher.as_ref().is_some_and(Launcher::has_others)
+        self.locator.is_some()
+            || self.group.is_some()
+            || self.launcher.as_ref().is_some_and(Launcher::has_others)
     }
 
     pub(crate) fn assigned_role(&self) -> Option<Role> {
@@ -262,9 +298,7 @@ impl Config {
                 "threads, start_timeout, peer_timeout and timeout must each be more than 0"
             );
         }
-        if self.token.as_ref().is_some_and(Token::is_empty) {
-            bail!(Config, "token is blank; give a secret, or leave it unset");
-        }
+        self.access.check()?;
         self.metrics_address().and(self.nics()).map(drop)
     }
 

@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 
 use super::root::ROOT;
-use super::{Config, HostPort, Invitation, Root, ip_config};
+use super::{Config, HostPort, Root, ip_config};
 use crate::error::{Result, Role, bail};
 
 /// How the user pointed to the job.
 #[derive(Clone, Debug)]
 pub(super) enum JobLocator {
-    Root(String),
+    /// A root that does not parse is an error only when it is used.
+    Root(Result<Root>),
     IpConfig(PathBuf),
-    Invitation(Invitation),
 }
 
 /// As much of a process's place in its job as one source has said.
@@ -46,7 +46,7 @@ pub(crate) struct StartupPlan {
     /// A worker's rank or a server's id. A worker's embedded server has its rank as its id.
     pub rank: Option<u32>,
     pub workers: Option<u32>,
-    /// EmbeddedServer servers count too.
+    /// Embedded servers count too.
     pub servers: Option<u32>,
     /// This process runs the coordinator.
     pub coordinates: bool,
@@ -61,8 +61,7 @@ impl StartupPlan {
         let mut place = config.place.clone();
         let (root, listed) = match &config.locator {
             None => (None, Vec::new()),
-            Some(JobLocator::Root(root)) => (Some(Root::parse(root)?), Vec::new()),
-            Some(JobLocator::Invitation(job)) => (Some(Root::Invitation(job.clone())), Vec::new()),
+            Some(JobLocator::Root(root)) => (Some(root.clone()?), Vec::new()),
             Some(JobLocator::IpConfig(_)) if role == Some(Role::Scheduler) => {
                 bail!(Config, "a job with ip_config has no scheduler: its server 0 coordinates")
             }
@@ -73,7 +72,9 @@ impl StartupPlan {
                 (listed.first().cloned().map(Root::Address), listed)
             }
         };
-        let launcher = config.launcher.as_ref().filter(|launcher| launcher.fits(role, &place));
+        let group = config.group.as_ref().filter(|_| role == Some(Role::Worker));
+        let grouped = group.and_then(|group| group.launcher(config.launcher.as_ref()));
+        let launcher = grouped.iter().chain(&config.launcher).find(|each| each.fits(role, &place));
         if let Some(launcher) = launcher {
             place = launcher.fill(role, place);
         }

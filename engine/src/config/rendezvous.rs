@@ -4,7 +4,10 @@ use std::{fmt, io};
 
 /// A key-value store that every process of a torchrun job can reach: PyTorch's own, at
 /// `MASTER_ADDR` and `MASTER_PORT`. Rank 0 sets one key, and the others ask for it until it leads
-/// them to their job.
+/// them to their job. Without `LOCAL_WORLD_SIZE`, each of the others first sets one of its own.
+///
+/// Rank 0's value may hold the job's token, so the job is only as closed as the store. A
+/// [token](crate::Config::token) that was given never goes there.
 ///
 /// Only the thread in [`create`](crate::create) or [`connect`](crate::connect) calls it, and only
 /// when it is needed, so it should connect on first use. An error ends that call.

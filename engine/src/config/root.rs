@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Rendezvous;
+use super::{Rendezvous, Token, home};
 use crate::error::{Result, bail};
 
 /// How messages name the setting.
 pub(super) const ROOT: &str = "root (ROWIRE_ROOT)";
+/// Stands for the setting of a root that follows from a Slurm step.
+pub(super) const SLURM: &str = "SLURM_STEP_NODELIST";
 
 #[derive(Clone, Debug)]
 pub(crate) enum Root {
@@ -39,8 +41,17 @@ pub(crate) enum AddressExchange {
     Shared(PathBuf),
     /// A file in the user's own part of `temp`, for a job on one host.
     Private { temp: PathBuf, launch: Launch },
-    /// A key in PyTorch's store, which runs on `host`.
-    Store { store: Arc<dyn Rendezvous>, key: String, host: Option<String> },
+    /// A key in PyTorch's store, which runs on `host`. The ranks find out a `spread` that their
+    /// launcher does not tell.
+    Store { store: Arc<dyn Rendezvous>, key: String, host: Option<String>, spread: Option<Spread> },
+}
+
+/// What a job's ranks are known to have in common.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Spread {
+    pub one_host: bool,
+    /// All have the same user's key, so none needs to be sent the token.
+    pub one_key: bool,
 }
 
 /// What tells one run of a launcher from the others on its host.
@@ -59,16 +70,25 @@ pub(crate) struct Invitation {
     pub addresses: Vec<SocketAddr>,
 }
 
+/// What an address exchange holds: an invitation, and perhaps the job's token on a second line.
+#[derive(Clone, Debug)]
+pub(crate) struct Posting {
+    pub invitation: Invitation,
+    pub token: Option<Token>,
+}
+
 impl Root {
     pub(super) fn parse(text: &str) -> Result<Root> {
         let is_bare_path = text.contains('/') && !text.contains("://");
         if let Some(path) = text.strip_prefix("file://").or(is_bare_path.then_some(text)) {
-            return Ok(Root::AddressExchange(AddressExchange::Shared(path.into())));
+            if path.is_empty() || path.ends_with('/') {
+                bail!(Config, "root {text:?} names a folder; give a file in it, or a host:port");
+            }
+            let path = home::expand(Path::new(path));
+            return Ok(Root::AddressExchange(AddressExchange::Shared(path)));
         }
-        let address = text.rsplit_once(':').and_then(|(name, port)| {
-            // Without brackets, the end of an IPv6 address would pass for a port.
-            let host = host(name).ok().filter(|_| !name.contains(':') || name.starts_with('['))?;
-            Some(HostPort { host, port: port.parse().ok()?, setting: ROOT })
+        let address = split_port(text).and_then(|(name, port)| {
+            Some(HostPort { host: host(name).ok()?, port: port.parse().ok()?, setting: ROOT })
         });
         match address {
             Some(address) => Ok(Root::Address(address)),
@@ -78,6 +98,11 @@ impl Root {
             ),
         }
     }
+}
+
+/// The halves of `host:port`. Without brackets, the end of an IPv6 address is not taken for a port.
+pub(super) fn split_port(text: &str) -> Option<(&str, &str)> {
+    text.rsplit_once(':').filter(|(name, _)| !name.contains(':') || name.ends_with(']'))
 }
 
 /// Checks the form of a host name or an IP address.
@@ -96,6 +121,19 @@ pub(super) fn host(text: &str) -> Result<String> {
 }
 
 impl HostPort {
+    pub fn is_from_slurm(&self) -> bool {
+        self.setting == SLURM
+    }
+
+    /// What to add to an error about an address that the user never gave.
+    pub fn hint(&self) -> &'static str {
+        if !self.is_from_slurm() {
+            return "";
+        }
+        "; this address follows from the Slurm step, whose first node must run task 0; otherwise \
+         set root (ROWIRE_ROOT) to a file that all hosts share"
+    }
+
     /// Whether `host` means this host's loopback wherever it is read. A host's own name often
     /// resolves to loopback as well, but only on that host.
     pub fn is_loopback(host: &str) -> bool {
@@ -105,13 +143,34 @@ impl HostPort {
 }
 
 impl Invitation {
-    pub fn parse(text: &str) -> Option<Invitation> {
+    fn parse(text: &str) -> Option<Invitation> {
         let (job, addresses) = text.trim().split_once('@')?;
         let addresses = addresses.split(',').map(|address| address.parse().ok());
         Some(Invitation {
             job: u64::from_str_radix(job, 16).ok()?,
             addresses: addresses.collect::<Option<_>>()?,
         })
+    }
+}
+
+impl Posting {
+    pub fn parse(text: &str) -> Option<Posting> {
+        let mut lines = text.trim().lines();
+        let invitation = Invitation::parse(lines.next()?)?;
+        let token = lines.next().map(|secret| Token::of_job(secret.trim(), invitation.job));
+        lines.next().is_none().then_some(Posting { invitation, token })
+    }
+
+    /// The token's line. One that the user gave is left out.
+    pub fn secret(&self) -> Option<&str> {
+        self.token.as_ref()?.reveal_if_derived()
+    }
+
+    pub fn text(&self) -> String {
+        match self.secret() {
+            Some(secret) => format!("{}\n{secret}", self.invitation),
+            None => self.invitation.to_string(),
+        }
     }
 }
 

@@ -55,7 +55,11 @@ impl Config {
                 config.nics()?;
                 config
             }
-            "token" => self.token(value),
+            "token" => {
+                let config = self.token(value);
+                config.access.check()?;
+                config
+            }
             "threads" => self.threads(count(value, 1..=MOST_LANES)?),
             "deterministic" => self.deterministic(flag(value)?),
             "peer_timeout" => self.peer_timeout(seconds(value)?),
@@ -96,7 +100,7 @@ pub(super) fn role(text: &str) -> Result<Role> {
     }
 }
 
-fn flag(text: &str) -> Result<bool> {
+pub(super) fn flag(text: &str) -> Result<bool> {
     match text.to_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),

@@ -9,8 +9,9 @@ use rowire_transport::Sleep;
 
 use super::handshake::{self, Hello, Introduction};
 use super::heartbeat::Heartbeat;
+use super::job_record::JobRecord;
 use super::{socket, wire};
-use crate::config::{Config, Invitation};
+use crate::config::{Config, Invitation, Posting, Token};
 use crate::error::{Error, ErrorKind, Peer, Result, bail, job_ended};
 use crate::os::timeouts::{Timeouts, WaitTimer};
 use crate::protocol::control::{Control, Join, JoinAs, Notice, Request, Welcome};
@@ -28,6 +29,9 @@ pub(crate) struct ControlConnection {
     pub routed: IpAddr,
     /// The coordinator's invitation, with the address that worked for us first.
     pub invitation: Invitation,
+    /// The job's, unless it is open.
+    pub token: Option<Token>,
+    _record: Arc<JobRecord>,
 }
 
 impl ControlConnection {
@@ -41,7 +45,7 @@ impl ControlConnection {
         let remote = socket::callable(remote);
         let call = || {
             let socket = socket::dial(remote, config.peer_timeout)?;
-            let answer = handshake::call(&socket, &Hello::Control { job }, config.token.as_ref())?;
+            let answer = handshake::first_call(&socket, &Hello::Control { job }, &config.access)?;
             socket.set_read_timeout(None)?;
             Ok((answer, socket.local_addr()?.ip(), socket))
         };
@@ -55,18 +59,22 @@ impl ControlConnection {
             ErrorKind::Closed => refusal,
             _ => refusal.within(format_args!("cannot join the job at {remote}")),
         });
-        let Introduction { role, mut invitation, everywhere, member } = answer?;
+        let (Introduction { role, mut invitation, everywhere, member }, token) = answer?;
         invitation.addresses.retain(|&address| address != remote);
         invitation.addresses.insert(0, remote);
         let shares_host = everywhere && (local.is_loopback() || local == remote.ip());
+        let record =
+            JobRecord::new(&Posting { invitation: invitation.clone(), token: token.clone() });
         let connection = ControlConnection {
             socket: Arc::new(socket),
             coordinator: Peer { role, rank: 0, address: remote.to_string() },
             silence: Arc::default(),
-            heartbeat: Heartbeat::spawn(config)?.into(),
+            heartbeat: Heartbeat::spawn(config.peer_timeout, token.clone())?.into(),
             remote,
             routed: if shares_host { Ipv4Addr::UNSPECIFIED.into() } else { local },
             invitation,
+            token,
+            _record: record.map_err(|error| Error::io("make a memfd", error))?.into(),
         };
         let ControlConnection { socket, coordinator, silence, .. } = connection.clone();
         let hello = Hello::Heartbeat { to: connection.invitation.job, member: Some(member) };

@@ -1,7 +1,8 @@
 //! The first bytes of every connection, in which each end shows that it belongs to the job.
 //!
 //! 1. Both ends send a magic number, a version and a [`GreetingHeader`] at once.
-//! 2. With a token, the caller proves that it has it.
+//! 2. With a token, the caller proves that it has it. One that was given none derives it from its
+//!    user's key and the job that the listener has named.
 //! 3. Only then does the listener, so that a stranger who calls gets nothing from which to guess
 //!    it.
 //!
@@ -12,8 +13,8 @@ use std::io::{self, ErrorKind, Read, Write};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::wire;
-use crate::config::{Proof, Token};
+use super::{user_key, wire};
+use crate::config::{Access, Proof, Token};
 use crate::protocol::VERSION;
 
 const MAGIC: [u8; 8] = *b"\x89ROWIRE\n";
@@ -22,10 +23,21 @@ const ADVICE: &str = "give every process of the job the same token (ROWIRE_TOKEN
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct GreetingHeader {
-    /// The job that its sender coordinates, or 0.
+    /// The job that a listener coordinates, or whose derived token it has. Otherwise 0.
     job: u64,
-    has_token: u64,
+    /// A [`Secret`].
+    secret: u64,
     challenge: [u8; 32],
+}
+
+/// What an end has to prove itself with.
+#[derive(Clone, Copy, PartialEq)]
+enum Secret {
+    None,
+    GivenToken,
+    DerivedToken,
+    /// A caller that derives the token, or does without if the job is open.
+    UserKey,
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +48,7 @@ enum Prover {
 
 /// A connection whose other end speaks our protocol, and has yet to prove anything.
 pub(crate) struct Greeting<'a> {
-    token: Option<&'a Token>,
+    access: &'a Access,
     ours: GreetingHeader,
     theirs: GreetingHeader,
 }
@@ -46,12 +58,12 @@ impl<'a> Greeting<'a> {
     /// kind `InvalidData` is another protocol, and `Unsupported` another version.
     pub fn exchange(
         mut socket: impl Read + Write,
-        token: Option<&'a Token>,
+        access: &'a Access,
         job: Option<u64>,
     ) -> io::Result<Greeting<'a>> {
         let ours = GreetingHeader {
             job: job.unwrap_or(0),
-            has_token: token.is_some().into(),
+            secret: Secret::of(access) as u64,
             challenge: crate::os::random()?,
         };
         socket
@@ -69,23 +81,24 @@ impl<'a> Greeting<'a> {
             return Err(io::Error::new(ErrorKind::Unsupported, why));
         }
         let theirs: [u8; size_of::<GreetingHeader>()] = wire::read_array(socket)?;
-        Ok(Greeting { token, ours, theirs: bytemuck::pod_read_unaligned(&theirs) })
+        Ok(Greeting { access, ours, theirs: bytemuck::pod_read_unaligned(&theirs) })
     }
 
-    /// The job that the other end says it coordinates.
+    /// The job that the other end has named.
     pub(super) fn job(&self) -> u64 {
         self.theirs.job
     }
 
-    /// The caller's side of the proofs. `PermissionDenied` means that the tokens differ.
-    pub(super) fn prove(self, mut socket: impl Read + Write) -> io::Result<()> {
-        let Some(token) = self.token()? else { return Ok(()) };
+    /// The caller's side of the proofs, which gives the job's token. `PermissionDenied` means that
+    /// the two ends cannot agree on one.
+    pub(super) fn prove(self, mut socket: impl Read + Write) -> io::Result<Option<Token>> {
+        let Some(token) = self.token()? else { return Ok(None) };
         socket.write_all(&token.prove(&claim(Prover::Caller, self.ours, self.theirs)))?;
         let proof = wire::read_array(socket)?;
         if !token.accepts(&claim(Prover::Listener, self.ours, self.theirs), &proof) {
-            return Err(denied("its token differs from this process's"));
+            return Err(self.mismatch());
         }
-        Ok(())
+        Ok(Some(token))
     }
 
     /// The listener's side. A wrong proof is answered with zeros, which tells the caller why the
@@ -95,17 +108,51 @@ impl<'a> Greeting<'a> {
         let proof = wire::read_array(&mut socket)?;
         if !token.accepts(&claim(Prover::Caller, self.theirs, self.ours), &proof) {
             socket.write_all(&Proof::default()).ok();
-            return Err(denied("its token differs from this process's"));
+            return Err(self.mismatch());
         }
         socket.write_all(&token.prove(&claim(Prover::Listener, self.theirs, self.ours)))
     }
 
-    /// The token, if both ends have one.
-    fn token(&self) -> io::Result<Option<&'a Token>> {
-        match (self.token, self.theirs.has_token != 0) {
-            (None, true) => Err(denied("it has a token, and this process has none")),
-            (Some(_), false) => Err(denied("it has no token, and this process has one")),
-            (token, _) => Ok(token),
+    /// The token that both ends are to prove, unless the job is open. Both decide alike.
+    fn token(&self) -> io::Result<Option<Token>> {
+        use Secret::{DerivedToken, GivenToken, UserKey};
+        match (Secret::of(self.access), self.their_secret()) {
+            (Secret::None, Secret::None | UserKey) | (UserKey, Secret::None) => Ok(None),
+            (Secret::None, _) | (UserKey, GivenToken) => {
+                Err(denied("it has a token, and this process has none"))
+            }
+            (_, Secret::None) | (GivenToken, UserKey) => {
+                Err(denied("it has no token, and this process has one"))
+            }
+            (GivenToken | DerivedToken | UserKey, _) => user_key::token(self.access, self.job())
+                .map_err(|error| io::Error::new(ErrorKind::PermissionDenied, error.to_string())),
+        }
+    }
+
+    fn their_secret(&self) -> Secret {
+        let known = [Secret::None, Secret::DerivedToken, Secret::UserKey];
+        let found = known.into_iter().find(|&secret| secret as u64 == self.theirs.secret);
+        found.unwrap_or(Secret::GivenToken)
+    }
+
+    fn mismatch(&self) -> io::Error {
+        if [Secret::of(self.access), self.their_secret()].contains(&Secret::UserKey) {
+            return denied(
+                "its token differs from this process's, since it is another user's or has another \
+                 home folder",
+            );
+        }
+        denied("its token differs from this process's")
+    }
+}
+
+impl Secret {
+    fn of(access: &Access) -> Secret {
+        match access {
+            Access::Open => Secret::None,
+            Access::Token(token) if token.job().is_some() => Secret::DerivedToken,
+            Access::Token(_) => Secret::GivenToken,
+            Access::User { .. } => Secret::UserKey,
         }
     }
 }

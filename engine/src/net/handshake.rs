@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::greeting::Greeting;
 use super::wire;
-use crate::config::{Invitation, Token};
+use crate::config::{Access, Invitation, Token};
 use crate::error::{Error, ErrorKind, Result, Role, job_ended};
 use crate::protocol::control::{MemberId, RoundMember};
 use crate::protocol::table::TableId;
@@ -52,24 +52,36 @@ pub(crate) fn socket_name(server: u64) -> String {
     format!("rowire-{server:016x}")
 }
 
-/// The caller's side. The outer error is the connection's, and the inner one a refusal.
+/// The caller's side, once it knows the job's token. The outer error is the connection's, and the
+/// inner one a refusal.
 pub(crate) fn call<T: DeserializeOwned>(
-    mut socket: impl Read + Write,
+    socket: impl Read + Write,
     hello: &Hello,
     token: Option<&Token>,
 ) -> io::Result<Result<T>> {
-    let greeting = Greeting::exchange(&mut socket, token, None)?;
+    let answer = first_call(socket, hello, &Access::of_job(token.cloned()))?;
+    Ok(answer.map(|(answer, _)| answer))
+}
+
+/// Likewise for a caller that has only its setting. The job's token comes with the answer.
+pub(crate) fn first_call<T: DeserializeOwned>(
+    mut socket: impl Read + Write,
+    hello: &Hello,
+    access: &Access,
+) -> io::Result<Result<(T, Option<Token>)>> {
+    let greeting = Greeting::exchange(&mut socket, access, None)?;
     // A job that has taken over the address may have any token.
     let is_other_job = matches!(hello, Hello::Control { job: Some(job) } if *job != greeting.job());
-    match greeting.prove(&mut socket) {
+    let token = match greeting.prove(&mut socket) {
         Err(_) if is_other_job => return Ok(Err(job_ended())),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             return Ok(Err(Error::new(ErrorKind::Config, error.to_string())));
         }
         proved => proved?,
-    }
+    };
     wire::send(&mut socket, hello)?;
-    wire::receive(socket, wire::SHORT)
+    let answer: Result<T> = wire::receive(socket, wire::SHORT)?;
+    Ok(answer.map(|answer| (answer, token)))
 }
 
 /// The listener's side, from the proofs to the hello.

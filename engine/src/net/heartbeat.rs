@@ -17,7 +17,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::handshake::{self, Hello};
 use super::socket;
-use crate::config::{Config, Token};
+use crate::config::Token;
 use crate::error::{Error, Result};
 
 /// Each end asks at its own pace, and answers the other, so their timeouts need not agree.
@@ -49,14 +49,13 @@ struct WatchedPeer {
 }
 
 impl Heartbeat {
-    pub fn spawn(config: &Config) -> Result<Heartbeat> {
-        let timeout = config.peer_timeout;
+    pub fn spawn(timeout: Duration, token: Option<Token>) -> Result<Heartbeat> {
         let doorbell =
             Arc::new(Doorbell::new().map_err(|error| Error::io("make an eventfd", error))?);
         let (peers, inbox) = mpsc::channel();
         let thread_doorbell = doorbell.clone();
         crate::os::spawn("heartbeat", move || run(&inbox, &thread_doorbell, timeout))?;
-        Ok(Heartbeat { peers: Some(peers), doorbell, timeout, token: config.token.clone() })
+        Ok(Heartbeat { peers: Some(peers), doorbell, timeout, token })
     }
 
     /// Exchanges heartbeats on `socket`, and calls `on_silence`, which must not block, when they

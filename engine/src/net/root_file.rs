@@ -16,10 +16,15 @@ pub(super) fn path(temp: &Path, launch: &Launch) -> Result<PathBuf> {
         Launch::Named(name) => name.clone(),
         Launch::Proxy => format!("mpich/{}", proxy()?),
     };
-    // Hosts can share a temporary folder, and a network namespace counts as a host.
+    // Hosts can share a temporary folder.
+    Ok(folder(temp)?.join(format!("{:016x}", FxBuildHasher.hash_one((launch, host_id())))))
+}
+
+/// Tells hosts apart. A network namespace counts as a host.
+pub(super) fn host_id() -> u64 {
     let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
     let network = fs::read_link("/proc/self/ns/net").ok();
-    Ok(folder(temp)?.join(format!("{:016x}", FxBuildHasher.hash_one((launch, boot, network)))))
+    FxBuildHasher.hash_one((boot, network))
 }
 
 fn folder(temp: &Path) -> Result<PathBuf> {

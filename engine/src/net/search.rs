@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::control_connection::ControlConnection;
 use super::{address_exchange, socket};
-use crate::config::{Config, Invitation, Root};
+use crate::config::{Access, Config, Invitation, Posting, Root};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::os::timeouts::WaitTimer;
 
@@ -37,9 +37,11 @@ pub(crate) fn find(root: &Root, config: &Config) -> Result<ControlConnection> {
     }
 }
 
-/// Whether the job of `invitation` answers at any of its addresses, if only to refuse us.
-pub(super) fn answers(invitation: &Invitation, config: &Config) -> bool {
-    let answer = call_any(&invitation.addresses, Some(invitation.job), config, || Ok(()));
+/// Whether the job of a posting answers at any of its addresses, if only to refuse us.
+pub(super) fn answers(Posting { invitation, token }: Posting, config: &Config) -> bool {
+    let config =
+        token.map_or(config.clone(), |token| config.clone().with_access(Access::Token(token)));
+    let answer = call_any(&invitation.addresses, Some(invitation.job), &config, || Ok(()));
     answer.is_ok_and(|connection| {
         connection.err().is_none_or(|error| error.kind() == ErrorKind::Config)
     })
@@ -57,19 +59,23 @@ struct Search<'a> {
 impl Search<'_> {
     /// The outer error ends the search, and the inner one only this attempt.
     fn attempt(&mut self) -> Result<Result<ControlConnection>> {
-        let (addresses, job) = match self.root {
+        let (addresses, job, token) = match self.root {
             // Where hosts are made for a job, their names may appear late.
             Root::Address(address) => match socket::resolve(&address.host, address.port) {
-                Ok(addresses) => (addresses, None),
+                Ok(addresses) => (addresses, None, None),
                 Err(error) => return Ok(Err(absent(error))),
             },
             Root::AddressExchange(exchange) => match address_exchange::read(exchange)? {
-                Some(Invitation { job, addresses }) => (addresses, Some(job)),
+                Some(Posting { invitation, token }) => {
+                    (invitation.addresses, Some(invitation.job), token)
+                }
                 None => return Ok(Err(absent("no address is posted"))),
             },
-            Root::Invitation(Invitation { job, addresses }) => (addresses.clone(), Some(*job)),
+            Root::Invitation(Invitation { job, addresses }) => {
+                (addresses.clone(), Some(*job), None)
+            }
         };
-        call_any(&addresses, job, self.config, || self.check())
+        call_any(&addresses, job, &self.config.clone().with_posted(token), || self.check())
     }
 
     /// The longer the wait, the rarer the calls: thousands of processes may be making them.
@@ -88,14 +94,15 @@ impl Search<'_> {
         let Search { root, failure, config: Config { start_timeout, .. }, .. } = self;
         let context =
             format!("no job answers at {root} ({failure}): it has not started, or it has ended");
+        let hint = if let Root::Address(address) = root { address.hint() } else { "" };
         if self.began.elapsed() >= *start_timeout {
             bail!(
                 Timeout,
-                "{context}: gave up after {start_timeout:?} (the start_timeout setting)"
+                "{context}: gave up after {start_timeout:?} (the start_timeout setting){hint}"
             );
         }
         if self.timer.check().map_err(|error| error.within(&context))? {
-            tracing::warn!("still waiting: {context}");
+            tracing::warn!("still waiting: {context}{hint}");
         }
         Ok(())
     }

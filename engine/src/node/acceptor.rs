@@ -19,7 +19,7 @@ use socket2::Socket;
 use super::coordinator_thread::CoordinatorHandle;
 use super::lane_thread::{LaneCommand, LaneHandle};
 use super::status::inquiry::StatusSource;
-use crate::config::{Config, Token};
+use crate::config::{Access, Config};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::lock;
 use crate::net::fabric::Fabric;
@@ -59,7 +59,8 @@ pub(super) struct AcceptorRoutes {
     transport: Transport,
     deterministic: bool,
     peer_timeout: Duration,
-    token: Option<Token>,
+    /// The job's token, or that it is open.
+    access: Access,
     /// When a refusal was last logged.
     warned: Mutex<Option<Instant>>,
 }
@@ -81,13 +82,13 @@ impl Acceptor {
     pub fn open(tcp: Vec<TcpListener>, routes: Arc<AcceptorRoutes>) -> Result<Acceptor> {
         let mut addresses = tcp.iter().filter_map(|listener| listener.local_addr().ok());
         let exposed = addresses.find(|at| !at.ip().is_loopback());
-        if routes.token.is_none()
+        if matches!(routes.access, Access::Open)
             && let Some(at) = exposed
         {
             let wide = if at.ip().is_unspecified() { " (every interface)" } else { "" };
             tracing::warn!(
                 "listening at {at}{wide} without a token, so whoever reaches it can join the job; \
-                 set token (ROWIRE_TOKEN)"
+                 unset token (ROWIRE_TOKEN) to admit only this user"
             );
         }
         let prepare = || {
@@ -200,6 +201,7 @@ impl AcceptorRoutes {
         fabric: Option<Fabric>,
         config: &Config,
     ) -> Result<Arc<AcceptorRoutes>> {
+        let token = config.access.token()?;
         Ok(Arc::new(AcceptorRoutes {
             coordinator,
             nonce: crate::os::nonce()?,
@@ -207,12 +209,12 @@ impl AcceptorRoutes {
             lanes,
             fabric,
             files: Mutex::default(),
-            heartbeat: Heartbeat::spawn(config)?,
+            heartbeat: Heartbeat::spawn(config.peer_timeout, token.clone())?,
             budget: Budget::new(super::RING_BUDGET),
             transport: config.transport,
             deterministic: config.deterministic,
             peer_timeout: config.peer_timeout,
-            token: config.token.clone(),
+            access: Access::of_job(token),
             warned: Mutex::default(),
         }))
     }
@@ -246,8 +248,9 @@ impl AcceptorRoutes {
         if is_unix {
             shm::check_user(&*socket)?;
         }
-        let job = self.coordinator.as_ref().map(CoordinatorHandle::job);
-        let greeting = Greeting::exchange(&*socket, self.token.as_ref(), job)?;
+        let derived_for = if let Access::Token(token) = &self.access { token.job() } else { None };
+        let job = self.coordinator.as_ref().map(CoordinatorHandle::job).or(derived_for);
+        let greeting = Greeting::exchange(&*socket, &self.access, job)?;
         entry.greeted();
         let hello = handshake::accept_hello(&*socket, greeting)?;
         drop(entry);

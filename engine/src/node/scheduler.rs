@@ -3,17 +3,20 @@
 use std::net::SocketAddr;
 
 use super::acceptor::{Acceptor, AcceptorRoutes};
+use super::admission;
 use super::coordinator_thread::CoordinatorThread;
 use super::status::exporter::Exporter;
-use crate::config::{Config, StartupPlan};
-use crate::error::{Result, Role};
+use crate::config::{Config, Posting, StartupPlan};
+use crate::error::{Error, Result, Role};
 use crate::net::address_exchange::{self, InvitationFile};
+use crate::net::job_record::JobRecord;
 use crate::net::listeners::Listeners;
 use crate::os::timeouts::Timeouts;
 
 /// Fields drop in order: new connections stop, and then the coordinator sends its last notices.
 pub(crate) struct SchedulerNode {
     _invitation_file: Option<InvitationFile>,
+    _record: JobRecord,
     _exporter: Option<Exporter>,
     _acceptor: Acceptor,
     coordinator: CoordinatorThread,
@@ -23,19 +26,24 @@ pub(crate) struct SchedulerNode {
 
 impl SchedulerNode {
     pub fn open(plan: &StartupPlan, config: &Config) -> Result<SchedulerNode> {
-        let mut listeners = Listeners::new(plan)?;
+        let mut listeners = Listeners::new(plan, config)?;
         let root = listeners.open_root(Role::Scheduler)?;
         let coordinator = CoordinatorThread::spawn(Role::Scheduler, plan, root)?;
+        let config = &admission::with_job_token(config, Some(&coordinator), None)?;
         let (address, sockets) = listeners.finish()?;
         let routes = AcceptorRoutes::new(Some(coordinator.handle()), Vec::new(), None, config)?;
         routes.expect_workers(plan.workers.unwrap_or(0));
         let exporter = routes.status_source().export(config, plan.servers.unwrap_or(0))?;
         let acceptor = Acceptor::open(sockets, routes)?;
         let invitation_file = address_exchange::post(&plan.root, coordinator.invitation(), config)?;
+        let invitation = coordinator.invitation().clone();
+        let record = JobRecord::new(&Posting { invitation, token: config.access.token()? });
+        let record = record.map_err(|error| Error::io("make a memfd", error))?;
         tracing::info!("the scheduler listens at {address}");
         let timeouts = config.timeouts.endless();
         Ok(SchedulerNode {
             _invitation_file: invitation_file,
+            _record: record,
             _exporter: exporter,
             _acceptor: acceptor,
             coordinator,

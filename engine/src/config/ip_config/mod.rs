@@ -122,8 +122,17 @@ fn expand(entries: &[IpConfigLine], each: u32) -> Result<Vec<HostPort>> {
 }
 
 impl IpConfigLine {
-    fn parse(line: usize, fields: &[&str], first: Option<&IpConfigLine>) -> Result<IpConfigLine> {
-        let (format, host, port) = match *fields {
+    fn parse<'a>(
+        line: usize,
+        fields: &[&'a str],
+        first: Option<&IpConfigLine>,
+    ) -> Result<IpConfigLine> {
+        // A port may follow its host after a colon, as it does everywhere else.
+        let split = |&field: &&'a str| match root::split_port(field) {
+            Some((host, port)) => vec![host, port],
+            None => vec![field],
+        };
+        let (format, host, port) = match fields.iter().flat_map(split).collect::<Vec<_>>()[..] {
             [id, host, port] if id.parse::<i64>().is_ok() => (
                 LineFormat::Server { id: text::count(id, 0..=MOST_SERVERS - 1)? },
                 host,

@@ -24,6 +24,14 @@ fn each_of_the_three_formats_lists_the_servers_by_id() {
 }
 
 #[test]
+fn a_colon_may_stand_between_a_host_and_its_port() {
+    for clean in [BY_SERVER, BY_GROUP, BY_MACHINE] {
+        assert_eq!(listed(clean.replace(" 300", ":300"), Some(4)), FOUR);
+    }
+    assert_eq!(listed("[fd00::1]:7\nfd00::2:7", None), "[fd00::1]:7 [fd00::2:7]:30050");
+}
+
+#[test]
 fn a_file_as_people_save_it_reads_as_the_clean_one() {
     for clean in [BY_SERVER, BY_GROUP, BY_MACHINE] {
         let texts = [
@@ -55,7 +63,7 @@ fn a_bad_line_is_refused_with_its_number_and_cause() {
         ("a 65536", "line 1: \"65536\" is not a port"),
         ("a 1\n10.0.0.256 1", "line 2: \"10.0.0.256\" is neither an IP address nor a host name"),
         ("0 a", "line 1: \"0\" is neither an IP address nor a host name"),
-        ("10.0.0.1:30050", "line 1: \"10.0.0.1:30050\" is none of"),
+        ("10.0.0.1:http", "line 1: \"http\" is not a port"),
         ("a,1,2", "line 1: \"a,1,2\" is none of"),
         ("0 a 1 2", "line 1: \"0 a 1 2\" is none of"),
         ("a 1 0", "line 1: \"0\" is not a whole number from 1"),

@@ -1,6 +1,7 @@
 //! What launchers say through the environment.
 
 mod dmlc;
+mod process_group;
 mod slurm;
 mod tasks;
 #[cfg(test)]
@@ -9,6 +10,7 @@ mod tests;
 use std::sync::Arc;
 
 use self::dmlc::Dmlc;
+pub(super) use self::process_group::ProcessGroup;
 use self::tasks::Tasks;
 use super::env::Vars;
 use super::plan::JobPlace;

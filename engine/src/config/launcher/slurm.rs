@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::tasks::{Tasks, on_one_host};
 use crate::config::env::Vars;
-use crate::config::root::{self, ROOT};
+use crate::config::root::{self, SLURM};
 use crate::config::{HostPort, Launch, Root, text};
 use crate::error::{Result, bail};
 
@@ -25,7 +25,7 @@ pub(super) fn srun(vars: &Vars) -> Result<Option<Tasks>> {
         }
         // Steps of one job differ, and so do jobs that were submitted at about the same time.
         let port = PORTS.start + (job * 101 + step) % (PORTS.end - PORTS.start);
-        Root::Address(HostPort { host, port: port as u16, setting: ROOT })
+        Root::Address(HostPort { host, port: port as u16, setting: SLURM })
     });
     Ok(Some(Tasks { root, ..tasks }))
 }

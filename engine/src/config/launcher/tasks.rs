@@ -5,7 +5,9 @@ use std::sync::Arc;
 use crate::config::env::Vars;
 use crate::config::plan::JobPlace;
 use crate::config::root::ROOT;
-use crate::config::{AddressExchange, HostPort, Launch, MOST_WORKERS, Rendezvous, Root, text};
+use crate::config::{
+    AddressExchange, HostPort, Launch, MOST_WORKERS, Rendezvous, Root, Spread, text,
+};
 use crate::error::{Result, bail};
 
 #[derive(Clone, Debug)]
@@ -15,7 +17,7 @@ pub(in crate::config) struct Tasks {
     pub size: u32,
     /// Where the tasks can find each other without being told.
     pub root: Option<Root>,
-    /// Failing that, where they can in PyTorch's store.
+    /// Where they can in PyTorch's store. If that is offered, it wins over `root`.
     pub key: Option<StoreKey>,
 }
 
@@ -23,7 +25,8 @@ pub(in crate::config) struct Tasks {
 pub(in crate::config) struct StoreKey {
     key: String,
     /// The host that runs the store.
-    host: Option<String>,
+    host: String,
+    spread: Option<Spread>,
 }
 
 impl Tasks {
@@ -46,11 +49,12 @@ impl Tasks {
     pub fn root(&self, place: &JobPlace, store: Option<&Arc<dyn Rendezvous>>) -> Result<Root> {
         let why = match (&self.root, &self.key, store.cloned()) {
             _ if !place.embeds() => "with separate servers",
-            (Some(root), ..) => return Ok(root.clone()),
-            (_, Some(StoreKey { key, host }), Some(store)) => {
-                let (key, host) = (key.clone(), host.clone());
-                return Ok(Root::AddressExchange(AddressExchange::Store { store, key, host }));
+            (_, Some(key), Some(store)) => {
+                let StoreKey { key, host, spread } = key.clone();
+                let exchange = AddressExchange::Store { store, key, host: Some(host), spread };
+                return Ok(Root::AddressExchange(exchange));
             }
+            (Some(root), ..) => return Ok(root.clone()),
             _ => "that may span several hosts",
         };
         bail!(
@@ -61,6 +65,11 @@ impl Tasks {
         )
     }
 
+    /// Whether the launcher gives the tasks a way to find each other.
+    pub fn can_meet(&self) -> bool {
+        self.root.is_some() || self.key.is_some()
+    }
+
     /// Whether the variable that counts this host's tasks counts them all.
     fn all_here(&self, vars: &Vars, local_size: &str) -> Option<bool> {
         vars.text(local_size).map(|count| count.parse() == Ok(self.size))
@@ -69,14 +78,18 @@ impl Tasks {
 
 pub(super) fn torchrun(vars: &Vars) -> Result<Option<Tasks>> {
     Ok(Tasks::read(vars, "torchrun", ["RANK", "WORLD_SIZE"])?.map(|tasks| {
-        // MASTER_PORT is PyTorch's to bind, which makes it unique. The store outlives restarts.
-        let run = join(vars, &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]);
-        let key = format!("rowire/{run}");
+        // MASTER_PORT is PyTorch's to bind, which makes it unique.
+        let key = format!("rowire/{}", join(vars, &["MASTER_PORT", "TORCHELASTIC_RUN_ID"]));
+        // Each node's agent counts restarts for itself, so the count is no part of the store's key.
+        let attempt = format!("{key}/{}", join(vars, &["TORCHELASTIC_RESTART_COUNT"]));
         let host = vars.text("MASTER_ADDR");
-        let loopback = || host.as_deref().is_some_and(HostPort::is_loopback);
-        let here = tasks.all_here(vars, "LOCAL_WORLD_SIZE").unwrap_or_else(loopback);
-        let root = here.then(|| on_one_host(vars, Launch::Named(key.clone())));
-        Tasks { root, key: Some(StoreKey { key, host }), ..tasks }
+        let here = tasks.all_here(vars, "LOCAL_WORLD_SIZE");
+        // Only a guess: Kubeflow has given `localhost` to rank 0, and its name to the others.
+        let seems_here = here.unwrap_or_else(|| host.as_deref().is_some_and(HostPort::is_loopback));
+        let root = seems_here.then(|| on_one_host(vars, Launch::Named(attempt)));
+        let host = host.filter(|_| here != Some(true) && vars.has("MASTER_PORT"));
+        let spread = here.map(|_| Spread::default());
+        Tasks { root, key: host.map(|host| StoreKey { key, host, spread }), ..tasks }
     }))
 }
 

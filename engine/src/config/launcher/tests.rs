@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::config::{AddressExchange, Advertise, Config, Rendezvous, Root, StartupPlan};
+use crate::config::{Access, AddressExchange, Advertise, Config, Rendezvous, Root, StartupPlan};
 use crate::error::{Result, Role};
 
 const DMLC: &str =
@@ -129,24 +129,47 @@ fn tasks_that_cannot_find_each_other_ask_for_root() {
     );
 }
 
-#[test]
-fn only_torchrun_on_several_hosts_uses_the_store() {
-    struct Unused;
-    impl Rendezvous for Unused {
-        fn set(&self, _: &str, _: &str) -> io::Result<()> {
-            unreachable!()
-        }
-        fn get(&self, _: &str) -> io::Result<Option<String>> {
-            unreachable!()
-        }
+struct Unused;
+
+impl Rendezvous for Unused {
+    fn set(&self, _: &str, _: &str) -> io::Result<()> {
+        unreachable!()
     }
-    let with_store = |env| describe(config(env).map(|config| config.rendezvous(Unused)));
-    assert!(
-        with_store(&[TORCHRUN, "LOCAL_WORLD_SIZE=2"])
-            .ends_with("rowire/29500/run/0 in PyTorch's store")
-    );
+    fn get(&self, _: &str) -> io::Result<Option<String>> {
+        unreachable!()
+    }
+}
+
+#[test]
+fn only_torchrun_that_may_span_hosts_uses_the_store() {
+    let with_store = |env: &[&str]| describe(config(env).map(|config| config.rendezvous(Unused)));
+    for env in [
+        "LOCAL_WORLD_SIZE=2",
+        "LOCAL_WORLD_SIZE=2 TORCHELASTIC_RESTART_COUNT=3",
+        "LOCAL_WORLD_SIZE= MASTER_ADDR=localhost",
+    ] {
+        assert!(with_store(&[TORCHRUN, env]).ends_with("at rowire/29500/run in PyTorch's store"));
+    }
     assert!(with_store(&[TORCHRUN]).contains("Named"));
     assert!(with_store(&[MPICH, "MPI_LOCALNRANKS=3"]).starts_with("under mpiexec"));
+}
+
+#[test]
+fn a_process_group_numbers_the_workers_whatever_started_it() {
+    let in_group = "worker 3 joins 4+4 embedded at rowire/group in PyTorch's store";
+    for (env, expected) in [
+        (&[][..], in_group),
+        (&[SRUN], in_group),
+        (&["RANK=3 WORLD_SIZE=4"], in_group),
+        (&["PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2"], in_group),
+        (&[TORCHRUN], "worker 3 joins 4+4 embedded at Named(\"rowire/29500/run/0\")"),
+        (&["ROWIRE_ROOT=a:1 ROWIRE_SERVERS=2"], "worker 3 joins 4+2 at a:1"),
+        (&["ROWIRE_WORKERS=1"], "worker 0 leads 1+1 embedded at 127.0.0.1:0"),
+        (&[DMLC, "DMLC_ROLE=worker"], "worker ? joins 3+2 at head:9091"),
+    ] {
+        let config = config(env).map(|config| config.process_group(3, 4, None, Unused));
+        assert_eq!(describe(config), expected, "{env:?}");
+    }
 }
 
 #[test]
@@ -202,7 +225,7 @@ fn tasks_are_numbered_only_if_they_are_all_the_workers_or_all_the_servers() {
 
 #[test]
 fn a_bad_value_names_its_variable() {
-    let ours = "TRANSPORT=udp ROOT=head ROOT=head:http ROOT=::1:80 ROOT=tcp://head:1 ROLE=boss \
+    let ours = "TRANSPORT=udp ROOT=head ROOT=head:http ROOT=::1:80 ROOT=tcp://head:1 ROOT=head:1/ ROLE=boss \
                 RANK=-1 SERVER_ID=x WORKERS=1e3 WORKERS=99999 SERVERS=1.5 SCHEDULER=maybe THREADS=0 \
                 DETERMINISTIC=2 PEER_TIMEOUT=0 START_TIMEOUT=nan TIMEOUT=5m";
     let dmlc = "ROLE=boss NUM_WORKER=0 NUM_SERVER=two PS_ROOT_URI=head:1 PS_ROOT_PORT=70000 \
@@ -230,6 +253,21 @@ fn a_bad_value_names_its_variable() {
 #[test]
 fn a_token_is_never_shown() {
     let config = config(&["ROWIRE_TOKEN=hunter2"]).unwrap();
-    assert!(config.token.is_some() && !format!("{config:?}").contains("hunter2"));
+    assert!(
+        matches!(config.access, Access::Token(_)) && !format!("{config:?}").contains("hunter2")
+    );
     assert!(config.token(" ").check().unwrap_err().to_string().contains("token is blank"));
+}
+
+#[test]
+fn a_number_or_a_switch_is_no_token_and_only_none_opens_a_job() {
+    for value in ["1", "0", "4711", "-2.5", "True", "false", "off", "None", "null"] {
+        let error = describe(config(&[&format!("ROWIRE_TOKEN={value}")]));
+        assert!(error.starts_with("ROWIRE_TOKEN: token is") && !error.contains(value), "{error}");
+        assert!(Config::default().token(value).check().is_err());
+    }
+    let access = |value: &str| config(&[&format!("ROWIRE_TOKEN={value}")]).unwrap().access;
+    assert!(matches!(access("none"), Access::Open));
+    assert!(matches!(access(""), Access::User { .. }));
+    assert!(matches!(access(&"7".repeat(32)), Access::Token(_)));
 }

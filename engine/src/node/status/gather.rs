@@ -7,8 +7,9 @@ use std::ops::Add;
 use std::time::Duration;
 
 use super::inquiry;
-use crate::config::{Config, StartupPlan};
+use crate::config::{Access, Config, Posting, StartupPlan};
 use crate::error::{Error, Result};
+use crate::net::job_record;
 use crate::os::spawn;
 use crate::protocol::report::{
     JobReport, LaneReport, LinkReport, MemberRole, MemberState, TableReport, TrafficCounts,
@@ -26,19 +27,28 @@ struct SamplePair {
     second: Sample,
 }
 
+/// `config`, pointed at each job that this user's processes on this host are in. Some may have ended.
+pub fn jobs_on_this_host(config: &Config) -> Result<Vec<Config>> {
+    let point = |Posting { invitation, token }| {
+        let access = token.map_or(config.access.clone(), Access::Token);
+        config.clone().invited(invitation).with_access(access)
+    };
+    Ok(job_record::all()?.into_iter().map(point).collect())
+}
+
 /// Looks at the job that `config` points to, with rates over `interval`.
 ///
 /// Each process has `timeout` to answer. Only the coordinator's silence is an error.
 pub fn look(config: &Config, interval: Duration, timeout: Duration) -> Result<JobReport> {
     config.check()?;
-    let JobSnapshot { mut report, servers } =
+    let (JobSnapshot { mut report, servers }, access) =
         inquiry::snapshot(&StartupPlan::new(config, None)?.root, config, timeout)?;
     let mut lanes = BTreeMap::new();
     for batch in Vec::from_iter(servers).chunks(AT_ONCE) {
         let ask = |(id, server): &(u32, ServerContact)| {
             let server = server.clone();
-            let config = config.clone();
-            let sample = move || inquiry::samples(&server, &config, timeout);
+            let access = access.clone();
+            let sample = move || inquiry::samples(&server, &access, timeout);
             Ok((*id, spawn("status", move || sample_twice(sample, interval))?))
         };
         for (server, asking) in batch.iter().map(ask).collect::<Result<Vec<_>>>()? {

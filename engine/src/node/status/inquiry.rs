@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::exporter::Exporter;
-use crate::config::{Config, HostPort, Root};
+use crate::config::{Access, Config, HostPort, Posting, Root};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::net::handshake::{self, Hello};
 use crate::net::{address_exchange, socket, wire};
@@ -113,9 +113,14 @@ fn reply<T: Serialize>(socket: &TcpStream, answer: Result<T>) -> io::Result<()> 
     answer.map_or(Ok(()), |answer| wire::send(socket, &answer))
 }
 
-/// Asks the coordinator at `root`, once.
-pub(super) fn snapshot(root: &Root, config: &Config, timeout: Duration) -> Result<JobSnapshot> {
+/// Asks the coordinator at `root`, once. The job's token comes with the answer.
+pub(super) fn snapshot(
+    root: &Root,
+    config: &Config,
+    timeout: Duration,
+) -> Result<(JobSnapshot, Access)> {
     let call = || {
+        let mut config = config.clone();
         let (addresses, job) = match root {
             Root::Address(HostPort { host, port, .. }) => {
                 let found = socket::resolve(host, *port);
@@ -123,18 +128,24 @@ pub(super) fn snapshot(root: &Root, config: &Config, timeout: Duration) -> Resul
             }
             Root::Invitation(invitation) => (invitation.addresses.clone(), Some(invitation.job)),
             Root::AddressExchange(exchange) => match address_exchange::read(exchange)? {
-                Some(invitation) => (invitation.addresses, Some(invitation.job)),
+                Some(Posting { invitation, token }) => {
+                    config = config.with_posted(token);
+                    (invitation.addresses, Some(invitation.job))
+                }
                 None => bail!(Closed, "no address is posted"),
             },
         };
-        let (remote, snapshot): (_, JobSnapshot) = call_any(&addresses, None, config, timeout)?;
+        let (remote, snapshot, access): (_, JobSnapshot, _) =
+            call_any(&addresses, None, &config.access, timeout)?;
         if job.is_some_and(|job| snapshot.report.job != format!("{job:016x}")) {
             bail!(Closed, "the job has ended, and another has its address");
         }
-        Ok((remote, snapshot))
+        Ok((remote, snapshot, access))
     };
-    let (remote, mut snapshot) =
-        call().map_err(|error| error.within(format!("no job answers at {root}")))?;
+    let (remote, mut snapshot, access) = call().map_err(|error: Error| match error.kind() {
+        ErrorKind::Config => error.within(format!("cannot look at the job at {root}")),
+        _ => error.within(format!("no job answers at {root}")),
+    })?;
     snapshot.report.root = remote.to_string();
     for address in snapshot.servers.values_mut().flat_map(|server| &mut server.addresses) {
         if address.ip().is_unspecified() {
@@ -149,37 +160,39 @@ pub(super) fn snapshot(root: &Root, config: &Config, timeout: Duration) -> Resul
             _ => {}
         }
     }
-    Ok(snapshot)
+    Ok((snapshot, access))
 }
 
 /// Asks a server, once.
 pub(super) fn samples(
     server: &ServerContact,
-    config: &Config,
+    access: &Access,
     timeout: Duration,
 ) -> Result<Samples> {
-    call_any(&server.addresses, Some(server.nonce), config, timeout).map(|(_, samples)| samples)
+    call_any(&server.addresses, Some(server.nonce), access, timeout).map(|(_, samples, _)| samples)
 }
 
 /// Calls the addresses of one process side by side, and takes the first answer within `timeout`.
 fn call_any<T: DeserializeOwned + Send + 'static>(
     addresses: &[SocketAddr],
     server: Option<u64>,
-    config: &Config,
+    access: &Access,
     timeout: Duration,
-) -> Result<(SocketAddr, T)> {
+) -> Result<(SocketAddr, T, Access)> {
     let (report, reports) = mpsc::channel();
     let began = Instant::now();
     for address in addresses.iter().copied().map(socket::callable) {
-        let (report, config) = (report.clone(), config.clone());
-        let call = move || -> io::Result<Result<T>> {
+        let (report, access) = (report.clone(), access.clone());
+        let call = move || -> io::Result<Result<(T, Access)>> {
             // The socket's limit is the later one, and only ends this thread.
             let socket = socket::dial(address, timeout.saturating_mul(2))?;
             // Half of the time, so that the process can still report that one of its threads is
             // silent.
             let hello = Hello::Status { server, timeout: timeout / 2 };
-            match handshake::call::<()>(&socket, &hello, config.token.as_ref())? {
-                Ok(()) => wire::receive(&socket, wire::LONG).map(Ok),
+            match handshake::first_call(&socket, &hello, &access)? {
+                Ok(((), token)) => {
+                    Ok(Ok((wire::receive(&socket, wire::LONG)?, Access::of_job(token))))
+                }
                 Err(refusal) => Ok(Err(refusal)),
             }
         };
@@ -188,7 +201,7 @@ fn call_any<T: DeserializeOwned + Send + 'static>(
     let mut failure = Error::new(ErrorKind::Closed, "it has no address");
     for _ in addresses {
         match reports.recv_timeout(timeout.saturating_sub(began.elapsed())) {
-            Ok((address, Ok(Ok(answer)))) => return Ok((address, answer)),
+            Ok((address, Ok(Ok((answer, access))))) => return Ok((address, answer, access)),
             Ok((_, Ok(Err(refusal)))) => failure = refusal,
             // A refusal says more than a failure to connect, so it is kept.
             _ if failure.kind() != ErrorKind::Closed => {}
