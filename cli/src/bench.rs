@@ -140,7 +140,9 @@ impl Args {
         program.push(bench_child::NAME.into());
         let nic = self.nic.clone().or_else(|| env::var("ROWIRE_NIC").ok());
         let launcher = Launcher { command: program, timeout, nic, remote: None };
-        if (self.listen.is_some() || self.connect.is_some()) && crate::launch::has_token() {
+        let token = env::var_os("ROWIRE_TOKEN").unwrap_or_default();
+        let has_token = !["", "none"].contains(&token.to_string_lossy().trim());
+        if (self.listen.is_some() || self.connect.is_some()) && has_token {
             let why = "--listen and --connect cannot check a token; unset ROWIRE_TOKEN, or start \
                        the bench as a job, with ROWIRE_ROOT";
             return Err(Error::Invalid(why.into()));

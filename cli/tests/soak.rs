@@ -78,6 +78,7 @@ impl Process {
 fn soak(kind: Kind) {
     let (folder, began) = (tempfile::tempdir().unwrap(), Instant::now());
     let start = |command: &mut Command| {
+        command.env("HOME", folder.path());
         command.env("ROWIRE_ROOT", folder.path().join("root")).env("ROWIRE_INTERFACE", "lo");
         command
             .env("ROWIRE_WORKERS", WORKERS.to_string())

@@ -38,6 +38,7 @@ pub(super) struct Identity {
     /// Rounds are shared with other workers.
     pub shared: bool,
     pub invitation: Option<String>,
+    pub token: Option<crate::config::Token>,
 }
 
 /// Where a store's lanes are. Nothing else records whether it is local.

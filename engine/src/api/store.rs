@@ -55,6 +55,12 @@ impl Store {
         self.session.identity.invitation.as_deref()
     }
 
+    /// For the Python package: the job's token, unless the user gave it or the job is open.
+    #[doc(hidden)]
+    pub fn derived_token(&self) -> Option<&str> {
+        self.session.identity.token.as_ref()?.reveal_if_derived()
+    }
+
     /// The keys of all tables, sorted.
     pub fn keys(&self) -> Result<Vec<Key>> {
         self.session.keys()

@@ -109,7 +109,7 @@ impl Dialer {
             round_member,
             transport: config.transport,
             timeout: config.peer_timeout,
-            token: config.token.clone(),
+            token: connection.token.clone(),
             budget: Budget::new(super::RING_BUDGET),
             fabric,
             opened: BTreeMap::new(),

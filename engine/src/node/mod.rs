@@ -1,6 +1,7 @@
 //! The threads that run the state machines, as a worker, a server or a scheduler.
 
 mod acceptor;
+mod admission;
 pub(crate) mod catalog;
 mod coordinator_thread;
 pub(crate) mod dialer;

@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 use rowire_gpu::Gpus;
 
 use super::acceptor::{Acceptor, AcceptorRoutes};
+use super::admission::with_job_token;
 use super::coordinator_thread::CoordinatorThread;
 use super::dialer::SMALLEST_MAPPED;
 use super::lane_thread::{LaneCommand, LaneHandle};
@@ -113,7 +114,7 @@ impl Drop for LaneThreads {
 impl ServerNode {
     /// Listens, and reaches the coordinator or starts it.
     pub fn open(plan: &StartupPlan, config: &Config) -> Result<ServerNode> {
-        let mut listeners = Listeners::new(plan)?;
+        let mut listeners = Listeners::new(plan, config)?;
         let mut fabric = Fabric::survey(config)?;
         let (coordinator, control) = if plan.coordinates {
             let address = listeners.open_root(Role::Server)?;
@@ -121,6 +122,7 @@ impl ServerNode {
         } else {
             (None, Some(search::find(&plan.root, config)?))
         };
+        let config = &with_job_token(config, coordinator.as_ref(), control.as_ref())?;
         let advertised =
             listeners.open_for_lanes(control.as_ref().map(|control| control.routed))?;
         let (address, sockets) = listeners.finish()?;
