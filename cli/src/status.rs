@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use rowire::status::{JobReport, LinkReport, MemberReport, MemberRole, TableReport, TrafficCounts};
-use rowire::{Config, Error, ErrorKind, Result};
+use rowire::{Config, ErrorKind, Result};
 
 use crate::{FAILURE, SUCCESS, USAGE, fail};
 
@@ -14,8 +14,9 @@ const MOST_ROWS: usize = 16;
 
 /// Show a running job: its members, links, tables and rates, and whom it is waiting for
 ///
-/// The job is found as a guest finds it, by these flags or by the ROWIRE_* variables, and needs
-/// ROWIRE_TOKEN if it has a token. Looking does not join the job or hold it up.
+/// The job is found as a guest finds it, by these flags or by the ROWIRE_* variables. Without
+/// either, all of this user's jobs on this host are shown. A job that was given a token needs
+/// ROWIRE_TOKEN. Looking does not join a job or hold it up.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// The coordinator's host:port, or the path of the job's root file
@@ -24,7 +25,7 @@ pub(crate) struct Args {
     /// The job's list of servers, in place of --root
     #[arg(long, value_name = "FILE", conflicts_with = "root")]
     ip_config: Option<String>,
-    /// Print one JSON object, with nothing folded
+    /// Print a line of JSON for each job, with nothing folded
     #[arg(long)]
     json: bool,
     /// List every member, link and table, however many there are
@@ -48,29 +49,51 @@ pub(crate) fn run(args: &Args) -> u8 {
         Ok(config) => config,
         Err(error) => return fail(USAGE, error),
     };
-    let report = match rowire::status::look(&config, args.interval, args.timeout) {
-        Ok(report) => report,
-        Err(error) => return fail(FAILURE, printable(&error.to_string())),
+    let is_named = config.has_job();
+    let jobs = if is_named { Ok(vec![config]) } else { rowire::status::jobs_on_this_host(&config) };
+    let jobs = match jobs {
+        Ok(jobs) => jobs,
+        Err(error) => return fail(FAILURE, error),
     };
-    let text = match args.json {
-        true => serde_json::to_string(&report).map_err(io::Error::other),
-        false => Ok(text(&report, if args.all { usize::MAX } else { MOST_ROWS })),
-    };
-    match text.and_then(|text| writeln!(io::stdout(), "{text}")) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => fail(FAILURE, error),
-        _ => SUCCESS,
+    let (mut status, mut shown) = (SUCCESS, 0);
+    for job in jobs {
+        match rowire::status::look(&job, args.interval, args.timeout) {
+            Ok(report) => match args.print(&report, shown == 0) {
+                Ok(()) => shown += 1,
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return status,
+                Err(error) => return fail(FAILURE, error),
+            },
+            // A process can outlive its job.
+            Err(error) if !is_named && error.kind() == ErrorKind::Closed => {}
+            Err(error) => status = fail(FAILURE, printable(&error.to_string())),
+        }
     }
+    if (status, shown) == (SUCCESS, 0) {
+        let why = "this user has no job on this host; for another, give --root or --ip-config";
+        return fail(FAILURE, why);
+    }
+    status
 }
 
 impl Args {
     fn config(&self) -> Result<Config> {
-        let config = match (Config::from_env()?, &self.root, &self.ip_config) {
-            (config, Some(root), _) => config.set("root", root)?,
-            (config, _, Some(path)) => config.ip_config(path),
-            (config, ..) => config,
-        };
-        let remedy = "say where the job is, with --root, --ip-config or ROWIRE_ROOT";
-        config.has_job().then_some(config).ok_or_else(|| Error::new(ErrorKind::Config, remedy))
+        match (Config::from_env()?, &self.root, &self.ip_config) {
+            (config, Some(root), _) => config.set("root", root),
+            (config, _, Some(path)) => Ok(config.ip_config(path)),
+            (config, ..) => Ok(config),
+        }
+    }
+
+    fn print(&self, report: &JobReport, is_first: bool) -> io::Result<()> {
+        if self.json {
+            return writeln!(io::stdout(), "{}", serde_json::to_string(report)?);
+        }
+        let gap = if is_first { "" } else { "\n\n" };
+        writeln!(
+            io::stdout(),
+            "{gap}{}",
+            text(report, if self.all { usize::MAX } else { MOST_ROWS })
+        )
     }
 }
 

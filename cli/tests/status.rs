@@ -16,7 +16,9 @@ const AWKWARD: &str = "a \"b\" \\ \n\x1b[2J\u{9b}é";
 
 fn rowire(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rowire"));
-    command.env_clear().args(words.split(' '));
+    // These lead to the user's key.
+    let kept = ["HOME", "XDG_CONFIG_HOME"].map(|name| Some((name, std::env::var_os(name)?)));
+    command.env_clear().envs(kept.into_iter().flatten()).args(words.split(' '));
     command
 }
 
@@ -284,8 +286,23 @@ fn where_no_job_answers_it_fails_and_says_so() {
     let _silent = TcpListener::bind(job.root).unwrap();
     fails(job.status(" --timeout 0.2"), 1, "it was silent for 200ms");
     fails(rowire("status --root /nowhere/root").output().unwrap(), 1, "no address is posted");
-    fails(rowire("status").output().unwrap(), 2, "--root");
     fails(job.status(" --timeout 0"), 2, "from 0.001 to 3600");
+}
+
+/// Other tests' jobs may be shown too, or refuse to be.
+#[test]
+fn with_no_arguments_it_shows_this_users_jobs() {
+    let jobs = [Job::new(0, 1), Job::new(1, 0)];
+    jobs[0].serve(0);
+    jobs[0].shows(&["server 0 127.0.0.1"]);
+    let _store = jobs[1].worker(Kind::DistSync, 0);
+    let output = rowire("status --json --interval 0.01").output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    let reports = Value::from_iter(text.lines().map(|line| line.parse::<Value>().unwrap()));
+    for job in jobs {
+        let roots = pick(&reports, &["root"]);
+        assert!(roots.as_array().unwrap().contains(&json!([job.root.to_string()])), "{text}");
+    }
 }
 
 #[test]

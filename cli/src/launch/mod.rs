@@ -1,6 +1,7 @@
 //! `rowire launch`: a whole job on this machine.
 
 mod group;
+mod programs;
 mod signals;
 mod watch;
 
@@ -9,10 +10,10 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use clap::value_parser;
 use rowire::Role;
-use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Domain, Socket, Type};
 
 use self::group::{Group, Member};
@@ -22,13 +23,11 @@ use crate::{FAILURE, fail, serve};
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-const TOKEN: &str = "ROWIRE_TOKEN";
-
 /// Run a job on this machine: servers, and copies of a command as its workers
 ///
-/// The first process to fail stops the rest, and its exit status is ours. Signals are passed on.
-/// Other settings reach every process as ROWIRE_<NAME> in the environment. The job gets a random
-/// ROWIRE_TOKEN unless one is set.
+/// The first process to fail stops the rest, and its exit status is ours. A signal goes to the
+/// workers, and the servers stay until those have ended. Other settings reach every process as
+/// ROWIRE_<NAME> in the environment.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// Copies of the command
@@ -39,9 +38,18 @@ pub(crate) struct Args {
     #[arg(short, long, default_value_t = 0, value_parser = value_parser!(u32).range(0..=4096))]
     servers: u32,
 
+    /// How long the workers have to end, after a signal or a failure, before the job is killed
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    grace: Duration,
+
     /// The worker's program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to 1000000")
 }
 
 pub(crate) fn run(mut program: Vec<OsString>, args: &Args) -> u8 {
@@ -54,7 +62,6 @@ fn launch(server: &[OsString], args: &Args) -> io::Result<u8> {
     let (report, events) = mpsc::channel();
     let _signals = signals::forward(report.clone())?;
     let (_port, root) = hold_port()?;
-    let token = new_token()?;
     let mut group = Group::new(report)?;
 
     let servers = (0..args.servers).map(|rank| (Member { role: Role::Server, rank }, server));
@@ -64,14 +71,13 @@ fn launch(server: &[OsString], args: &Args) -> io::Result<u8> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
         args.place(command.args(arguments), member, root);
-        command.envs(token.iter().map(|token| (TOKEN, token)));
         if let Err(error) = group.start(member, &mut command) {
             let found = error.kind() != io::ErrorKind::NotFound;
             let status = if found { CANNOT_RUN } else { NOT_FOUND };
             return Ok(fail(status, format_args!("cannot start {member} as {program:?}: {error}")));
         }
     }
-    watch::until_done(&mut group, &events)
+    watch::until_done(&mut group, &events, args.grace)
 }
 
 impl Args {
@@ -89,21 +95,6 @@ impl Args {
             (number, member.rank.to_string()),
         ]);
     }
-}
-
-/// A secret for the job, unless its processes inherit one.
-fn new_token() -> io::Result<Option<String>> {
-    if has_token() {
-        return Ok(None);
-    }
-    let mut bytes = [0; 32];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
-    Ok(Some(bytes.iter().map(|byte| format!("{byte:02x}")).collect()))
-}
-
-/// A blank variable counts as unset.
-pub(crate) fn has_token() -> bool {
-    std::env::var_os(TOKEN).is_some_and(|token| !token.to_string_lossy().trim().is_empty())
 }
 
 /// A free port that stays ours. While a socket is bound to it, the system gives it to nobody else;

@@ -10,12 +10,15 @@ use rowire::Role;
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use super::group::{Group, Member};
+use super::programs::{self, Program};
 use crate::{FAILURE, SUCCESS, fail};
 
 /// How long a server's end and its workers' ends may lie apart, and still be one event.
 const LAG: Duration = Duration::from_secs(1);
-/// How long the processes have to obey a signal before they are killed.
-const GRACE: Duration = Duration::from_secs(5);
+/// How long the servers have to end, once the workers have.
+const SERVER_GRACE: Duration = Duration::from_secs(5);
+/// Nothing reports the end of a program that is not our child, so it is looked for this often.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 
 pub(super) enum Event {
     Ended(Pid),
@@ -28,7 +31,11 @@ enum Cause {
 }
 
 /// Returns the job's exit status, once its processes have ended or have had their time to.
-pub(super) fn until_done(group: &mut Group, events: &Receiver<Event>) -> io::Result<u8> {
+pub(super) fn until_done(
+    group: &mut Group,
+    events: &Receiver<Event>,
+    grace: Duration,
+) -> io::Result<u8> {
     let mut watch = Watch { group, events };
     let (signal, status) = match watch.cause()? {
         None => (Signal::TERM, SUCCESS),
@@ -39,7 +46,7 @@ pub(super) fn until_done(group: &mut Group, events: &Receiver<Event>) -> io::Res
             (Signal::TERM, fail(status.unwrap_or(FAILURE), message))
         }
     };
-    watch.stop(signal)?;
+    watch.stop(signal, grace)?;
     Ok(status)
 }
 
@@ -52,7 +59,9 @@ impl Watch<'_> {
     /// Waits for the first reason to stop the job. `None` means that it went well.
     fn cause(&mut self) -> io::Result<Option<Cause>> {
         let (mut deadline, mut echo) = (None, None);
-        while let Some(event) = self.next(deadline) {
+        while !self.group.is_empty()
+            && let Some(event) = self.next(deadline)
+        {
             let id = match event {
                 Event::Signal(signal) => return Ok(Some(Cause::Signal(signal))),
                 Event::Ended(id) => id,
@@ -75,19 +84,42 @@ impl Watch<'_> {
         Ok(echo)
     }
 
-    /// Signals the job, and waits for it to go. A further signal cuts the wait short.
-    fn stop(&mut self, signal: Signal) -> io::Result<()> {
-        self.group.signal(signal);
-        let deadline = Instant::now() + GRACE;
-        while let Some(Event::Ended(id)) = self.next(Some(deadline)) {
-            self.group.reap(id)?;
+    /// Signals the workers, who may yet need their servers, and then stops the rest. A further
+    /// signal, or the end of the grace, leaves what remains to be killed.
+    fn stop(&mut self, signal: Signal, grace: Duration) -> io::Result<()> {
+        let programs = programs::signal(self.group.workers(), signal);
+        let workers_ended = |group: &Group| {
+            group.workers().next().is_none() && !programs.iter().any(Program::is_running)
+        };
+        if self.wait(grace, workers_ended)? {
+            self.group.signal(Signal::TERM);
+            self.wait(SERVER_GRACE, Group::is_empty)?;
         }
         Ok(())
     }
 
-    /// The next end of a process, or signal to stop. `None` at the deadline, or when all are gone.
+    /// Says whether `is_over` came to hold within `limit`, and before any signal to stop.
+    fn wait(&mut self, limit: Duration, is_over: impl Fn(&Group) -> bool) -> io::Result<bool> {
+        let deadline = Instant::now() + limit;
+        while !is_over(self.group) {
+            match self.next(Some(deadline.min(Instant::now() + BETWEEN_LOOKS))) {
+                Some(Event::Ended(id)) => _ = self.group.reap(id)?,
+                Some(Event::Signal(_)) => return Ok(false),
+                None if Instant::now() >= deadline => {
+                    tracing::warn!(
+                        "the job has not ended in {limit:?}, and is killed; see --grace"
+                    );
+                    return Ok(false);
+                }
+                None => {}
+            }
+        }
+        Ok(true)
+    }
+
+    /// The next end of a process, or signal to stop. `None` at the deadline.
     fn next(&self, deadline: Option<Instant>) -> Option<Event> {
-        while !self.group.is_empty() {
+        loop {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match self.events.recv_timeout(left.unwrap_or(Duration::MAX)).ok()? {
                 // What these mean is the workers' business. A server would die of them.
@@ -104,7 +136,6 @@ impl Watch<'_> {
                 event => return Some(event),
             }
         }
-        None
     }
 }
 

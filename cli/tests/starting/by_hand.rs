@@ -111,6 +111,18 @@ fn a_root_file_is_never_taken_from_a_running_job_or_from_the_user() {
 }
 
 #[test]
+fn a_root_that_is_a_link_stays_one_from_job_to_job() {
+    let (folder, path, by_link) = root_file(1, 1);
+    fs::create_dir(folder.path().join("shared")).unwrap();
+    std::os::unix::fs::symlink("shared/root", &path).unwrap();
+    let by_file = format!("{by_link} ROWIRE_ROOT={}/shared/root", folder.path().display());
+    for _ in 0..2 {
+        succeed([rowire("serve", &by_link), program(&by_file)], 1);
+        assert!(fs::symlink_metadata(&path).unwrap().is_symlink());
+    }
+}
+
+#[test]
 fn servers_listen_where_ip_config_lists_them() {
     let (ports, file) = ([(); 3].map(|()| Port::new()), tempfile::NamedTempFile::new().unwrap());
     let lines = ports.iter().enumerate().rev();

@@ -13,11 +13,14 @@ use crate::program;
 
 pub const ROWIRE: &str = env!("CARGO_BIN_EXE_rowire");
 
-/// A command whose only environment is `PATH` and the `NAME=value` words of `env`.
+/// A command whose only environment is `PATH`, what leads to this user's key, and the `NAME=value`
+/// words of `env`.
 pub fn command(words: impl IntoIterator<Item = impl AsRef<str>>, env: &str) -> Command {
     let mut words = words.into_iter().map(|word| word.as_ref().to_owned());
     let mut command = Command::new(words.next().unwrap());
-    command.args(words).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    let kept =
+        ["PATH", "HOME", "XDG_CONFIG_HOME"].map(|name| Some((name, std::env::var_os(name)?)));
+    command.args(words).env_clear().envs(kept.into_iter().flatten());
     command.env(program::SEED, "1").envs(env.split(' ').filter_map(|word| word.split_once('=')));
     command
 }

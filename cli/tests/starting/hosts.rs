@@ -1,6 +1,7 @@
 //! Jobs on hosts that are network namespaces, from which no route leads out.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use crate::harness::*;
 use crate::namespace::Host;
@@ -126,7 +127,7 @@ fn listening(host: &Host, count: usize) -> Vec<String> {
 #[test]
 #[ignore = "needs network namespaces"]
 fn a_job_listens_only_where_it_is_reached_and_warns_once_without_a_token() {
-    for (token, warnings) in [("", 1), ("secret", 0)] {
+    for (token, warnings) in [("none", 1), ("", 0), ("secret", 0)] {
         let [a, b] = two_hosts();
         let file = a.folder.path().join("ip_config.txt");
         fs::write(&file, "10.1.0.1\nb\n").unwrap();
@@ -151,6 +152,64 @@ fn under_torchrun_a_job_listens_only_at_the_address_of_the_store() {
     let first = a.program(&format!("{run} RANK=0"));
     assert_eq!(listening(&a, 1), ["10.2.0.1"]);
     assert!(succeed([first, b.program(&format!("{run} RANK=1"))], 2).contains("tcp:10.2.0.2:"));
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn a_root_may_be_named_late_and_forwarded() {
+    let host = Host::new("");
+    let job = job("service:9400", 1, 1);
+    let server = host.rowire("serve --interface lo", &job);
+    server.await_words("cannot find the host", 1);
+    // Nothing here has this address, and no route leads to it.
+    fs::write(host.folder.path().join("hosts"), "10.9.0.1 service\n").unwrap();
+    assert_eq!(listening(&host, 1), ["127.0.0.1"]);
+    succeed([host.program(&format!("{job} ROWIRE_ROOT=127.0.0.1:9400")), server], 1);
+    host.rowire("serve", &job).ends(2, &["if the address is forwarded here, set interface"]);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn a_slurm_node_is_found_by_its_address_or_else_the_error_names_slurm() {
+    let [a, b] = two_hosts();
+    let step = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[1-2]";
+    let advice = ["follows from the Slurm step", "a file that all hosts share"];
+    b.program(&format!("{step} SLURM_PROCID=0 SLURM_STEP_NODELIST=a,b")).ends(1, &advice);
+    b.program(&format!("{step} SLURM_PROCID=1 SLURM_STEP_NODELIST=a,b ROWIRE_START_TIMEOUT=0.2"))
+        .ends(1, &advice);
+
+    let scontrol = a.folder.path().join("scontrol");
+    fs::write(&scontrol, "#!/bin/sh\necho \"NodeName=$3\n   NodeAddr=10.1.0.1 NodeHostName=x\"\n")
+        .unwrap();
+    fs::set_permissions(&scontrol, fs::Permissions::from_mode(0o755)).unwrap();
+    let path = format!("PATH={}:/usr/bin:/bin", a.folder.path().display());
+    let task = |rank| format!("{step} {path} SLURM_PROCID={rank}");
+    succeed([a.program(&task(0)), b.program(&task(1))], 2);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn ranks_meet_although_only_the_first_is_told_localhost() {
+    let [a, b] = two_hosts();
+    let run = format!("WORLD_SIZE=2 MASTER_PORT=29500 {STORE}={}", a.folder.path().display());
+    let rank = |n, master| format!("{run} RANK={n} MASTER_ADDR={master} XDG_CONFIG_HOME=");
+    succeed([a.program(&rank(0, "localhost")), b.program(&rank(1, "a"))], 2);
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
+fn status_finds_the_jobs_of_its_own_host_without_their_key() {
+    let [a, b] = two_hosts();
+    b.rowire("status", "").ends(1, &["no job on this host", "--root"]);
+    let file = a.folder.path().join("root").display().to_string();
+    let pool = format!("{} XDG_CONFIG_HOME=", job(&file, 0, 2));
+    let servers = [a.rowire("serve --server-id 0", &pool), b.rowire("serve", &pool)];
+    let other = a.rowire("serve", &job("127.0.0.1:9400", 0, 1));
+    servers.iter().chain([&other]).for_each(|server| server.await_words("listens", 1));
+    let jobs = |host: &Host| host.rowire("status --json", "").ends(0, &[]).lines().count();
+    assert_eq!([jobs(&a), jobs(&b)], [2, 1]);
+    drop(other);
+    assert_eq!(jobs(&a), 1);
 }
 
 /// Runs two jobs at once, in a namespace with only loopback, with a script around each worker.

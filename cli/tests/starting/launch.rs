@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
-use crate::program::{self, QUITTER, SEED};
+use crate::program::{self, AWAITS_TERM, QUITTER, SEED};
 
 fn launch(flags: &str, worker: impl IntoIterator<Item = impl AsRef<str>>, env: &str) -> Process {
     let mut command = command([ROWIRE, "launch"], env);
@@ -96,10 +96,35 @@ fn the_job_is_suspended_and_resumed_with_its_launcher() {
 
 #[test]
 fn a_worker_that_ignores_the_signal_is_killed() {
-    let job = script("-n 1", "trap '' TERM; sleep 600 & echo pids $$ $!; wait");
+    let job = script("-n 1 --grace 0.2", "trap '' TERM; sleep 600 & echo pids $$ $!; wait");
     job.await_words("pids", 1);
     job.signal(Signal::TERM);
     assert_all_end(&job.ends(143, &[]));
+}
+
+#[test]
+fn a_further_signal_ends_the_grace() {
+    let job = script(
+        "-n 1 --grace 600",
+        "trap 'echo told' TERM; echo ready; while :; do sleep 0.1; done",
+    );
+    job.await_words("ready", 1);
+    job.signal(Signal::TERM);
+    job.await_words("told", 1);
+    job.signal(Signal::TERM);
+    job.ends(143, &[]);
+}
+
+#[test]
+fn after_a_signal_workers_keep_their_servers_and_children_even_under_a_shell() {
+    let under_a_shell = ["sh", "-c", "\"$@\"; exit", "sh"];
+    for wrapper in [&[][..], &under_a_shell] {
+        let worker = wrapper.iter().map(|&word| word.to_owned()).chain(program::words());
+        let job = launch("-n 2 -s 1 --grace 600", worker, &format!("{AWAITS_TERM}=1"));
+        job.await_words("waiting for SIGTERM", 2);
+        job.signal(Signal::TERM);
+        job.ends(143, &["worker 0 of 2 reached", "worker 1 of 2 reached"]);
+    }
 }
 
 #[test]

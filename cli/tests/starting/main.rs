@@ -8,6 +8,7 @@ mod hosts;
 mod launch;
 mod launchers;
 mod namespace;
+mod own_user;
 mod program;
 mod strangers;
 mod token;

@@ -28,6 +28,10 @@ impl Host {
         let target = self.holder.id().to_string();
         let mut command = command(["nsenter", "--net", "--mount", "--target", &target], env);
         command.env("TMPDIR", self.folder.path()).env("HOME", self.folder.path());
+        // Hosts share the user's key, unless a test says where each has its own.
+        if !env.contains("XDG_CONFIG_HOME") {
+            command.env("XDG_CONFIG_HOME", env!("CARGO_TARGET_TMPDIR"));
+        }
         Process::start(command.args(words.into_iter().map(|word| word.as_ref().to_owned())))
     }
 

@@ -1,6 +1,7 @@
 //! The user's program, which tests start as a process: this binary, running only [`program`].
 
 use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
 use std::{fs, io};
 
 use rowire::{Config, DType, Init, Kind, Rendezvous, Result, Store};
@@ -11,6 +12,8 @@ pub const SEED: &str = "PROGRAM_SEED";
 pub const STORES: &str = "PROGRAM_STORES";
 /// The rank that exits with status 7 once it has joined.
 pub const QUITTER: &str = "PROGRAM_QUITTER";
+/// Once it has joined, it starts a child and waits for SIGTERM, which the child must outlive.
+pub const AWAITS_TERM: &str = "PROGRAM_AWAITS_TERM";
 /// With an invitation in it, or `root`, the program is a guest that only looks in.
 pub const GUEST: &str = "PROGRAM_GUEST";
 /// A folder that stands in for PyTorch's store.
@@ -65,13 +68,27 @@ fn train(seed: u32) -> Result<()> {
         std::process::exit(7);
     }
     let table = store.init("w", Init::zeros(&[FLOATS], DType::F32))?;
+    let child = number(AWAITS_TERM).map(|_| await_term());
     for step in 0..5 {
         let mut values = vec![(seed * step) as f32; FLOATS];
         table.push(&values)?;
         table.pull(&mut values)?;
         assert!(values.iter().all(|&sum| sum == (store.num_workers() * seed * step) as f32));
     }
+    if let Some(mut child) = child {
+        drop(child.stdin.take());
+        assert!(child.wait().unwrap().success());
+    }
     report(&format!("worker {} of {}", store.rank().unwrap(), store.num_workers()), &store)
+}
+
+/// Returns a child that runs until its input closes.
+fn await_term() -> Child {
+    let mut signals = signal_hook::iterator::Signals::new([libc::SIGTERM]).unwrap();
+    let child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+    println!("waiting for SIGTERM");
+    signals.forever().next();
+    child
 }
 
 fn visit(invitation: &str) -> Result<()> {

@@ -104,7 +104,7 @@ fn works(table: &Table, value: f32) {
 
 #[test]
 fn health_checks_noise_and_other_versions_cost_only_their_connections() {
-    for token in [None, Some("secret")] {
+    for token in [None, Some("secret"), Some("none")] {
         let port = Port::new();
         let job = format!("{} ROWIRE_TOKEN={}", port.job(0, 2), token.unwrap_or_default());
         let first = rowire("serve --server-id 0", &job);
@@ -141,7 +141,7 @@ fn without_the_token_a_caller_gets_no_proof_on_any_socket() {
 #[test]
 fn a_silent_or_dribbling_caller_is_dropped_after_peer_timeout() {
     let port = Port::new();
-    let _server = pool(&port, 256, "ROWIRE_PEER_TIMEOUT=1");
+    let _server = pool(&port, 256, "ROWIRE_PEER_TIMEOUT=1 ROWIRE_TOKEN=none");
     let (silent, mut dribbling) = (call(port.address), call(port.address));
     let endless = [greeting(&dribbling), 60_000u64.to_le_bytes().into(), vec![0; 600]].concat();
     let sent = endless.iter().take_while(|&&byte| {
@@ -224,7 +224,7 @@ fn a_key_is_only_ever_text() {
 #[ignore = "needs root"]
 fn shared_memory_never_goes_to_another_user() {
     let port = Port::new();
-    let server = pool(&port, 256, "");
+    let server = pool(&port, 256, "ROWIRE_TOKEN=none");
     let name = unix_name(&server);
     let as_nobody = || {
         // Linux keeps a user for each thread.

@@ -1,7 +1,7 @@
 //! Jobs that only the holders of a token can join.
 
 use crate::harness::*;
-use crate::program::{self, GUEST};
+use crate::program::GUEST;
 
 const TOKEN: &str = "ROWIRE_TOKEN=hunter2";
 
@@ -24,7 +24,9 @@ fn a_wrong_or_missing_token_is_named_at_once_on_both_sides() {
     let cases = [
         (TOKEN, "ROWIRE_TOKEN=hunter3", differs, differs),
         (TOKEN, "", one, none),
-        ("", TOKEN, none, one),
+        (TOKEN, "ROWIRE_TOKEN=none", one, none),
+        ("ROWIRE_TOKEN=none", TOKEN, none, one),
+        ("", TOKEN, differs, differs),
     ];
     for (ours, theirs, caller_says, server_says) in cases {
         let (port, folder) = (Port::new(), tempfile::tempdir().unwrap());
@@ -66,20 +68,6 @@ fn a_root_file_is_told_apart_from_a_job_with_another_token() {
     let _running = rowire("serve", &format!("{job} {TOKEN}"));
     assert!(eventually(|| root.exists().then_some(())).is_some());
     rowire("serve", &format!("{job} ROWIRE_TOKEN=other")).ends(2, &["another job is running"]);
-}
-
-#[test]
-fn launch_makes_a_token_for_each_job_unless_one_is_set() {
-    let tokens = |env| {
-        let said = rowire("launch -n 2 -- printenv ROWIRE_TOKEN", env).ends(0, &[]);
-        let [first, second] = said.lines().collect::<Vec<_>>()[..] else { panic!("{said}") };
-        assert_eq!(first, second);
-        first.to_owned()
-    };
-    assert!(tokens("").len() == 64 && tokens("") != tokens(""));
-    assert_eq!(tokens(TOKEN), "hunter2");
-    let without = format!("launch -n 1 -s 1 -- env -u ROWIRE_TOKEN {}", program::words().join(" "));
-    rowire(&without, "").ends(1, &["it has a token"]);
 }
 
 #[test]
