@@ -43,6 +43,7 @@ impl<'a> Children<'a> {
             .arg(serde_json::to_string(assignment)?)
             // The Python package's command loads NumPy, whose threads would spin beside the job.
             .env("OPENBLAS_NUM_THREADS", "1")
+            .envs(assignment.token.iter().map(|token| ("ROWIRE_TOKEN", token)))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;

@@ -13,7 +13,7 @@ use crate::growth::Case;
 use crate::{Medium, Outcome, Result, Steps, Workload};
 
 /// All that a child needs to know. It is the child's last argument.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) struct Assignment {
     pub role: Role,
     pub root: SocketAddr,
@@ -21,6 +21,9 @@ pub(super) struct Assignment {
     pub medium: Medium,
     pub nic: Option<String>,
     pub task: Task,
+    /// Of a job on two hosts. A child gets it in its environment, which other users cannot read.
+    #[serde(skip)]
+    pub token: Option<String>,
 }
 
 impl Assignment {
@@ -33,6 +36,9 @@ impl Assignment {
             .transport(self.medium.transport());
         if let Some(nic) = &self.nic {
             config = config.nic(nic);
+        }
+        if let Some(token) = &self.token {
+            config = config.token(token);
         }
         Ok(match self.cluster.threads {
             Some(threads) => config.threads(threads),

@@ -151,10 +151,11 @@ impl Launcher {
         task: Task,
     ) -> Result<(Job<'_>, Assignment)> {
         let Some(remote) = &self.remote else {
-            return self.start_servers(Ipv4Addr::LOCALHOST.into(), cluster, medium, task);
+            return self.start_servers(Ipv4Addr::LOCALHOST.into(), cluster, medium, task, None);
         };
-        let (role, root, nic) = (Role::Worker(0), remote.serve(cluster, medium)?, self.nic.clone());
-        Ok((Job::new(self), Assignment { role, root, cluster, medium, nic, task }))
+        let (root, token) = remote.serve(cluster, medium)?;
+        let (role, nic, token) = (Role::Worker(0), self.nic.clone(), Some(token));
+        Ok((Job::new(self), Assignment { role, root, cluster, medium, nic, task, token }))
     }
 
     /// Likewise, at this host's address `host`.
@@ -164,9 +165,10 @@ impl Launcher {
         cluster: Cluster,
         medium: Medium,
         task: Task,
+        token: Option<String>,
     ) -> Result<(Job<'_>, Assignment)> {
         let (role, root, nic) = (Role::Server(0), (host, 0).into(), self.nic.clone());
-        let mut assignment = Assignment { role, root, cluster, medium, nic, task };
+        let mut assignment = Assignment { role, root, cluster, medium, nic, task, token };
         let mut job = Job::new(self);
         if cluster.servers == 0 {
             let (socket, root) = hold_port(root).map_err(Error::io("find a free port"))?;

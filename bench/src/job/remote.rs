@@ -7,6 +7,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::{SockRef, TcpKeepalive};
@@ -29,7 +30,7 @@ const TOO_MANY: u32 = 1025;
 enum Request {
     /// Give the [`Nics`] of the servers.
     Nics,
-    /// Start servers in place of any others, and give their root.
+    /// Start servers in place of any others, and give their root and their token.
     Serve(Cluster, Medium),
     /// Wait for the servers to end, and give their peak memory.
     Finish,
@@ -63,7 +64,7 @@ impl Remote {
         self.ask(&Request::Nics)
     }
 
-    pub(super) fn serve(&self, cluster: Cluster, medium: Medium) -> Result<SocketAddr> {
+    pub(super) fn serve(&self, cluster: Cluster, medium: Medium) -> Result<(SocketAddr, String)> {
         self.ask(&Request::Serve(cluster, medium)).map_err(Error::Child)
     }
 
@@ -125,10 +126,12 @@ fn answer(stream: &TcpStream, launcher: &Launcher) -> io::Result<()> {
             }
             Request::Serve(cluster, medium) => {
                 drop(job.take());
-                let started = launcher.start_servers(host, cluster, medium, Task::Idle);
+                let token = new_token()?;
+                let started =
+                    launcher.start_servers(host, cluster, medium, Task::Idle, Some(token.clone()));
                 let root = started.map(|(servers, assignment)| {
                     job = Some(servers);
-                    assignment.root
+                    (assignment.root, token)
                 });
                 send(stream, &root.map_err(|error| error.to_string()))
             }
@@ -147,6 +150,13 @@ fn answer(stream: &TcpStream, launcher: &Launcher) -> io::Result<()> {
             }
         }?;
     }
+}
+
+/// The two hosts may have different users' keys.
+fn new_token() -> io::Result<String> {
+    let mut bytes = [0; 32];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
