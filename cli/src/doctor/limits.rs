@@ -9,6 +9,7 @@ use serde::Serialize;
 /// A limit that is `None` is unlimited.
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Limits {
+    /// The hard limit, to which RDMA raises the soft one.
     pub locked_bytes: Option<u64>,
     /// Whether `CAP_IPC_LOCK` lifts that limit.
     pub lock_exempt: bool,
@@ -21,7 +22,7 @@ pub(super) struct Limits {
 impl Limits {
     pub fn read() -> Limits {
         Limits {
-            locked_bytes: getrlimit(Resource::Memlock).current,
+            locked_bytes: getrlimit(Resource::Memlock).maximum,
             lock_exempt: is_lock_exempt(),
             open_files: getrlimit(Resource::Nofile).current,
             huge_pages: huge_page_mode("enabled"),

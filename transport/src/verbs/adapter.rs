@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use rdma_sys::*;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::library::{Owned, Verbs, check, verbs, zeroed};
 use crate::ForkDetector;
@@ -40,6 +40,7 @@ pub(super) struct MemoryRegion {
 impl Adapter {
     pub fn open(name: &str) -> io::Result<Adapter> {
         let verbs = verbs().map_err(io::Error::other)?;
+        raise_lock_limit();
         let fork = Arc::default();
         let mut count = 0;
         let mut limits = zeroed();
@@ -175,6 +176,12 @@ impl Nic for Adapter {
     }
 }
 
+/// Slurm hands its tasks the soft limit of the shell that submitted them, whatever the node allows.
+fn raise_lock_limit() {
+    let maximum = getrlimit(Resource::Memlock).maximum;
+    setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum }).ok();
+}
+
 /// Explains a failure to pin `len` more bytes, if the locked-memory limit is its cause.
 pub(super) fn blame_lock_limit(error: io::Error, len: u64) -> io::Error {
     let pinned = || {
@@ -190,7 +197,8 @@ pub(super) fn blame_lock_limit(error: io::Error, len: u64) -> io::Error {
             io::ErrorKind::OutOfMemory,
             format!(
                 "the locked-memory limit is {limit} KiB, and at least {needed} KiB are needed; raise \
-                 it with `ulimit -l unlimited` (in Docker, --ulimit memlock=-1)"
+                 it with `ulimit -l unlimited` (in Docker, --ulimit memlock=-1; under Slurm, \
+                 LimitMEMLOCK=infinity for slurmd, and srun --propagate=NONE)"
             ),
         ),
         _ => error,
