@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Container, Mapping
+from pathlib import Path
 from typing import Any
 
 from . import _native
 from ._errors import BadSetting
-from ._torchrun import TorchStore
+from ._invitation import token_for
+from ._torchrun import launcher_store, process_group
 from ._updaters import Adapter, Updater
 
 
@@ -15,6 +17,8 @@ def configure(
     updaters: Mapping[str, Updater] | None = None,
     torch_keys: Container[int | str] = (),
     invitation: str | None = None,
+    *,
+    is_worker: bool = False,
 ) -> _native.Config:
     """The environment's settings, overridden by those that are not None."""
     adapters = []
@@ -22,13 +26,35 @@ def configure(
         if not isinstance(name, str) or name in ("assign", "add"):
             raise BadSetting(f'updaters: a name must be a str but "assign" or "add", not {name!r}')
         adapters.append((name, Adapter(updater, torch_keys)))
-    texts = [(name, _text(value)) for name, value in settings.items() if value is not None]
-    return _native.Config(texts, adapters, TorchStore(), invitation)
+    if invitation is not None and settings.get("token") is None:
+        settings = {**settings, "token": token_for(invitation)}
+    texts = [
+        (name, _token_text(value) if name == "token" else _text(value))
+        for name, value in settings.items()
+        if value is not None
+    ]
+    group = process_group() if is_worker else None
+    return _native.Config(texts, adapters, launcher_store(is_worker), group, invitation)
 
 
 def _text(value: object) -> str:
     """What the setting's environment variable would hold."""
     if isinstance(value, list | tuple):
         return ",".join(map(_text, value))
-    # A root is taken for a file only if it has a slash.
-    return os.path.abspath(value) if isinstance(value, os.PathLike) else str(value)
+    if isinstance(value, os.PathLike):
+        # A root is taken for a file only if it has a slash.
+        return str(Path(os.path.expanduser(os.fsdecode(value))).absolute())
+    return os.fsdecode(value) if isinstance(value, bytes) else str(value)
+
+
+def _token_text(token: object) -> str:
+    if token is False:
+        return "none"
+    if isinstance(token, str):
+        return token
+    if isinstance(token, bytes):
+        return str(token)
+    raise BadSetting(
+        f"token must be a secret str, or False to open the job, not this {type(token).__name__}; "
+        "leave it out to admit only this user"
+    )

@@ -1,13 +1,15 @@
 """Joining a job: as a worker, a guest or a server."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from . import _exit, _native
-from ._errors import BadType
+from ._errors import BadSetting, BadType
 from ._records import Shard
 from ._settings import configure
 from ._store import Store
+from ._torchrun import sign_of_siblings
 from ._updaters import Updater
 
 
@@ -16,9 +18,12 @@ def create(
 ) -> Store:
     """Make a local store, or join a job as a worker.
 
-    A `dist_*` store finds its job through its launcher, `root` or `ip_config`. With nothing to
-    find, it is the only worker of a job in its own process. In a process that is to be a server or
-    a scheduler (by `DMLC_ROLE`, say), this serves until the job ends and raises `SystemExit(0)`.
+    A `dist_*` store finds its job through its launcher, PyTorch's default process group, `root` or
+    `ip_config`. With nothing to find, or with `workers=1`, it is the only worker of a job in its
+    own process. In a process that is to be a server or a scheduler (by `DMLC_ROLE`, say), this
+    serves until the job ends and raises `SystemExit(0)`.
+
+    A job admits only the user who started it, unless `token` is a secret to share, or False.
 
     Args:
         kind: "local", "device", "dist_sync" or "dist_async", or one of MXNet's other spellings.
@@ -29,10 +34,16 @@ def create(
     if not isinstance(kind, str):
         raise BadType(f'the kind of a store must be a str, such as "dist_sync", not {kind!r}')
     torch_keys: set[int | str] = set()
-    config = configure(settings, updaters, torch_keys)
+    config = configure(settings, updaters, torch_keys, is_worker=True)
     if config.serves(kind):
         _native.serve(config, [])
         raise SystemExit(0)
+    chose_workers = settings.get("workers") or os.environ.get("ROWIRE_WORKERS", "").strip()
+    if config.is_alone(kind) and not chose_workers and (sign := sign_of_siblings()):
+        raise BadSetting(
+            f"this process would train alone, but it seems to be one of several ranks: {sign}; "
+            "call create after init_process_group (in Lightning, in setup), or pass workers=1"
+        )
     store = Store._open(kind, config, settings, torch_keys)
     if updaters and store.type.startswith("dist"):
         _exit.keep(store)

@@ -23,8 +23,8 @@ class Table(_native.Table):
     when it returns. `ids` is an int, a list, a range, a slice or an array of any shape.
 
     A table that is pickled, or inherited by `fork`, joins its job as a guest when it is first
-    indexed. So the workers of a `DataLoader` can just use it. A pickle holds the store's `token`
-    if that was a keyword, and not if it came from `ROWIRE_TOKEN`.
+    indexed. So the workers of a `DataLoader` can just use it. A pickle holds no token, unless
+    `multiprocessing` makes it for another process of this program.
     """
 
     __slots__ = ("_dtype", "_guest", "_key", "_process", "_shape", "_store")

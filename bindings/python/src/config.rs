@@ -8,6 +8,9 @@ use crate::interpreter::{forward_logs, interrupted};
 use crate::rendezvous::TorchStore;
 use crate::updater;
 
+/// A rank, a size, the store's host, and the store.
+type ProcessGroup = (u32, u32, Option<String>, Py<PyAny>);
+
 /// The environment's settings, overridden by keywords.
 #[pyclass(frozen, module = "rowire._native")]
 pub struct Config(pub rowire::Config);
@@ -18,13 +21,19 @@ impl Config {
     fn new(
         settings: Vec<(String, String)>,
         updaters: Vec<(String, Py<PyAny>)>,
-        rendezvous: Py<PyAny>,
+        rendezvous: Option<Py<PyAny>>,
+        group: Option<ProcessGroup>,
         invitation: Option<&str>,
     ) -> Result<Config> {
         forward_logs();
         // With the GIL held, so that no Python thread changes the environment meanwhile.
-        let mut config =
-            rowire::Config::from_env()?.interrupt(interrupted).rendezvous(TorchStore(rendezvous));
+        let mut config = rowire::Config::from_env()?.interrupt(interrupted);
+        if let Some(store) = rendezvous {
+            config = config.rendezvous(TorchStore(store));
+        }
+        if let Some((rank, size, host, store)) = group {
+            config = config.process_group(rank, size, host, TorchStore(store));
+        }
         for (name, value) in settings {
             config = config.set(&name, &value).map_err(|error| Error::from(error).within(name))?;
         }
@@ -39,6 +48,15 @@ impl Config {
 
     /// Whether this process is to serve instead of making a store of this kind.
     fn serves(&self, kind: &str) -> Result<bool> {
-        Ok(!matches!(kind.parse()?, Kind::Local | Kind::Device) && self.0.serves())
+        Ok(is_distributed(kind)? && self.0.serves())
     }
+
+    /// Whether a store of this kind would be the only worker of a job of its own.
+    fn is_alone(&self, kind: &str) -> Result<bool> {
+        Ok(is_distributed(kind)? && !self.0.has_job())
+    }
+}
+
+fn is_distributed(kind: &str) -> Result<bool> {
+    Ok(!matches!(kind.parse()?, Kind::Local | Kind::Device))
 }

@@ -1,5 +1,6 @@
 """Tables that cross into another process."""
 
+import copy
 import pickle
 
 import pytest
@@ -7,8 +8,8 @@ import pytest
 import rowire
 
 
-@pytest.mark.parametrize("token", [None, "secret"])
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("token", [None, "secret", False])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_table_reconnects_in_a_pool(processes, method, token):
     source = f"""
         import multiprocessing
@@ -78,6 +79,60 @@ def test_a_pickle_holds_no_token_that_came_from_the_environment(monkeypatch):
             pickle.loads(pickled)[1]
         monkeypatch.setenv("ROWIRE_TOKEN", "hunter2")
         assert pickle.loads(pickled)[1] == 5
+
+
+LOAD_A_PICKLE = """
+    import pickle
+    try:
+        print(pickle.loads(bytes.fromhex(os.environ["PICKLE"]))[1])
+    except rowire.BadSetting as error:
+        print(error)
+"""
+
+
+@pytest.mark.parametrize("token", [None, "hunter2"])
+def test_a_pickle_admits_nobody_who_could_not_join_without_it(processes, tmp_path, token):
+    with rowire.create("dist_async", token=token) as kv:
+        table = kv.init("x", [4, 5])
+        pickled = pickle.dumps(table)
+        assert (token or kv._derived_token()).encode() not in pickled
+        assert copy.deepcopy(table)[1] == 5
+        stranger = processes.python(LOAD_A_PICKLE, PICKLE=pickled.hex(), XDG_CONFIG_HOME=tmp_path)
+        assert "ROWIRE_TOKEN" in stranger.finish()
+        owner = processes.python(LOAD_A_PICKLE, PICKLE=pickled.hex(), ROWIRE_TOKEN=token or "")
+        assert owner.finish() == "5"
+
+
+def test_a_pool_joins_on_a_host_that_lacks_the_key(processes, root, tmp_path):
+    source = """
+        import multiprocessing, operator
+
+        if __name__ == "__main__":
+            table = rowire.connect().table("x")
+            for method in "fork", "spawn":
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(pool.apply(operator.getitem, (table, 1)))
+    """
+    with rowire.create("dist_async", root=root, workers=1) as kv:
+        kv.init("x", [4, 5])
+        guest = processes.python(source, ROWIRE_ROOT=root, XDG_CONFIG_HOME=tmp_path)
+        assert guest.finish().split() == ["5", "5"]
+
+
+@pytest.mark.parametrize("token", [True, 0, 4711, 47.11, "4711", "True", "", ["4711"]])
+def test_true_and_numbers_are_no_tokens(token):
+    with pytest.raises(rowire.BadSetting, match="token") as refusal:
+        rowire.create("dist_async", token=token)
+    assert "47" not in str(refusal.value)
+
+
+def test_false_opens_a_job(processes, tmp_path):
+    with rowire.create("dist_async", token=False) as kv:
+        pickled = pickle.dumps(kv.init("x", [4, 5])).hex()
+        assert (
+            processes.python(LOAD_A_PICKLE, PICKLE=pickled, XDG_CONFIG_HOME=tmp_path).finish()
+            == "5"
+        )
 
 
 def test_a_pickle_does_not_take_another_table_for_its_own():
