@@ -7,7 +7,7 @@ from typing_extensions import disjoint_base
 
 from ._records import Description, Shard
 from ._rules import Optimizer
-from ._torchrun import TorchStore
+from ._torchrun import ProcessGroup, TorchStore
 from ._updaters import Adapter
 
 __all__ = [
@@ -42,10 +42,12 @@ class Config:
         cls,
         settings: list[tuple[str, str]],
         updaters: list[tuple[str, Adapter]],
-        rendezvous: TorchStore,
+        rendezvous: TorchStore | None,
+        group: ProcessGroup | None,
         invitation: str | None,
     ) -> Self: ...
     def serves(self, kind: str) -> bool: ...
+    def is_alone(self, kind: str) -> bool: ...
 
 @final
 class Pending(Generic[_T_co]):
@@ -137,6 +139,7 @@ class Store:
     def _pinned(self, shape: tuple[int, ...], dtype: str) -> Pinned: ...
     def _links(self) -> list[tuple[int, str, str, str | None, bool, str]]: ...
     def _invitation(self) -> str | None: ...
+    def _derived_token(self) -> str | None: ...
 
 @disjoint_base
 class Table:

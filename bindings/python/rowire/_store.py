@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from . import _arrays, _exit, _gpu, _native
 from ._errors import BadType, BadValue, Error
+from ._invitation import invite
 from ._records import Description, Device, Link, Normal, Uniform
 from ._rules import Optimizer, Update, check_optimizer, check_update
 from ._settings import configure
@@ -20,7 +21,7 @@ from ._updaters import Adapter, Updater
 _Key = TypeVar("_Key", bound=int | str)
 
 # The settings that a table takes along to another process.
-_GUEST_SETTINGS = ("transport", "token", "peer_timeout", "timeout")
+_GUEST_SETTINGS = ("transport", "peer_timeout", "timeout")
 
 
 class _Options(TypedDict, total=False):
@@ -62,7 +63,8 @@ class Store(_native.Store):
         store._type, store._torch_keys, store._guest = (kind or "guest").lower(), torch_keys, None
         if invitation := store._invitation():
             kept = {name: settings[name] for name in _GUEST_SETTINGS if name in settings}
-            store._guest = functools.partial(_guest, invitation, **kept)
+            token = store._derived_token() or settings.get("token")
+            store._guest = functools.partial(_guest, invite(invitation, token), **kept)
         _exit.watch(store)
         return store
 

@@ -264,6 +264,10 @@ impl Store {
     fn _invitation(&self) -> Option<&str> {
         self.0.invitation()
     }
+
+    fn _derived_token(&self) -> Option<&str> {
+        self.0.derived_token()
+    }
 }
 
 impl Drop for Store {
