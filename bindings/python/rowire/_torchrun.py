@@ -93,7 +93,8 @@ def sign_of_siblings() -> str | None:
         # torch.multiprocessing.spawn runs `_wrap(function, index, ...)`, and tells no child how
         # many there are. So the first cannot know; but it is stopped when another fails.
         process = multiprocessing.current_process()
-        target, arguments = getattr(process, "_target", None), getattr(process, "_args", ())
+        target = getattr(process, "_target", None)
+        arguments: tuple[Any, ...] = getattr(process, "_args", ())
         spawned = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
         if spawned and len(arguments) > 1 and arguments[1]:
             return f"it is process {arguments[1]} of torch.multiprocessing.spawn"

@@ -163,7 +163,7 @@ fn a_root_may_be_named_late_and_forwarded() {
     server.await_words("cannot find the host", 1);
     // Nothing here has this address, and no route leads to it.
     fs::write(host.folder.path().join("hosts"), "10.9.0.1 service\n").unwrap();
-    assert_eq!(listening(&host, 1), ["127.0.0.1"]);
+    assert_eq!(listening(&host, 2), ["127.0.0.1"; 2]);
     succeed([host.program(&format!("{job} ROWIRE_ROOT=127.0.0.1:9400")), server], 1);
     host.rowire("serve", &job).ends(2, &["if the address is forwarded here, set interface"]);
 }
