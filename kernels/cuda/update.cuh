@@ -6,11 +6,11 @@
 __device__ inline f32 root(f32 value) { return sqrtf(value); }
 __device__ inline f64 root(f64 value) { return sqrt(value); }
 
+// Subnormal numbers cost a GPU nothing, but the CPU flushes its moments, and the bits must agree.
+__device__ inline f32 flush(f32 moment) { return fabsf(moment) < 0x1p-100f ? 0 : moment; }
+__device__ inline f64 flush(f64 moment) { return fabs(moment) < 0x1p-996 ? 0 : moment; }
 __device__ inline bool is_below_normal(f32 value) { return fabsf(value) < 0x1p-126f; }
 __device__ inline bool is_below_normal(f64 value) { return fabs(value) < 0x1p-1022; }
-
-// Subnormal moments cost a GPU nothing, but the CPU flushes them, and the bits must be the same.
-template <class F> __device__ F flush(F moment) { return is_below_normal(moment) ? F(0) : moment; }
 
 template <class F> struct Settings {
     F scale, clip, decay, rate, keep, beta1, rest1, beta2, rest2, eps;
@@ -93,7 +93,7 @@ struct Adam {
     template <class F> __device__ static void update(const Settings<F>& s, F g, F& w, F& m, F& v) {
         m = flush(s.beta1 * m + s.rest1 * g);
         v = s.beta2 * v + s.rest2 * g * g;
-        if (m == 0 && s.eps > 0) v = flush(v);
+        if (m == 0 && s.eps > 0 && is_below_normal(v)) v = 0;
         w = s.keep * w - s.rate * m / (root(v) + s.eps);
     }
 };

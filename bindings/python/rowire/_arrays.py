@@ -119,7 +119,7 @@ def _to_integers(values: Any, wanted: np.dtype[Any]) -> Any:
 
 
 def _may_be_inexact(array: Any) -> bool:
-    """Whether NumPy may have found no one dtype for a list's integers, and rounded or boxed them."""
+    """Whether NumPy may have rounded or boxed a list's integers, to give them one dtype."""
     if array.dtype == np.float64:
         return bool((np.abs(array) >= 2**53).any())
     return bool(array.dtype == object)

@@ -180,8 +180,7 @@ def test_no_number_is_rounded_on_its_way_into_a_table(local):
     with pytest.raises(TypeError, match="float64"):
         table[[0, 1]] = [np.ones(2), np.ones(2)]
     local.init("i", shape=2, dtype="int64")
-    with pytest.raises(ValueError, match=str(2**53 + 1)):
-        local.push("i", [2**53 + 1, 1.0])
+    assert local.pushpull("i", [2**53 + 1, 1.0]).tolist() == [2**53 + 1, 1]
     with pytest.raises(ValueError, match="exact"):
         local.init("f", shape=2, dtype="int64", fill=2**53 + 1)
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use super::manifest::Manifest;
 use super::reader::CheckpointReader;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 
 pub(super) const MANIFEST: &str = "rowire-manifest.json";
 
@@ -57,7 +57,7 @@ pub(super) fn unshared(folder: &Path, why: impl std::fmt::Display) -> Error {
     let message = format!(
         "it does not see what server 0 sees in {folder:?} ({why}); use a folder that all servers share"
     );
-    Error::new(crate::ErrorKind::Invalid, message)
+    Error::new(ErrorKind::Invalid, message)
 }
 
 pub(super) fn sync(folder: &Path) -> Result<()> {

@@ -11,7 +11,7 @@ use super::file::{FileIndex, TensorEntry, TensorReader, open_regular};
 use super::folder::{MANIFEST, has_lost_its_manifest};
 use super::layout::{Field, tensor_name};
 use super::manifest::{self, Manifest, SavedSlice};
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::os::files;
 use crate::protocol::table::TableSpec;
 
@@ -142,5 +142,5 @@ impl IdReader<'_> {
 /// For listed slices that do not hold each row once.
 pub(super) fn not_a_partition(spec: &TableSpec) -> Error {
     let message = format!("the files do not hold each row of {} once", spec.key);
-    Error::new(crate::ErrorKind::BadCheckpoint, message)
+    Error::new(ErrorKind::BadCheckpoint, message)
 }

@@ -6,7 +6,7 @@ use rowire_kernels::{DType, OptimizerSettings, Pick, Tensor, TensorMut};
 use rowire_transport::SeqlockMemory;
 
 use super::storage::{Change, OptimizerState, RoundSums, StateLens, Storage, StorageScratch};
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::protocol::payload::{Destination, Values};
 use crate::protocol::table::{Rule, TableInfo, missing_updater};
 use crate::protocol::updater::{Rows, Updater, Updaters};
@@ -192,7 +192,7 @@ fn call_updater(
     let (spec, extent, width) = (&table.spec, at.extent(), table.spec.width().max(1));
     let spanned = (extent.start / width) as u64..(extent.end / width) as u64;
     let (mut ids, count) = (Vec::new(), at.len() / width);
-    ids.try_reserve_exact(count).map_err(|_| crate::Error::no_memory("list an updater's ids"))?;
+    ids.try_reserve_exact(count).map_err(|_| Error::no_memory("list an updater's ids"))?;
     match at.row_ids() {
         Some(rows) => ids.extend(rows),
         None => ids.extend(spanned),

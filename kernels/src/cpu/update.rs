@@ -142,12 +142,12 @@ fn update<F: Float>(
     }
 }
 
-/// Zero in place of a subnormal moment. One that only decays would otherwise come to rest there, a
-/// few bits above zero, where CPUs are several times slower. A mode of the CPU would flush other
-/// results too, and not alike on every CPU and GPU.
+/// Zero in place of a vanishing moment. One that only decays would otherwise come to rest among the
+/// subnormal numbers, where CPUs are many times slower. A mode of the CPU would flush other results
+/// too, and not alike on every CPU and GPU.
 #[inline(always)]
 fn flush<F: Float>(moment: F) -> F {
-    if moment.abs() < F::LEAST_NORMAL { F::zeroed() } else { moment }
+    if moment.abs() < F::LEAST_MOMENT { F::zeroed() } else { moment }
 }
 
 /// Replaces the picked elements of `arrays` by what `update` makes of them and their gradient.
@@ -272,6 +272,8 @@ trait Float:
     + Div<Output = Self>
 {
     const LEAST_NORMAL: Self;
+    /// 2²⁶ times that, so that a moment times a learning rate is not subnormal either.
+    const LEAST_MOMENT: Self;
 
     fn of(value: f64) -> Self;
     fn abs(self) -> Self;
@@ -283,6 +285,7 @@ macro_rules! floats {
     ($($type:ty),*) => {$(
         impl Float for $type {
             const LEAST_NORMAL: Self = <$type>::MIN_POSITIVE;
+            const LEAST_MOMENT: Self = <$type>::MIN_POSITIVE * (1 << 26) as $type;
 
             #[inline(always)]
             fn of(value: f64) -> Self {

@@ -138,11 +138,11 @@ fn moments_are_flushed_as_their_twins_are() {
     let adam = |eps| Method::Adam { beta1: 0.9, beta2: 0.9, eps, decoupled: false };
     for_each_case(&[DType::F32, DType::F64], |case| {
         let (dtype, width) = (case.dtype, case.width);
-        // Numbers of either sign on both sides of the least normal one.
+        // Numbers of either sign from zero up to some powers of two above the least moment.
         let tiny = |case: &mut Case| {
             let fraction = if dtype == DType::F32 { 23 } else { 52 };
             let bits =
-                |_| case.rng.u64(..2 << fraction) | case.rng.u64(..2) << (8 * dtype.size() - 1);
+                |_| case.rng.u64(..30 << fraction) | case.rng.u64(..2) << (8 * dtype.size() - 1);
             let words: Vec<_> = (0..width).map(bits).map(u64::to_le_bytes).collect();
             let bytes: Vec<u8> =
                 words.iter().flat_map(|word| &word[..dtype.size()]).copied().collect();

@@ -238,3 +238,11 @@ fn flushing_never_takes_away_the_divisor_of_a_step() {
     let [weight, ..] = after_zeros(DType::F32, adam(1e-30), 1e-19, 0);
     assert!((weight + 0.1).abs() < 1e-4, "{weight}");
 }
+
+#[test]
+fn a_moment_is_kept_down_to_its_documented_bound() {
+    for (dtype, least) in [(DType::F32, 2f64.powi(-100)), (DType::F64, 2f64.powi(-996))] {
+        let moment = |zeros| after_zeros(dtype, Method::Sgd { momentum: 0.5 }, -least, zeros)[1];
+        assert_eq!([moment(0), moment(1)], [-least, 0.0]);
+    }
+}
