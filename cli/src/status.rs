@@ -107,15 +107,13 @@ fn text(report: &JobReport, most: usize) -> String {
     );
     let counts = [MemberRole::Worker, MemberRole::Server, MemberRole::Guest]
         .map(|role| counted(count(role), role));
-    let shared = report.links.iter().any(|link| link.transport == "shm");
-    let note = "PULLED leaves out what workers read straight from shared memory.";
     let sections = [
         vec![format!("{title}; {}", counts.join(", "))],
         waits(report, most),
         members(&report.members, most),
         links(&report.links, most),
         tables(&report.tables, most),
-        Vec::from_iter(shared.then(|| note.to_owned())),
+        skipped_rows(&report.tables, most),
     ];
     let join =
         |lines: &Vec<String>| Vec::from_iter(lines.iter().map(|line| printable(line))).join("\n");
@@ -227,6 +225,14 @@ fn tables(tables: &[TableReport], most: usize) -> Vec<String> {
     let more = format!("and {} more, of {size} in all; --all lists them", rest.len());
     lines.extend((!rest.is_empty()).then_some(more));
     lines
+}
+
+/// A line for each table in which `skip_nonfinite` has skipped rows.
+fn skipped_rows(tables: &[TableReport], most: usize) -> Vec<String> {
+    let line = |table: &TableReport| {
+        format!("table {} has skipped non-finite rows: {}", table.key, table.skipped_rows)
+    };
+    tables.iter().filter(|table| table.skipped_rows > 0).take(most).map(line).collect()
 }
 
 /// Each item by itself, except that more than `most` of a kind stay together.

@@ -303,11 +303,22 @@ impl Coordinator {
 
     /// Gives up a member whose connection is still open. `what` completes a sentence about it.
     pub fn expel(&mut self, id: MemberId, what: fmt::Arguments<'_>) {
-        if self.members.contains_key(&id) {
-            let why = format!("the job has given up this process, which to it {what}");
-            self.tell(id, Notice::Ended(Err(Error::new(ErrorKind::PeerLost, why))));
-            self.remove(id, what);
-            self.advance();
+        let Some(member) = self.members.get(&id) else { return };
+        // A guest whose connection closes has simply left, but this one may wake up.
+        if member.role.is_none() {
+            self.fence(id);
+        }
+        let why = format!("the job has given up this process, which to it {what}");
+        self.fencing.push_back((id, Notice::Ended(Err(Error::new(ErrorKind::PeerLost, why)))));
+        self.remove(id, what);
+        self.advance();
+    }
+
+    /// Has the servers serve a member no more, in a job that goes on without it.
+    fn fence(&mut self, id: MemberId) {
+        for &(server, _) in self.servers.iter().flatten() {
+            self.fencing.push_back((server, Notice::Fence(id)));
+            self.unanswered_fences += 1;
         }
     }
 
@@ -350,6 +361,7 @@ impl Coordinator {
         if is_needed {
             return self.end(Err(error));
         }
+        self.fence(id);
         self.workers[peer.rank as usize] =
             WorkerSlot { presence: Presence::Lost(error), ..WorkerSlot::default() };
         self.end_if_no_worker_remains();

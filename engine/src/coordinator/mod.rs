@@ -51,6 +51,10 @@ pub(crate) struct Coordinator {
     is_ready: bool,
     ended: Option<Result<()>>,
     outbox: VecDeque<(MemberId, Notice)>,
+    /// The notices that fence off a lost member. They go first, and `outbox` waits until the servers
+    /// have answered them, so that whoever hears of the loss is safe from that member.
+    fencing: VecDeque<(MemberId, Notice)>,
+    unanswered_fences: usize,
 }
 
 impl Coordinator {
@@ -73,6 +77,8 @@ impl Coordinator {
             is_ready: false,
             ended: None,
             outbox: VecDeque::new(),
+            fencing: VecDeque::new(),
+            unanswered_fences: 0,
         }
     }
 
@@ -101,6 +107,7 @@ impl Coordinator {
             (Request::Leave { gone }, Some(rank)) => self.leave(rank, gone),
             (Request::Who, _) => self.tell(from, Notice::Missing(self.missing())),
             (Request::Quit(cause), _) => self.remove(from, format_args!("failed: {cause}")),
+            (Request::Fenced, _) => self.unanswered_fences = self.unanswered_fences.saturating_sub(1),
             (Request::Report(report), _) => self.take_report(from, report),
             (Request::Done(result), _) => self.server_done(from, result),
             (
@@ -122,7 +129,10 @@ impl Coordinator {
 
     /// The next notice to send.
     pub fn poll(&mut self) -> Option<(MemberId, Notice)> {
-        self.outbox.pop_front()
+        match self.fencing.pop_front() {
+            None if self.unanswered_fences == 0 => self.outbox.pop_front(),
+            fence => fence,
+        }
     }
 
     /// Does whatever the last event made possible.
@@ -146,6 +156,7 @@ impl Coordinator {
             self.tell(member, Notice::Ended(result.clone()));
         }
         self.members.clear();
+        self.unanswered_fences = 0;
         self.ended = Some(result);
     }
 }

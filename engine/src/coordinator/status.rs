@@ -146,6 +146,7 @@ fn summarize(TableInfo { id, spec, placement, .. }: &TableInfo) -> TableReport {
         partition: partition.to_owned(),
         bytes: spec.bytes() as u64,
         rounds: 0,
+        skipped_rows: 0,
         slices: slices.collect(),
         total: TrafficCounts::default(),
         rate: TrafficCounts::default(),

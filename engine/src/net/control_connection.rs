@@ -14,7 +14,7 @@ use super::{socket, wire};
 use crate::config::{Config, Invitation, Posting, Token};
 use crate::error::{Error, ErrorKind, Peer, Result, bail, job_ended};
 use crate::os::timeouts::{Timeouts, WaitTimer};
-use crate::protocol::control::{Control, Join, JoinAs, Notice, Request, Welcome};
+use crate::protocol::control::{Control, Join, JoinAs, MemberId, Notice, Request, Welcome};
 
 #[derive(Clone)]
 pub(crate) struct ControlConnection {
@@ -23,6 +23,8 @@ pub(crate) struct ControlConnection {
     /// Why the socket was shut, if the coordinator fell silent.
     silence: Arc<OnceLock<Error>>,
     pub heartbeat: Arc<Heartbeat>,
+    /// The id that the coordinator has given this member.
+    pub member: MemberId,
     pub remote: SocketAddr,
     /// Where the job's other members can reach this host. Unspecified means "where they reach the
     /// coordinator", which is all that is known on its host if it listens everywhere.
@@ -70,6 +72,7 @@ impl ControlConnection {
             coordinator: Peer { role, rank: 0, address: remote.to_string() },
             silence: Arc::default(),
             heartbeat: Heartbeat::spawn(config.peer_timeout, token.clone())?.into(),
+            member,
             remote,
             routed: if shares_host { Ipv4Addr::UNSPECIFIED.into() } else { local },
             invitation,

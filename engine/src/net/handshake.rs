@@ -24,6 +24,7 @@ pub(crate) enum Hello {
     Link {
         server: u64,
         lane: u32,
+        member: MemberId,
         rank: Option<u32>,
         round_member: Option<RoundMember>,
         ring: u64,

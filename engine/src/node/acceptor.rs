@@ -70,6 +70,7 @@ struct AdmittedLink<'a> {
     lane: &'a LaneHandle,
     round_member: Option<RoundMember>,
     grant: Grant,
+    caller: Caller,
 }
 
 /// The thread that accepts connections. Dropping it closes the listeners.
@@ -340,23 +341,22 @@ impl AcceptorRoutes {
         transport: Transport,
         make: impl FnOnce(S, usize) -> io::Result<Box<dyn Link>>,
     ) -> io::Result<()> {
-        let rank = if let Hello::Link { rank, .. } = hello { rank } else { None };
         let admitted = self.admit(hello, transport);
         let ring = admitted.as_ref().map(|link| link.grant.ring() as u64).map_err(Error::clone);
         handshake::answer(&mut socket, &ring)?;
-        let AdmittedLink { lane, round_member, grant } = admitted.map_err(io::Error::other)?;
+        let AdmittedLink { lane, round_member, grant, caller } = admitted.map_err(io::Error::other)?;
         let channel = Channel::new(make(socket, grant.ring())?);
         lane.send(LaneCommand::Connect {
             channel,
             round_member,
             grant,
-            caller: Caller { rank, transport },
+            caller,
         });
         Ok(())
     }
 
     fn admit(&self, hello: Hello, transport: Transport) -> Result<AdmittedLink<'_>> {
-        let Hello::Link { server, lane, round_member, ring, .. } = hello else {
+        let Hello::Link { server, lane, member, rank, round_member, ring, .. } = hello else {
             bail!(
                 Config,
                 "this process does not coordinate a job; root must be the address of server 0, or of the scheduler"
@@ -371,7 +371,7 @@ impl AcceptorRoutes {
         if round_member
             .is_some_and(|member| member.rank >= member.workers || member.workers > MOST_WORKERS)
         {
-            bail!(Io, "no job has the seat {round_member:?}");
+            bail!(Io, "no job has such a worker as {round_member:?}");
         }
         let round_member = round_member
             .map(|member| RoundMember { ordered: member.ordered || self.deterministic, ..member });
@@ -379,6 +379,6 @@ impl AcceptorRoutes {
             .budget
             .grant(self.links.load(Relaxed) * self.lanes.len(), ring as usize)
             .map_err(|error| Error::io("open a link", error))?;
-        Ok(AdmittedLink { lane, round_member, grant })
+        Ok(AdmittedLink { lane, round_member, grant, caller: Caller { member, rank, transport } })
     }
 }

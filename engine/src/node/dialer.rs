@@ -25,7 +25,7 @@ use crate::net::heartbeat::Heartbeat;
 use crate::net::socket;
 use crate::os::files;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::{Endpoint, RdmaUnavailable, RoundMember};
+use crate::protocol::control::{Endpoint, MemberId, RdmaUnavailable, RoundMember};
 use crate::protocol::placement::Home;
 use crate::protocol::table::TableInfo;
 use crate::protocol::transport::Transport;
@@ -41,6 +41,7 @@ const SMALLEST_RING: u64 = 4 << 10;
 
 pub(crate) struct Dialer {
     servers: Vec<Endpoint>,
+    member: MemberId,
     rank: Option<u32>,
     round_member: Option<RoundMember>,
     transport: Transport,
@@ -105,6 +106,7 @@ impl Dialer {
         files::allow(servers.iter().map(sockets).sum());
         Dialer {
             servers,
+            member: connection.member,
             rank,
             round_member,
             transport: config.transport,
@@ -259,6 +261,7 @@ impl Dialer {
         let hello = Hello::Link {
             server: call.server.nonce,
             lane: call.home.lane,
+            member: self.member,
             rank: self.rank,
             round_member: self.round_member,
             ring: call.ring as u64,

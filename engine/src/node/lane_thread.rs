@@ -4,6 +4,7 @@
 //! costs nothing until its descriptor shows that it is ready. When no link has been busy for a
 //! while, the thread arms them all and sleeps.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,7 +17,7 @@ use smallvec::SmallVec;
 
 use crate::error::Error;
 use crate::protocol::channel::Channel;
-use crate::protocol::control::RoundMember;
+use crate::protocol::control::{MemberId, RoundMember};
 use crate::protocol::sample::{Caller, LinkSample, Sample};
 use crate::server::lane::Lane;
 
@@ -44,6 +45,8 @@ pub(crate) enum LaneCommand {
         /// A copy of [`LaneHandle::pending_samples`], held until the request is answered.
         _pending: Arc<()>,
     },
+    /// Drops a member's links, with the frames that wait in them, and any that it opens later.
+    Fence(MemberId),
     /// Runs on the lane's thread, between frames.
     Run(Box<dyn FnOnce(&mut Lane) + Send>),
     Stop,
@@ -69,6 +72,7 @@ impl LaneHandle {
         let mut thread = LaneThread {
             lane,
             links: Vec::new(),
+            fenced: BTreeSet::new(),
             opened: 0,
             began: Instant::now(),
             inbox,
@@ -118,6 +122,8 @@ struct LaneLink {
 struct LaneThread {
     lane: Lane,
     links: Vec<LaneLink>,
+    /// The members that the job has given up.
+    fenced: BTreeSet<MemberId>,
     /// How many links it has ever had.
     opened: u64,
     began: Instant,
@@ -244,6 +250,7 @@ impl LaneThread {
         self.doorbell.silence();
         loop {
             match self.inbox.try_recv() {
+                Ok(LaneCommand::Connect { caller, .. }) if self.fenced.contains(&caller.member) => {}
                 Ok(LaneCommand::Connect { channel, round_member, grant, caller }) => {
                     let client = self.lane.connect(round_member);
                     let number = self.opened;
@@ -260,6 +267,12 @@ impl LaneThread {
                 }
                 Ok(LaneCommand::Sample { reply, _pending }) => {
                     reply.send(self.sample()).ok();
+                }
+                Ok(LaneCommand::Fence(member)) => {
+                    self.fenced.insert(member);
+                    for link in self.links.extract_if(.., |link| link.caller.member == member) {
+                        self.lane.disconnect(link.client);
+                    }
                 }
                 Ok(LaneCommand::Run(task)) => task(&mut self.lane),
                 Ok(LaneCommand::Stop) | Err(TryRecvError::Disconnected) => {

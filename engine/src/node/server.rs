@@ -23,7 +23,7 @@ use crate::net::listeners::Listeners;
 use crate::net::search;
 use crate::os::files;
 use crate::protocol::control::{
-    Control, Endpoint, Join, JoinAs, Notice, Request, RuleChange, ShardSpec,
+    Control, Endpoint, Join, JoinAs, MemberId, Notice, Request, RuleChange, ShardSpec,
 };
 use crate::protocol::key::Key;
 use crate::protocol::table::{TableId, TableInfo};
@@ -99,6 +99,15 @@ impl LaneThreads {
             done.send(task(lane)).ok();
         })));
         finished.recv().or_else(|_| bail!(Server, "lane {lane} has stopped"))
+    }
+
+    /// Returns when no lane serves `member` any more.
+    fn fence(&self, member: MemberId) -> Result<()> {
+        for (lane, _) in &self.threads {
+            lane.send(LaneCommand::Fence(member));
+        }
+        // A lane takes its commands in order.
+        (0..self.threads.len() as u32).try_for_each(|lane| self.run(lane, |_| ()))
     }
 }
 
@@ -248,6 +257,13 @@ impl ServerNode {
                         agent.stop_task();
                         continue;
                     }
+                    Ok(Some(Notice::Fence(member))) => match self.lanes.fence(member) {
+                        Ok(()) => {
+                            self.control.send(Request::Fenced);
+                            continue;
+                        }
+                        Err(error) => break Err(error),
+                    },
                     Ok(Some(Notice::Rules(changes))) => self.change_rules(changes.into()),
                     Ok(Some(Notice::Ended(result))) => break result,
                     Ok(_) => continue,

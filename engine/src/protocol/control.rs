@@ -53,6 +53,8 @@ pub(crate) enum Request {
     },
     /// The member cannot go on.
     Quit(Error),
+    /// Answers a `Fence`.
+    Fenced,
     /// A server has carried out a `Create`, a `Delete`, `Rules` or a `Task`.
     Done(Result<()>),
     Report(TaskReport),
@@ -101,6 +103,8 @@ pub(crate) enum Notice {
     Missing(String),
     /// The job is over, or will not have this member.
     Ended(Result<()>),
+    /// To a server: the job has given up this member, so nothing more from it may be served.
+    Fence(MemberId),
     /// To a server, a step of a save or a load.
     Task(Arc<CheckpointTask>),
     /// To a server: nobody waits for its task any more, so it is to fail soon.

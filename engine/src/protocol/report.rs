@@ -174,6 +174,8 @@ pub struct TableReport {
     pub bytes: u64,
     /// The rounds that all of its slices have applied, where several workers share rounds.
     pub rounds: u64,
+    /// How often `skip_nonfinite` has left a row as it was.
+    pub skipped_rows: u64,
     /// Where it lives.
     pub slices: Vec<SliceReport>,
     /// Since it was made. Its `pushes` are those of its busiest slice.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rowire_kernels::Method;
 use serde::{Deserialize, Serialize};
 
+use super::control::MemberId;
 use super::key::Key;
 use super::report::{JobReport, TrafficCounts};
 use super::table::{Rule, TableId};
@@ -43,6 +44,7 @@ pub(crate) struct Sample {
 /// Who is at the other end of a link, and how it came.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Caller {
+    pub member: MemberId,
     /// `None` for a guest.
     pub rank: Option<u32>,
     pub transport: Transport,
@@ -63,6 +65,7 @@ pub(crate) struct SliceSample {
     /// The shared rounds that it has applied, and the ranks that the next one waits for.
     pub rounds: u64,
     pub missing: Vec<u32>,
+    pub skipped_rows: u64,
     pub traffic: TrafficCounts<u64>,
 }
 

@@ -54,6 +54,7 @@ impl Slice {
             rule: rule_name(&weights.rule),
             rounds: self.rounds.applied(),
             missing: self.rounds.missing(),
+            skipped_rows: weights.storage.skipped_rows(),
             traffic: self.traffic,
         }
     }

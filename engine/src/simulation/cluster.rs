@@ -390,6 +390,7 @@ impl<'a> Cluster<'a> {
                 self.tables.insert(table.spec.key.clone(), table);
                 self.request(server, Request::Done(Ok(())));
             }
+            Some(Notice::Fence(_)) => self.request(server, Request::Fenced),
             Some(Notice::Ended(result)) => {
                 assert!(result.is_ok() || !self.deaths.is_empty(), "{result:?}");
                 self.stop_server(server);

@@ -125,6 +125,7 @@ fn fill(table: &mut TableReport, lanes: &BTreeMap<(u32, u32), SamplePair>) -> Op
     let mut missing = BTreeSet::new();
     for (pair, slice) in slices {
         let rate = rate(pair, |sample| Some(sample.slices.get(&table.id)?.traffic));
+        table.skipped_rows = table.skipped_rows.saturating_add(slice.skipped_rows);
         // One push reaches several slices, so their counts of pushes do not add up.
         let pushes = table.total.pushes.max(slice.traffic.pushes);
         table.total =

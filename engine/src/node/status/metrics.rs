@@ -15,14 +15,15 @@ const METRICS: &[(&str, &str)] = &[
     ("link_pushes_total", "Whole pushes from a worker."),
     ("link_pushed_bytes_total", "Bytes of values that a worker pushed."),
     ("link_written_bytes_total", "Bytes of values that a worker wrote."),
-    ("link_pulled_bytes_total", "Bytes of values that a worker pulled through the lane."),
+    ("link_pulled_bytes_total", "Bytes of values that a worker pulled."),
     ("table_bytes", "Bytes of the table's values on the lane."),
     ("table_rounds_total", "Shared rounds that the lane has applied."),
+    ("table_skipped_rows_total", "Rows that were not updated, since their sum was not finite."),
     ("table_missing_workers", "The workers that the oldest open round waits for."),
     ("table_pushes_total", "Whole pushes to the table."),
     ("table_pushed_bytes_total", "Bytes of values pushed to the table."),
     ("table_written_bytes_total", "Bytes of values written to the table."),
-    ("table_pulled_bytes_total", "Bytes of values pulled from the table through the lane."),
+    ("table_pulled_bytes_total", "Bytes of values pulled from the table."),
 ];
 
 /// The value of each series, by name and labels.
@@ -75,6 +76,7 @@ impl MetricsPage {
             let labels = format!(r#"{lane},table="{name}",table_id="{id}""#);
             self.add("table_bytes", &labels, slice.bytes);
             self.add("table_rounds_total", &labels, slice.rounds);
+            self.add("table_skipped_rows_total", &labels, slice.skipped_rows);
             self.add("table_missing_workers", &labels, slice.missing.len() as u64);
             self.add_traffic("table", &labels, slice.traffic);
         }
