@@ -168,6 +168,20 @@ fn a_running_job_shows_its_members_links_tables_and_rates() {
 }
 
 #[test]
+fn skipped_rows_and_pulls_from_shared_memory_are_counted() {
+    let job = Job::new(1, 1);
+    job.serve(0);
+    let store = job.worker(Kind::DistSync, 0);
+    let init = Init::zeros(&[1 << 16, 4], DType::F32).update(Adam::new(0.1).skip_nonfinite(true));
+    let table = store.init("w", init).unwrap();
+    table.push_rows(&[3, 5], &[1.0, 1.0, 1.0, 1.0, 1.0, f32::NAN, 1.0, 1.0]).unwrap();
+    table.pull(&mut vec![0f32; 4 << 16]).unwrap();
+    let report = job.json(|report| report["tables"][0]["total"]["pulled_bytes"] == 16 << 16);
+    assert_eq!(report["tables"][0]["skipped_rows"], 1);
+    job.shows(&[r#"table "w" has skipped non-finite rows: 1"#]);
+}
+
+#[test]
 fn a_job_that_is_starting_shows_who_has_not_come() {
     let job = Job::new(2, 3);
     job.serve(0);

@@ -151,7 +151,7 @@ impl Error {
 /// Returns early with an error of the given kind and a formatted message.
 macro_rules! bail {
     ($kind:ident, $($message:tt)*) => {
-        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)*)))
+        return Err($crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)*)))
     };
 }
 pub(crate) use bail;

@@ -134,6 +134,23 @@ static void waiting_for_a_round_that_a_barrier_holds_up_is_a_deadlock(void) {
     OK(end());
 }
 
+static void *run_out_of_data(void *store) {
+    OK(rowire_join(store));
+    return NULL;
+}
+
+static void rounds_go_on_without_a_worker_that_has_run_out_of_data(void) {
+    pthread_t other;
+    start("60");
+    CHECK(!pthread_create(&other, NULL, run_out_of_data, them.store));
+    for (int i = 0; i < 3; i++) OK(rowire_pushpull(us.first, NULL, ARRAY(one), ARRAY(out), NULL));
+    OK(rowire_join(us.store));
+    CHECK(!pthread_join(other, NULL));
+    OK(rowire_pull(them.first, NULL, ARRAY(out), NULL));
+    EQUAL(out, 3);
+    OK(end());
+}
+
 typedef struct {
     RowireTable *table;
     sem_t *begun;
@@ -230,6 +247,7 @@ int main(int argc, char **argv) {
     RUN(an_abort_reaches_our_callbacks_and_names_us_to_the_others);
     RUN(a_worker_that_leaves_fails_the_callbacks_that_need_it);
     RUN(waiting_for_a_round_that_a_barrier_holds_up_is_a_deadlock);
+    RUN(rounds_go_on_without_a_worker_that_has_run_out_of_data);
     RUN(no_callback_is_lost_when_threads_race_the_stores_end);
     RUN(a_callback_may_free_the_last_handles);
     RUN(a_call_that_nobody_waits_for_times_out);

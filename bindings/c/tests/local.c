@@ -50,6 +50,7 @@ static void null_arguments_give_a_status(void) {
     BAD(rowire_abort(store, NULL), "why is null");
     BAD(rowire_delete(NULL, key), "store is null");
     BAD(rowire_barrier(NULL), "store is null");
+    BAD(rowire_join(NULL), "store is null");
     BAD(rowire_wait(NULL), "store is null");
     BAD(rowire_shutdown(NULL), "store is null");
     BAD(rowire_close(NULL), "store is null");
@@ -254,6 +255,35 @@ static void a_checkpoint_brings_back_a_deleted_table(void) {
     rowire_table_free(table);
 }
 
+static void count_tables(RowireKey key, bool loaded, void *counts) {
+    CHECK(key.name && !strcmp(key.name, loaded ? "old" : "new"));
+    ((int *)counts)[loaded]++;
+}
+
+static void a_table_that_was_not_saved_is_refused_or_reported(void) {
+    RowireStore *own;
+    float out[1];
+    int counts[2] = {0};
+    OK(rowire_create("local", NULL, &own));
+    RowireTable *old = sums(own, "old", 1);
+    OK(rowire_save(own, folder));
+    RowireTable *added = sums(own, "new", 1);
+    OK(rowire_push(old, NULL, FLOATS(1), NULL));
+    OK(rowire_push(added, NULL, FLOATS(2), NULL));
+    FAILS(rowire_load(own, folder), ROWIRE_BAD_CHECKPOINT, "\"new\" is not in the checkpoint");
+    OK(rowire_pull(old, NULL, ARRAY(out), NULL));
+    EQUAL(out, 1);
+    OK(rowire_load_with(own, folder, false, count_tables, counts));
+    CHECK(counts[0] == 1 && counts[1] == 1);
+    OK(rowire_pull(old, NULL, ARRAY(out), NULL));
+    EQUAL(out, 0);
+    OK(rowire_pull(added, NULL, ARRAY(out), NULL));
+    EQUAL(out, 2);
+    rowire_table_free(old);
+    rowire_table_free(added);
+    rowire_store_free(own);
+}
+
 static void a_callback_runs_once_if_and_only_if_its_call_is_accepted(void) {
     RowireTable *table = sums(store, "async", 1);
     Record pushes = {0}, pulled = {0}, refused = {0}, empty = {0}, failed = {0};
@@ -318,6 +348,7 @@ int main(int argc, char **argv) {
     RUN(a_row_that_is_not_finite_can_be_skipped);
     RUN(a_fill_by_key_differs_from_table_to_table);
     RUN(a_checkpoint_brings_back_a_deleted_table);
+    RUN(a_table_that_was_not_saved_is_refused_or_reported);
     RUN(a_callback_runs_once_if_and_only_if_its_call_is_accepted);
     RUN(a_callback_may_call_its_store);
     RUN(closing_waits_for_callbacks_and_tables_outlive_their_store);

@@ -35,7 +35,7 @@ from ._errors import (
     UnknownKey,
 )
 from ._native import Pending
-from ._records import Loaded, Link, Normal, Shard, Uniform
+from ._records import Link, Loaded, Normal, Shard, Uniform
 from ._rules import SGD, Adagrad, Adam, Optimizer
 from ._start import connect, create, serve
 from ._store import Store

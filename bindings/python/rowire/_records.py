@@ -86,6 +86,7 @@ class Description(NamedTuple):
     partition: Any
     device: Device | None
     exist_ok: bool
+    scratch: bool = False
 
 
 @dataclass(frozen=True)

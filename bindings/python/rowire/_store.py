@@ -141,6 +141,12 @@ class Store(_native.Store):
             self._torch_keys.discard(table.key)
         return table
 
+    def _make_averager(self, key: str, length: int, dtype: Any) -> None:
+        """Make a vector that holds each round's mean, and that saves and loads ignore."""
+        name = _arrays.dtype_name(dtype)
+        vector = Description(None, (length,), name, None, "assign", True, None, None, exist_ok=True)
+        self._make(key, vector._replace(scratch=True))
+
     def table(self, key: int | str) -> Table:
         """Return the table with this key."""
         return Table._open(self, key, self._guest)

@@ -20,6 +20,7 @@ pub struct Description<'py> {
     partition: Option<Object<'py>>,
     device: Option<Device>,
     exist_ok: bool,
+    scratch: bool,
 }
 
 impl Description<'_> {
@@ -77,7 +78,7 @@ impl Description<'_> {
         if let Some(mean) = self.mean {
             init = init.reduce(if mean { Reduce::Mean } else { Reduce::Sum });
         }
-        Ok(init.exist_ok(self.exist_ok))
+        Ok(init.exist_ok(self.exist_ok).scratch(self.scratch))
     }
 }
 

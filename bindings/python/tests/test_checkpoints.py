@@ -1,19 +1,22 @@
 """`save`, `load` and `rowire export`, and what the real libraries make of their files."""
 
+import itertools
 import json
 import os
 import pty
 import struct
 import subprocess
 import sys
+import threading
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import rowire
-from jobs import DEADLINE, REPOSITORY
+from jobs import DEADLINE, REPOSITORY, in_thread
 
 FIXTURE = REPOSITORY / "engine/tests/data/checkpoint-v1"
 MANIFEST = "rowire-manifest.json"
@@ -166,3 +169,66 @@ def test_a_progress_bar_shows_on_a_terminal_and_nowhere_else(processes):
         while True:
             shown += stream.read(4096)
     assert all(word in shown for word in (b"saving", b"loading", b"MiB")), shown
+
+
+def test_a_load_refuses_tables_that_do_not_fit_unless_it_is_lenient(kv, tmp_path):
+    kept, resized = kv.init(["kept", "resized"], [[1.0], [2.0]])
+    kv.save(tmp_path)
+    kv.delete("resized")
+    resized, added = kv.init(["resized", "added"], [[3.0, 3.0], [4.0]])
+    kept[...] = [5.0]
+    with pytest.raises(rowire.BadCheckpoint, match='"added" is not in the checkpoint'):
+        kv.load(tmp_path)
+    assert kept[0] == 5
+    assert kv.load(tmp_path, strict=False) == rowire.Loaded(["kept"], ["added", "resized"])
+    assert [table[0] for table in (kept, resized, added)] == [1, 3, 4]
+
+
+def test_a_chosen_reduction_outlasts_every_load(job, tmp_path):
+    pair = job("dist_sync", 2)
+
+    def resume_with_a_mean(kv):
+        kv.init("w", shape=1)
+        kv.save(tmp_path / "saved")
+        kv.delete("w")
+        kv.init("w", shape=1, reduce="mean")
+        for _ in range(2):
+            kv.load(tmp_path / "saved")
+        return kv.pushpull("w", [3]).tolist()
+
+    assert pair.everyone(resume_with_a_mean) == [[3], [3]]
+
+
+def test_a_tilde_is_the_home_folder_and_a_url_is_no_folder(local, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    local.init("w", [1.0])
+    local.save("~/saved")
+    assert local.load(tmp_path / "saved").keys == ["w"]
+    for url in ("s3://bucket/run", Path("gs://bucket/run")):
+        with pytest.raises(rowire.BadValue, match="is a URL"):
+            local.save(url)
+    assert os.listdir(tmp_path) == ["saved"]
+
+
+def test_a_checkpoint_holds_all_of_a_guests_write_or_none(job, tmp_path):
+    pair = job("dist_sync", 1, 2)
+    (kv,) = pair.workers
+    shape, saved = (4096, 256), threading.Event()
+    kv.init("w", shape=shape)
+
+    def overwrite():
+        with rowire.connect(root=pair.root) as guest:
+            for value in itertools.takewhile(lambda _: not saved.is_set(), itertools.count()):
+                guest.table("w")[...] = np.full(shape, value, np.float32)
+
+    writer = in_thread(overwrite)
+    try:
+        for _ in range(10):
+            kv.save(tmp_path / "saved")
+            with rowire.create("local") as copy:
+                copy.load(tmp_path / "saved")
+                assert len(np.unique(copy.pull("w"))) == 1
+    finally:
+        saved.set()
+    writer.result(DEADLINE)

@@ -1,8 +1,13 @@
 """Workers that seem dead and are not, and jobs that die and resume."""
 
+import signal
 import sys
 
+import numpy as np
 import pytest
+
+import rowire
+from jobs import DEADLINE, in_thread
 
 
 def test_a_worker_that_holds_the_gil_is_not_taken_for_dead(processes, monkeypatch):
@@ -47,3 +52,28 @@ def test_a_sync_job_resumes_from_its_checkpoint_when_torchrun_restarts_it(proces
     whole, resumed = (job.finish(deadline=120).split() for job in jobs)
     assert (whole[0], resumed[0]) == ("0", "5")
     assert whole[1] == resumed[1]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_worker_that_was_given_up_changes_nothing_when_it_wakes(processes, root, transport):
+    job = {"root": str(root), "workers": 2, "servers": 1, "peer_timeout": 3, "timeout": DEADLINE}
+    serving = in_thread(rowire.serve, server_id=0, **job)
+    sleeper = processes.python(f"""
+        import signal
+        kv = rowire.create("dist_async", rank=1, transport="{transport}", **{job})
+        kv.init("w", shape=(1 << 16, 64), update="add")
+        ones = np.ones((1 << 16, 64), np.float32)
+        kv.pushpull("w", ones)
+        pushes = [kv.push_async("w", ones) for _ in range(3)]
+        os.kill(os.getpid(), signal.SIGSTOP)
+        kv.pushpull("w", ones)
+    """)
+    with rowire.create("dist_async", rank=0, **job) as kv:
+        table = kv.init("w", shape=(1 << 16, 64), update="add")
+        with pytest.raises(rowire.PeerLost, match="worker 1"):
+            kv.barrier()
+        table[...] = np.zeros(table.shape, np.float32)
+        sleeper.send_signal(signal.SIGCONT)
+        sleeper.finish(status=1)
+        assert not table[...].any()
+    serving.result(DEADLINE)

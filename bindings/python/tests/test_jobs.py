@@ -89,3 +89,26 @@ def test_a_wait_ends_at_the_timeout():
     with pytest.raises(TimeoutError) as raised:
         rowire.create("dist_sync", root="127.0.0.1:0", rank=0, workers=2, timeout=0.2)
     assert isinstance(raised.value, rowire.Timeout)
+
+
+def test_rounds_go_on_without_a_worker_that_has_joined(job):
+    def train(kv):
+        kv.init("w", shape=1, update=rowire.SGD(lr=1), reduce="mean")
+        for step in range(1 + 2 * kv.rank):
+            kv.set_optimizer(rowire.SGD(lr=10**step))
+            kv.push("w", [-2])
+        kv.join()
+        return kv.pull("w").tolist()
+
+    assert job("dist_sync", 2).everyone(train) == [[112], [112]]
+
+
+def test_different_learning_rates_raise_and_change_nothing(job):
+    def train(kv):
+        kv.init("w", shape=1)
+        kv.set_optimizer(rowire.SGD(lr=1 + kv.rank))
+        with pytest.raises(rowire.Disagreement):
+            kv.pushpull("w", [1])
+        return kv.pull("w").tolist()
+
+    assert job("dist_sync", 2).everyone(train) == [[0], [0]]

@@ -1,8 +1,9 @@
 //! Saving and loading a store's tables.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::Store;
+use crate::config::home;
 use crate::error::{Result, bail};
 use crate::protocol::checkpoint::Folder;
 use crate::protocol::control::{Outcome, Purpose};
@@ -116,21 +117,16 @@ impl Store {
 
 /// The absolute path that a user means by `folder`.
 fn resolve(folder: &Path) -> Result<PathBuf> {
-    let mut components = folder.components();
-    let path = match components.next() {
-        Some(Component::Normal(first)) if first == "~" => match std::env::home_dir() {
-            Some(home) => home.join(components),
-            None => bail!(Invalid, "{folder:?} begins with ~, but the home folder is unknown"),
-        },
+    let path = home::expand(folder);
+    match path.components().next().and_then(|first| first.as_os_str().to_str()) {
+        Some("~") => bail!(Invalid, "{folder:?} begins with ~, but the home folder is unknown"),
         // A path type may have merged the two slashes after the scheme.
-        Some(Component::Normal(first)) if first.to_str().is_some_and(is_scheme) => {
-            bail!(
-                Invalid,
-                "{folder:?} is a URL, but a checkpoint needs a folder that the servers have mounted"
-            )
-        }
-        _ => folder.to_owned(),
-    };
+        Some(first) if is_scheme(first) => bail!(
+            Invalid,
+            "{folder:?} is a URL, but a checkpoint needs a folder that the servers have mounted"
+        ),
+        _ => {}
+    }
     match std::path::absolute(path) {
         Ok(path) => Ok(path.components().collect()),
         Err(why) => bail!(Invalid, "{folder:?} is not the name of a folder: {why}"),

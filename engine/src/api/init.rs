@@ -57,6 +57,7 @@ pub struct Init<'a> {
     partition: Partition<'a>,
     device: Option<Context>,
     exist_ok: bool,
+    scratch: bool,
 }
 
 impl<'a> Init<'a> {
@@ -73,6 +74,7 @@ impl<'a> Init<'a> {
             partition: Partition::default(),
             device: None,
             exist_ok: false,
+            scratch: false,
         }
     }
 
@@ -126,6 +128,11 @@ impl<'a> Init<'a> {
     /// Accepts a table of this key, shape and dtype that exists, and leaves it as it is.
     pub fn exist_ok(self, exist_ok: bool) -> Init<'a> {
         Init { exist_ok, ..self }
+    }
+
+    /// Has saves and loads ignore the table, which suits one that only carries gradients.
+    pub fn scratch(self, scratch: bool) -> Init<'a> {
+        Init { scratch, ..self }
     }
 }
 
@@ -202,6 +209,7 @@ impl Store {
             own_rule,
             mean,
             own_reduce: init.reduce.is_some(),
+            scratch: init.scratch,
             spread,
         };
         spec.check()?;

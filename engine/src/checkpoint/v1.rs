@@ -162,6 +162,7 @@ impl Table {
             own_rule: self.own_rule,
             mean: self.mean,
             own_reduce: false,
+            scratch: false,
             spread: match self.partition {
                 Partition::Auto => Spread::Auto,
                 Partition::Range => Spread::Range,

@@ -11,7 +11,7 @@ pub(super) fn key_file() -> Option<PathBuf> {
 }
 
 /// Reads a leading `~` as a shell does. None does so in quotes, in a program or after `--flag=`.
-pub(super) fn expand(path: &Path) -> PathBuf {
+pub(crate) fn expand(path: &Path) -> PathBuf {
     let expanded = path.strip_prefix("~").ok().and_then(|rest| Some(home()?.join(rest)));
     expanded.unwrap_or_else(|| path.to_owned())
 }

@@ -5,7 +5,7 @@
 
 mod choices;
 mod env;
-mod home;
+pub(crate) mod home;
 pub(crate) mod ip_config;
 mod launcher;
 mod plan;

@@ -44,6 +44,11 @@ impl JobCatalog {
         self.tables.values()
     }
 
+    /// The tables that a checkpoint holds.
+    pub fn saved_tables(&self) -> impl Iterator<Item = &Arc<TableInfo>> {
+        self.tables().filter(|table| !table.spec.scratch)
+    }
+
     pub fn by_id(&self, id: TableId) -> Option<&Arc<TableInfo>> {
         self.tables.get(self.keys.get(&id)?)
     }
@@ -130,7 +135,8 @@ impl JobCatalog {
     ) -> Result<Vec<Key>> {
         let saved: FxHashMap<_, _> = saved.iter().map(|(spec, _)| (&spec.key, spec)).collect();
         let mut untouched = Vec::new();
-        for (key, table) in &self.tables {
+        for table in self.saved_tables() {
+            let key = &table.spec.key;
             let why = match saved.get(key) {
                 Some(saved) if check_alike(&table.spec, saved).is_ok() => continue,
                 Some(saved) => {
@@ -170,7 +176,7 @@ impl JobCatalog {
                 self.adjust_load(&table, usize::saturating_add);
                 return Ok(Some(LoadTarget { number, table, exists: false, keeps_rule: false }));
             };
-            if check_alike(&old.spec, &spec).is_err() {
+            if old.spec.scratch || check_alike(&old.spec, &spec).is_err() {
                 return Ok(None);
             }
             let keeps_rule = spec.rule == Rule::Assign && !spec.own_rule;
@@ -179,7 +185,6 @@ impl JobCatalog {
                 rule: ruled.rule.clone(),
                 own_rule: ruled.own_rule,
                 mean: if old.spec.own_reduce { old.spec.mean } else { spec.mean },
-                own_reduce: false,
                 ..old.spec.clone()
             };
             let table = describe(old.id, spec, old.placement.clone(), workers);

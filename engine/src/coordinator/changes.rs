@@ -29,8 +29,12 @@ impl CatalogChange {
         CatalogChange { purpose, callers, abandoned: false, open, outcome: Outcome::Done }
     }
 
-    fn is_for(&self, member: MemberId) -> bool {
+    pub fn is_for(&self, member: MemberId) -> bool {
         self.callers.iter().any(|&(caller, _)| caller == member)
+    }
+
+    pub fn is_save_or_load(&self) -> bool {
+        matches!(self.purpose, Purpose::Save(_) | Purpose::Load { .. })
     }
 
     /// A table of shards. If it cannot be made, the job cannot start.
@@ -108,11 +112,11 @@ impl Coordinator {
                         incomplete().within(format_args!("table {}", self.catalog.name(table)))
                     );
                 }
-                self.pause(&change.callers, false);
+                self.pause(change);
             }
-            Purpose::Load { .. } => self.pause(&change.callers, true),
+            Purpose::Load { .. } => self.pause(change),
             Purpose::SetRule { tables, rule } if !self.rule_changes(tables, rule)?.is_empty() => {
-                self.pause(&change.callers, false);
+                self.pause(change);
             }
             _ => {}
         }
@@ -123,7 +127,7 @@ impl Coordinator {
     pub(super) fn begin_paused_change(&mut self) {
         match &self.changes[0].purpose {
             Purpose::Save(folder) => {
-                let tables = self.catalog.tables().map(|table| table.id).collect();
+                let tables = self.catalog.saved_tables().map(|table| table.id).collect();
                 let lanes = self.lanes().iter().sum::<u32>() as usize;
                 self.assign_task(
                     CheckpointTask::Measure { folder: folder.clone(), tables, lanes },

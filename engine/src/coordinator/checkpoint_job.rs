@@ -89,7 +89,7 @@ impl Coordinator {
                 Ok(CheckpointTask::Begin(folder.clone()))
             }
             (CheckpointTask::Begin(folder), Some(TaskReport::Begun(save))) => {
-                let tables = self.catalog.tables().map(|table| table.id).collect();
+                let tables = self.catalog.saved_tables().map(|table| table.id).collect();
                 Ok(CheckpointTask::Write { folder: folder.clone(), save, tables })
             }
             (CheckpointTask::Write { .. }, last) => {

@@ -194,7 +194,7 @@ impl Coordinator {
         }
         match &first.purpose {
             Purpose::Delete(key) => open.check(self.catalog.get(key)),
-            Purpose::Save(_) => open.check(self.catalog.tables()),
+            Purpose::Save(_) => open.check(self.catalog.saved_tables()),
             _ => Ok(()),
         }
     }

@@ -45,6 +45,7 @@ fn init(pool: &mut Coordinator, key: impl Into<Key>, shape: &[usize]) -> Result<
         own_rule: false,
         mean: false,
         own_reduce: false,
+        scratch: false,
         spread: Spread::Auto,
     };
     call(pool, Purpose::Init { spec, exist_ok: false, book: None })

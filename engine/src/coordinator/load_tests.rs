@@ -22,6 +22,7 @@ fn spec() -> TableSpec {
         own_rule: true,
         mean: false,
         own_reduce: false,
+        scratch: false,
         spread: Spread::Auto,
     }
 }

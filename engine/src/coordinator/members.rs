@@ -239,6 +239,10 @@ impl Coordinator {
     pub(super) fn welcome(&mut self) {
         let idle = self.changes.is_empty() && matches!(self.stage, ChangeStage::Idle);
         self.is_ready |= idle && self.servers.iter().all(Option::is_some);
+        // A newcomer would not be paused as the others are.
+        if self.changes.front().is_some_and(CatalogChange::is_save_or_load) {
+            return;
+        }
         let ready = self.members.iter_mut().filter(|(_, member)| {
             // A worker that retakes a rank also waits for a table that its predecessor asked for.
             let has_rank = member.rank.is_some() && idle;

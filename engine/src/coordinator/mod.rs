@@ -107,7 +107,9 @@ impl Coordinator {
             (Request::Leave { gone }, Some(rank)) => self.leave(rank, gone),
             (Request::Who, _) => self.tell(from, Notice::Missing(self.missing())),
             (Request::Quit(cause), _) => self.remove(from, format_args!("failed: {cause}")),
-            (Request::Fenced, _) => self.unanswered_fences = self.unanswered_fences.saturating_sub(1),
+            (Request::Fenced, _) => {
+                self.unanswered_fences = self.unanswered_fences.saturating_sub(1)
+            }
             (Request::Report(report), _) => self.take_report(from, report),
             (Request::Done(result), _) => self.server_done(from, result),
             (

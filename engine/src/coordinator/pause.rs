@@ -1,17 +1,19 @@
-//! Pausing all who push, so that a save, a load or a new rule falls between their ops.
+//! Pausing workers and guests, so that a save, a load or a new rule falls between their ops.
 
 use super::Coordinator;
-use super::changes::ChangeStage;
+use super::changes::{CatalogChange, ChangeStage};
 use crate::error::{Error, ErrorKind};
-use crate::protocol::control::{MemberId, Notice};
+use crate::protocol::control::{MemberId, Notice, Purpose};
 
 impl Coordinator {
-    /// Pauses the workers, the guests that may push, and the `callers`.
-    pub(super) fn pause(&mut self, callers: &[(MemberId, u64)], pulls: bool) {
+    /// Pauses the callers, and all whose ops `change` could cut in two. For a rule, those are the
+    /// members that push.
+    pub(super) fn pause(&mut self, change: &CatalogChange) {
         self.pauses += 1;
+        let pulls = matches!(change.purpose, Purpose::Load { .. });
         for (&id, member) in &self.members {
-            let is_caller = || callers.iter().any(|&(caller, _)| caller == id);
-            if member.welcomed && !member.is_server() && (member.may_push() || is_caller()) {
+            let is_concerned = change.is_save_or_load() || member.may_push() || change.is_for(id);
+            if member.welcomed && !member.is_server() && is_concerned {
                 self.paused.push(id);
                 self.outbox.push_back((id, Notice::Pause { number: self.pauses, pulls }));
             }

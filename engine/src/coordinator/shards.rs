@@ -59,6 +59,7 @@ fn table(shards: &[(u16, ShardSpec)]) -> Result<Purpose> {
         own_rule: first.rule.is_some(),
         mean: false,
         own_reduce: false,
+        scratch: false,
         spread: Spread::Book { hash: 0 },
     };
     Ok(Purpose::Init { spec, exist_ok: false, book: Some(book) })

@@ -103,6 +103,7 @@ pub(super) fn table(id: u32, setup: u8) -> Arc<TableInfo> {
         own_rule: true,
         mean,
         own_reduce: false,
+        scratch: false,
         spread: Spread::Auto,
     };
     let placement = Placement::range(shape[0], vec![Home { server: 0, lane: 0 }]);

@@ -344,14 +344,10 @@ impl AcceptorRoutes {
         let admitted = self.admit(hello, transport);
         let ring = admitted.as_ref().map(|link| link.grant.ring() as u64).map_err(Error::clone);
         handshake::answer(&mut socket, &ring)?;
-        let AdmittedLink { lane, round_member, grant, caller } = admitted.map_err(io::Error::other)?;
+        let AdmittedLink { lane, round_member, grant, caller } =
+            admitted.map_err(io::Error::other)?;
         let channel = Channel::new(make(socket, grant.ring())?);
-        lane.send(LaneCommand::Connect {
-            channel,
-            round_member,
-            grant,
-            caller,
-        });
+        lane.send(LaneCommand::Connect { channel, round_member, grant, caller });
         Ok(())
     }
 

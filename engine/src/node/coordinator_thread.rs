@@ -216,8 +216,12 @@ fn coordinate(
             CoordinatorEvent::Stop => break,
         }
         while let Some((id, notice)) = coordinator.poll() {
-            if let (OWN_MEMBER, Notice::Ended(result)) = (id, &notice) {
-                ended.get_or_init(|| result.clone());
+            match (id, &notice) {
+                (OWN_MEMBER, Notice::Ended(result)) => drop(ended.set(result.clone())),
+                (OWN_MEMBER, &Notice::Pause { number, .. }) => {
+                    coordinator.handle(OWN_MEMBER, "this process", Request::Paused(number));
+                }
+                _ => {}
             }
             if let Some(connection) = connections.get(&id) {
                 send_notice(id, &connection.socket, &notice, writing);

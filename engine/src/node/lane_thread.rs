@@ -250,7 +250,8 @@ impl LaneThread {
         self.doorbell.silence();
         loop {
             match self.inbox.try_recv() {
-                Ok(LaneCommand::Connect { caller, .. }) if self.fenced.contains(&caller.member) => {}
+                Ok(LaneCommand::Connect { caller, .. }) if self.fenced.contains(&caller.member) => {
+                }
                 Ok(LaneCommand::Connect { channel, round_member, grant, caller }) => {
                     let client = self.lane.connect(round_member);
                     let number = self.opened;

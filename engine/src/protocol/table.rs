@@ -64,6 +64,8 @@ pub(crate) struct TableSpec {
     pub mean: bool,
     /// The reduction was asked for, so a load does not replace it.
     pub own_reduce: bool,
+    /// Saves and loads ignore it.
+    pub scratch: bool,
     pub spread: Spread,
 }
 

@@ -260,6 +260,7 @@ fn init(job: &Job, index: usize) -> Purpose {
         own_rule: true,
         mean: false,
         own_reduce: false,
+        scratch: false,
         spread,
     };
     Purpose::Init { spec, exist_ok: false, book }

@@ -51,13 +51,12 @@ class HookState:
         grads, index = bucket.buffer(), bucket.index()
         if grads.is_sparse:
             raise BadType("the hook averages no sparse gradients; use a rowire.torch.Embedding")
-        # DDP rebuilds its buckets after the first step. With the size in the key, a table that a
-        # checkpoint brings is either the right one or out of the way.
+        # DDP rebuilds its buckets after the first step. With the size in the key, a table that an
+        # old checkpoint brings is either the right one or out of the way.
         key = f"{self._prefix}/{index}/{str(grads.dtype).removeprefix('torch.')}[{len(grads)}]"
         if self._keys.get(index) != key:
             self._drop(lambda other: other == index)
-            options = {"shape": len(grads), "dtype": grads.dtype, "exist_ok": True}
-            self._kv.init(key, update="assign", reduce="mean", **options)
+            self._kv._make_averager(key, len(grads), grads.dtype)
             self._keys[index] = key
         if bucket.is_last():
             self._drop(lambda other: other > index)

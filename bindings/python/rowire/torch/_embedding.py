@@ -108,10 +108,10 @@ class Embedding(torch.nn.Module):
 
 def push_round(modules: Sequence[Embedding]) -> None:
     """Push the gradients of modules that share a table as one round, and drop them."""
-    table, dtype = modules[0].table, modules[0]._dtype
+    table, dtype = modules[0].table, modules[0]._leaf.dtype
     grads = [module.grad for module in modules if module.grad is not None]
     ids = [grad._indices()[0] for grad in grads]
-    rows = [grad._values().to(dtype) for grad in grads]
+    rows = [grad._values() for grad in grads]
     if not grads:
         ids = [torch.empty(0, dtype=torch.int64, device="cpu")]
         rows = [torch.empty((0, *table.shape[1:]), dtype=dtype, device="cpu")]

@@ -95,14 +95,16 @@ def rebuilt_buckets_leave_no_tables_and_survive_a_load(kv):
     model = DDP(Layers(), bucket_cap_mb=0.01)
     model.register_comm_hook(HookState(kv), allreduce_hook)
     layouts = []
+    kv.save("checkpoint")
     for _ in range(2):
         model(x).backward()
         layouts.append(set(kv.keys()) - before)
     assert layouts[0] != layouts[1]
     assert sum(len(kv.table(key)) for key in layouts[1]) == 4 * (WIDTH + 1) * WIDTH
     twice = [parameter.grad.clone() for parameter in model.parameters()]
+    assert kv.load("checkpoint").untouched == []
     kv.save("checkpoint")
-    kv.load("checkpoint")
+    assert layouts[1].isdisjoint(kv.load("checkpoint").keys)
     model.zero_grad()
     model(x).backward()
     assert_close([2 * parameter.grad for parameter in model.parameters()], twice)
