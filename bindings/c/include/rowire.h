@@ -204,6 +204,9 @@ typedef struct RowireKey {
     const char *name;
 } RowireKey;
 
+// Is told of a table that was `loaded`, or else left as it was. The key is valid during the call.
+typedef void (*RowireLoadReport)(struct RowireKey key, bool loaded, void *user_data);
+
 // One number of an update rule. True is 1, and false is 0.
 typedef struct RowireParam {
     const char *name;
@@ -349,6 +352,10 @@ RowireStatus rowire_store_info(const struct RowireStore *store,
 // Waits for all workers. Then everyone sees every write and complete round issued before it.
 RowireStatus rowire_barrier(struct RowireStore *store);
 
+// For a worker that has run out of data. It counts as an empty push in every round of the others,
+// and returns when all workers have called it. It has no timeout.
+RowireStatus rowire_join(struct RowireStore *store);
+
 // Removes a table. Every worker calls it, and it is a barrier. Its handles must still be freed.
 RowireStatus rowire_delete(struct RowireStore *store, struct RowireKey key);
 
@@ -356,8 +363,19 @@ RowireStatus rowire_delete(struct RowireStore *store, struct RowireKey key);
 // Every worker calls it, and it is a barrier.
 RowireStatus rowire_save(struct RowireStore *store, const char *folder);
 
-// Creates or overwrites the tables of a checkpoint. Every worker calls it, and it is a barrier.
-RowireStatus rowire_load(struct RowireStore *store, const char *folder);
+// Creates or overwrites the tables of a checkpoint. Every worker calls it, and it is a barrier. If the
+// checkpoint lacks a table of the job, or has it with another shape or dtype, nothing changes and the
+// status is ROWIRE_BAD_CHECKPOINT.
+RowireStatus rowire_load(struct RowireStore *store,
+                         const char *folder);
+
+// `rowire_load`, except that unless it is `strict`, the tables that do not fit the checkpoint stay as
+// they are. On success, `report` is called for each table before this returns. It may be null.
+RowireStatus rowire_load_with(struct RowireStore *store,
+                              const char *folder,
+                              bool strict,
+                              RowireLoadReport report,
+                              void *user_data);
 
 // Waits until every callback of the store has returned. How each call ended is told only to its
 // callback. From a callback of the same store, this is ROWIRE_INVALID.

@@ -346,7 +346,7 @@ impl AcceptorRoutes {
         handshake::answer(&mut socket, &ring)?;
         let AdmittedLink { lane, round_member, grant, caller } =
             admitted.map_err(io::Error::other)?;
-        let channel = Channel::new(make(socket, grant.ring())?);
+        let channel = Box::new(Channel::new(make(socket, grant.ring())?));
         lane.send(LaneCommand::Connect { channel, round_member, grant, caller });
         Ok(())
     }

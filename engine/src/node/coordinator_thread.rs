@@ -24,7 +24,7 @@ const OWN_MEMBER: MemberId = 0;
 enum CoordinatorEvent {
     JobSnapshot(Sender<JobSnapshot>),
     Opened(MemberId, MemberConnection),
-    Request(MemberId, Request),
+    Request(MemberId, Box<Request>),
     Closed(MemberId),
     Silent(MemberId, Silence),
     Stop,
@@ -163,7 +163,7 @@ impl CoordinatorHandle {
         let mut event = CoordinatorEvent::Opened(id, connection);
         while self.events.send(event).is_ok() {
             let Ok(request) = wire::receive(&mut reader, wire::LONG) else { break };
-            event = CoordinatorEvent::Request(id, request);
+            event = CoordinatorEvent::Request(id, Box::new(request));
         }
         self.events.send(CoordinatorEvent::Closed(id)).ok();
         Ok(())
@@ -202,7 +202,7 @@ fn coordinate(
             }
             CoordinatorEvent::Request(id, request) => {
                 if let Some(MemberConnection { address, .. }) = connections.get(&id) {
-                    coordinator.handle(id, address, request);
+                    coordinator.handle(id, address, *request);
                 }
             }
             CoordinatorEvent::Closed(id) => {

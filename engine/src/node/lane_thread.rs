@@ -34,7 +34,7 @@ const MOST_PENDING_SAMPLES: usize = 256;
 
 pub(crate) enum LaneCommand {
     Connect {
-        channel: Channel,
+        channel: Box<Channel>,
         round_member: Option<RoundMember>,
         grant: Grant,
         caller: Caller,
@@ -260,7 +260,7 @@ impl LaneThread {
                         client,
                         number,
                         caller,
-                        channel,
+                        channel: *channel,
                         _grant: grant,
                         polled: true,
                         idle_checks: 0,

@@ -259,7 +259,7 @@ impl ServerNode {
                     }
                     Ok(Some(Notice::Fence(member))) => match self.lanes.fence(member) {
                         Ok(()) => {
-                            self.control.send(Request::Fenced);
+                            agent.lanes.tell(Request::Fenced);
                             continue;
                         }
                         Err(error) => break Err(error),

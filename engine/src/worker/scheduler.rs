@@ -272,7 +272,7 @@ impl OpScheduler {
             | Notice::Create(_)
             | Notice::Rules(_)
             | Notice::Incomplete { .. } => {}
-            Notice::Task(_) | Notice::StopTask | Notice::Progress(_) => {}
+            Notice::Fence(_) | Notice::Task(_) | Notice::StopTask | Notice::Progress(_) => {}
         }
     }
 

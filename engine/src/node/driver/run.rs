@@ -95,7 +95,6 @@ impl WorkerDriver {
         mut shared: SharedGuard<'a>,
         ticket: Ticket,
     ) -> (SharedGuard<'a>, Result<()>) {
-        let endless;
         let mut timer = self.timeouts.begin();
         shared = self.drive_or_sleep(shared, ticket, timer.next_check());
         if shared.is_done(ticket) {
@@ -105,7 +104,7 @@ impl WorkerDriver {
         // The call is slow. While it is watched, the scheduler tells the coordinator what it waits
         // for, so that a deadlock can be found.
         shared.commands.push(Command::Watch(ticket, true));
-        endless = self.timeouts.endless();
+        let endless = self.timeouts.endless();
         if shared.tickets.get(&ticket).is_some_and(|call| call.has_no_timeout) {
             timer = endless.begin();
         }

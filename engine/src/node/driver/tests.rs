@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::WorkerDriver;
-use crate::ErrorKind;
+use crate::error::ErrorKind;
 use crate::node::catalog::KnownTables;
 use crate::os::timeouts::Timeouts;
 use crate::protocol::control::{Control, Notice, Purpose, Request};
