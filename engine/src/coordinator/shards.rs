@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::protocol::control::{Purpose, ShardSpec};
 use crate::protocol::table::{DisplayShape, Source, Spread, TableSpec};
 
@@ -26,7 +26,9 @@ fn table(shards: &[(u16, ShardSpec)]) -> Result<Purpose> {
     let describe = |shard: &ShardSpec| {
         format!("{} rows of shape {}", shard.dtype, DisplayShape(&shard.row_shape))
     };
-    let mut book = vec![NOBODY; shards.iter().map(|(_, shard)| shard.ids.len()).sum()];
+    let (rows, mut book) = (shards.iter().map(|(_, shard)| shard.ids.len()).sum(), Vec::new());
+    book.try_reserve_exact(rows).map_err(|_| Error::no_memory("make a partition book"))?;
+    book.resize(rows, NOBODY);
     for (server, shard) in shards {
         let (ours, theirs) = (describe(first), describe(shard));
         if ours != theirs {

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 
+use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,10 +15,13 @@ pub(crate) const LONG: u64 = 64 << 30;
 const LENGTH_BYTES: usize = size_of::<u64>();
 
 pub(crate) fn send(mut socket: impl Write, message: &impl Serialize) -> io::Result<()> {
-    let mut bytes =
-        postcard::to_extend(message, vec![0; LENGTH_BYTES]).map_err(io::Error::other)?;
-    let len = (bytes.len() - LENGTH_BYTES) as u64;
-    bytes[..LENGTH_BYTES].copy_from_slice(&len.to_le_bytes());
+    let len =
+        postcard::serialize_with_flavor(message, Size::default()).map_err(io::Error::other)?;
+    // A message may hold a partition book, which is as long as the user likes.
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(LENGTH_BYTES + len)?;
+    bytes.extend((len as u64).to_le_bytes());
+    let bytes = postcard::to_extend(message, bytes).map_err(io::Error::other)?;
     socket.write_all(&bytes)
 }
 

@@ -194,6 +194,7 @@ pub(crate) struct ShardSpec {
     pub dtype: DType,
     pub row_shape: Vec<usize>,
     pub rule: Option<Rule>,
+    #[serde(deserialize_with = "super::long_list::deserialize")]
     pub ids: Vec<u64>,
 }
 
@@ -215,6 +216,7 @@ pub(crate) enum Purpose {
     Init {
         spec: TableSpec,
         exist_ok: bool,
+        #[serde(deserialize_with = "super::long_list::deserialize_option")]
         book: Option<Vec<u16>>,
     },
     /// The initial value of the table just made is written.

@@ -12,6 +12,15 @@ pub(crate) fn deserialize<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer.deserialize_seq(ListVisitor(PhantomData))
 }
 
+/// The same, for a list that may be absent.
+pub(crate) fn deserialize_option<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<u16>>, D::Error> {
+    #[derive(serde::Deserialize)]
+    struct List(#[serde(deserialize_with = "deserialize")] Vec<u16>);
+    Ok(Option::deserialize(deserializer)?.map(|List(list)| list))
+}
+
 struct ListVisitor<T>(PhantomData<T>);
 
 impl<'de, T: Deserialize<'de>> Visitor<'de> for ListVisitor<T> {
