@@ -12,13 +12,15 @@ impl OpScheduler {
     pub(super) fn check_new_lists(&mut self) {
         let mut refused = None;
         while let Some((ticket, table)) = self.new_list_ops.pop() {
-            let Some(queue) = self.queues.get(&table).filter(|_| refused != Some(ticket)) else {
+            let Some(queue) = self.queues.get_mut(&table).filter(|_| refused != Some(ticket))
+            else {
                 continue;
             };
             if let Some(failure) = queue.table.take_failure() {
                 refused = Some(ticket);
-                let error = failure.within(format_args!("table {}", queue.table.info.spec.key));
-                self.abort_call(ticket, &error);
+                queue.abort_where(&failure, |op| op.ticket == ticket);
+                let why = format!("its list was refused for table {}", queue.table.info.spec.key);
+                self.abort_call(ticket, &Error::new(ErrorKind::Interrupted, why));
             }
         }
     }

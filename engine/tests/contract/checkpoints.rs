@@ -291,9 +291,10 @@ contract!(
                 }
                 let words = ["a round is open", &table.key().to_string()];
                 fails(store.save(folder), Disagreement, &words);
+                let loaded = store.load_with(folder, &LoadOptions::default().strict(false));
                 match is_loaded {
-                    true => drop(fails(store.load(folder), Disagreement, &words)),
-                    false => store.load(folder)?,
+                    true => drop(fails(loaded, Disagreement, &words)),
+                    false => drop(loaded?),
                 }
                 if rank == 0 {
                     table.push(&[1.0f32])?;

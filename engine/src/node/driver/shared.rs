@@ -77,13 +77,16 @@ impl Shared {
         if call.errors.is_empty() {
             return Ok(call.outcome);
         }
-        // Only one error is raised now. What else the servers reported must not be forgotten.
-        let (first, _) = call.errors.remove(0);
+        // Only one error is raised now: a cause, rather than an op that was stopped for it. What else
+        // the servers reported must not be forgotten.
+        let cause =
+            call.errors.iter().position(|(error, _)| error.kind() != ErrorKind::Interrupted);
+        let (raised, _) = call.errors.remove(cause.unwrap_or(0));
         call.errors.retain(|(error, _)| {
             matches!(error.kind(), ErrorKind::Server | ErrorKind::Disagreement)
         });
         call.defer_errors();
-        Err(first)
+        Err(raised)
     }
 
     /// Whether the scheduler has work, but no owner and no waiter that will take it.
