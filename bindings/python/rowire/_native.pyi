@@ -19,6 +19,7 @@ __all__ = [
     "Table",
     "after_fork",
     "before_exit",
+    "quote_key",
     "run_command",
     "serve",
     "to_host",

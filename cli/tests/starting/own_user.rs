@@ -135,14 +135,15 @@ fn pytorchs_store_carries_the_token_if_a_rank_may_lack_the_key() {
 }
 
 #[test]
-fn an_open_job_admits_anyone_but_opens_no_server_that_was_not_told() {
+fn an_open_job_admits_any_guest_but_only_workers_and_servers_that_were_told() {
     let (port, ours, theirs) = (Port::new(), Home::new(), Home::new());
     let job = port.job(1, 2);
     let first = rowire("serve --server-id 0", &ours.env(&format!("{job} {OPEN}")));
     rowire("serve", &theirs.env(&job)).ends(2, &["open to everyone", "ROWIRE_TOKEN"]);
     let second = rowire("serve", &theirs.env(&format!("{job} {OPEN}")));
     program(&theirs.env(&format!("{job} {GUEST}=root"))).ends(0, &["guest reached"]);
-    succeed([program(&theirs.env(&job)), first, second], 1);
+    program(&theirs.env(&job)).ends(1, &["open to everyone", "ROWIRE_TOKEN"]);
+    succeed([program(&theirs.env(&format!("{job} {OPEN}"))), first, second], 1);
     assert!(!ours.key_file().exists() && !theirs.key_file().exists());
 }
 

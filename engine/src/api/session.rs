@@ -20,7 +20,7 @@ use crate::node::dialer::Dialer;
 use crate::node::driver::WorkerDriver;
 use crate::node::link_info::LinkInfo;
 use crate::node::local::LocalNode;
-use crate::protocol::control::{Outcome, Purpose};
+use crate::protocol::control::{DefaultOptimizer, Outcome, Purpose};
 use crate::protocol::key::Key;
 use crate::protocol::placement::Home;
 use crate::protocol::table::{Rule, TableInfo};
@@ -61,7 +61,7 @@ pub(super) struct Session {
     opening: Mutex<()>,
     embedded: Mutex<Option<EmbeddedServer>>,
     /// The rules of later tables that are given none: for floats, and for the rest.
-    default_rules: Mutex<(Rule, Rule)>,
+    default_rules: Mutex<(DefaultOptimizer, Rule)>,
     may_push: AtomicBool,
     closed: AtomicBool,
     aborted: OnceLock<Error>,
@@ -229,7 +229,7 @@ impl Session {
 
     pub fn default_rule(&self, dtype: DType) -> Rule {
         let (floats, others) = &*lock(&self.default_rules);
-        if dtype.is_float() { floats } else { others }.clone()
+        if dtype.is_float() { &floats.rule } else { others }.clone()
     }
 
     pub fn set_default_rule(&self, rule: Rule) {
@@ -237,7 +237,19 @@ impl Session {
         if !matches!(rule, Rule::Optimizer(_)) {
             others.clone_from(&rule);
         }
-        *floats = rule;
+        *floats = DefaultOptimizer { rule, changes: floats.changes + 1 };
+    }
+
+    /// Meets the other workers at the end of their data, and takes over the default that they have set
+    /// meanwhile.
+    pub fn await_joins(&self) -> Result<()> {
+        let ours = lock(&self.default_rules).0.clone();
+        if let Outcome::Joined(_, latest) = self.collective(Purpose::Join(ours))?
+            && self.identity.shared
+        {
+            lock(&self.default_rules).0 = latest;
+        }
+        Ok(())
     }
 
     pub fn set_rule(&self, tables: &[Table], rule: &Rule) -> Result<()> {

@@ -88,7 +88,8 @@ fn join(
     let fabric = Fabric::survey(config)?;
     let mut control = search::find(&plan.root, config)?;
     if worker.is_some() && control.token.is_none() && !matches!(config.access, Access::Open) {
-        tracing::warn!(
+        bail!(
+            Config,
             "the job at {} is open to everyone, and may be another user's; if that is meant, set \
              ROWIRE_TOKEN=none",
             control.remote

@@ -117,9 +117,9 @@ impl Store {
                     self.keys()?.into_iter().map(|key| self.table(key)).collect();
                 self.session.send_to_every_slice(&tables?, &Action::Join)?;
             }
-            self.session.collective(Purpose::Join)
+            self.session.await_joins()
         });
-        joined.map(drop).map_err(|error| error.within("join"))
+        joined.map_err(|error| error.within("join"))
     }
 
     /// Removes a table and frees its memory. Every worker calls it, and it is a barrier.
@@ -147,7 +147,8 @@ impl Store {
         })
     }
 
-    /// [`Store::set_optimizer`] for these tables alone. If one of them refuses it, none is changed.
+    /// [`Store::set_optimizer`] for these tables alone. If one of them cannot have an optimizer, none
+    /// is changed.
     pub fn set_optimizer_of(
         &self,
         tables: &[Table],

@@ -124,12 +124,12 @@ impl Coordinator {
         let refuse = |why| Err(Error::new(ErrorKind::Invalid, why));
         let result = match (&arrival.purpose, self.mode) {
             (Purpose::CatchUp, _) => Ok(Outcome::Done),
-            (Purpose::MayPush, None) => return self.awaiting_mode.push(arrival),
+            (Purpose::MayPush, None) => return self.awaiting_permission.push(arrival),
             (Purpose::MayPush, Some(mode)) if mode.sync => {
                 refuse("a guest is outside the rounds of a sync job; it may pull and write")
             }
             (Purpose::MayPush, _) if !self.paused.is_empty() => {
-                return self.awaiting_mode.push(arrival);
+                return self.awaiting_permission.push(arrival);
             }
             (Purpose::MayPush, _) => {
                 if let Some(guest) = self.members.get_mut(&arrival.member) {
@@ -137,7 +137,7 @@ impl Coordinator {
                 }
                 Ok(Outcome::Done)
             }
-            (Purpose::Barrier | Purpose::Join, _) => refuse("a guest is outside barriers"),
+            (Purpose::Barrier | Purpose::Join(_), _) => refuse("a guest is outside barriers"),
             _ if !self.workers.is_empty() => {
                 refuse("a guest may do this only where the job has no workers")
             }
@@ -162,13 +162,20 @@ impl Coordinator {
                 self.answer(&callers, &Ok(Outcome::Done));
             }
             (Ok(()), Purpose::Barrier) => self.answer(&callers, &Ok(Outcome::Done)),
-            (Ok(()), Purpose::Join) => {
+            (Ok(()), Purpose::Join(mut latest)) => {
+                for arrival in arrivals {
+                    if let Purpose::Join(other) = arrival.purpose
+                        && other.changes > latest.changes
+                    {
+                        latest = other;
+                    }
+                }
                 let most = |&table| (table, self.pushed_by_all(table).max().unwrap_or(0));
                 let rounds: Rounds = open.0.keys().map(most).collect();
                 for worker in &mut self.workers {
                     worker.pushed.extend(&rounds);
                 }
-                self.answer(&callers, &Ok(Outcome::Joined(rounds)));
+                self.answer(&callers, &Ok(Outcome::Joined(rounds, latest)));
             }
             (Ok(()), purpose) => self.changes.push_back(CatalogChange::new(purpose, callers, open)),
             (Err(error), _) => {
@@ -205,7 +212,7 @@ impl Coordinator {
             Purpose::Delete(key) => {
                 self.catalog.get(key).map(|table| table.id).into_iter().collect()
             }
-            Purpose::Save(_) | Purpose::Load { .. } | Purpose::Join => {
+            Purpose::Save(_) | Purpose::Load { .. } | Purpose::Join(_) => {
                 self.catalog.tables().map(|table| table.id).collect()
             }
             _ => Vec::new(),
@@ -238,7 +245,7 @@ impl Coordinator {
         if let Some(rank) = self.rank_of(member) {
             self.workers[rank].arrival = None;
         }
-        self.awaiting_mode.retain(|arrival| arrival.member != member);
+        self.awaiting_permission.retain(|arrival| arrival.member != member);
         self.abandon_changes(member);
     }
 
@@ -256,6 +263,7 @@ pub(super) fn describe(purpose: &Purpose) -> String {
     match purpose {
         Purpose::Init { spec, exist_ok: false, .. } => format!("init({})", spec.key),
         Purpose::Init { spec, .. } => format!("init({}, exist_ok)", spec.key),
+        Purpose::Join(_) => "join".to_owned(),
         Purpose::Publish => "init".to_owned(),
         Purpose::Delete(key) => format!("delete({key})"),
         Purpose::Save(folder) => format!("save({folder:?})"),

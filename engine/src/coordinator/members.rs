@@ -128,7 +128,7 @@ impl Coordinator {
         if let Some(role) = role {
             self.assign_free_ranks(role);
         }
-        for arrival in std::mem::take(&mut self.awaiting_mode) {
+        for arrival in std::mem::take(&mut self.awaiting_permission) {
             self.arrive(None, arrival);
         }
         Ok(())
@@ -349,10 +349,17 @@ impl Coordinator {
 
     /// Takes out a member that did not leave in order. `what` completes a sentence about it.
     pub(super) fn remove(&mut self, id: MemberId, what: fmt::Arguments<'_>) {
+        let was_paused = self.paused.contains(&id);
         self.withdraw(id);
         self.forget_paused(id);
         let Some(member) = self.members.remove(&id) else { return };
-        let Some(role) = member.role else { return };
+        let Some(role) = member.role else {
+            // The pause no longer waits for it, though its last frames may still lie in a ring.
+            if was_paused {
+                self.fence(id);
+            }
+            return;
+        };
         let is_needed = role == Role::Server || self.mode.is_some_and(|mode| mode.sync);
         let Some(peer) = member.peer() else {
             let why = format!("a {role} at {}, which had no rank yet, {what}", member.address);

@@ -46,7 +46,7 @@ pub(crate) struct Coordinator {
     paused: Vec<MemberId>,
     pauses: u64,
     /// Guests that asked to push before any worker had joined and set `mode`, or during a pause.
-    awaiting_mode: Vec<Arrival>,
+    awaiting_permission: Vec<Arrival>,
     /// Every server has joined, and holds its shards.
     is_ready: bool,
     ended: Option<Result<()>>,
@@ -73,7 +73,7 @@ impl Coordinator {
             checkpoint: None,
             paused: Vec::new(),
             pauses: 0,
-            awaiting_mode: Vec::new(),
+            awaiting_permission: Vec::new(),
             is_ready: false,
             ended: None,
             outbox: VecDeque::new(),
@@ -104,7 +104,13 @@ impl Coordinator {
                 self.workers[rank].is_before_barrier = before_barrier;
             }
             (Request::Paused(number), _) => self.paused(from, number),
-            (Request::Leave { gone }, Some(rank)) => self.leave(rank, gone),
+            // A call that closing has cut short on another thread is not carried through.
+            (Request::Leave { gone }, rank) => {
+                self.withdraw(from);
+                if let Some(rank) = rank {
+                    self.leave(rank, gone);
+                }
+            }
             (Request::Who, _) => self.tell(from, Notice::Missing(self.missing())),
             (Request::Quit(cause), _) => self.remove(from, format_args!("failed: {cause}")),
             (Request::Fenced, _) => {
@@ -112,13 +118,7 @@ impl Coordinator {
             }
             (Request::Report(report), _) => self.take_report(from, report),
             (Request::Done(result), _) => self.server_done(from, result),
-            (
-                Request::Pushed(_)
-                | Request::Released
-                | Request::Stalled { .. }
-                | Request::Leave { .. },
-                None,
-            ) => {}
+            (Request::Pushed(_) | Request::Released | Request::Stalled { .. }, None) => {}
         }
         self.advance();
     }

@@ -50,11 +50,11 @@ impl Coordinator {
     }
 
     pub(super) fn resume(&mut self) {
-        if self.paused.is_empty() && self.awaiting_mode.is_empty() {
+        if self.paused.is_empty() && self.awaiting_permission.is_empty() {
             return;
         }
         self.outbox.extend(self.paused.drain(..).map(|member| (member, Notice::Resume)));
-        for arrival in std::mem::take(&mut self.awaiting_mode) {
+        for arrival in std::mem::take(&mut self.awaiting_permission) {
             self.arrive(None, arrival);
         }
     }

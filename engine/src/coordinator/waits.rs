@@ -12,8 +12,10 @@ impl WorkerSlot {
     /// All that it will have pushed until a barrier ends, or for ever; `None` while it may go on.
     fn last_pushes(&self) -> Option<&Rounds> {
         // One that has joined counts in every round.
-        let is_at_barrier =
-            self.arrival.as_ref().is_some_and(|arrival| !matches!(arrival.purpose, Purpose::Join));
+        let is_at_barrier = self
+            .arrival
+            .as_ref()
+            .is_some_and(|arrival| !matches!(arrival.purpose, Purpose::Join(_)));
         let has_left = matches!(self.presence, Presence::Left { .. });
         (has_left || is_at_barrier || self.is_before_barrier).then_some(&self.pushed)
     }

@@ -104,7 +104,10 @@ fn read_file(path: &Path) -> Result<Option<Posting>> {
 }
 
 fn is_private(file: &File) -> io::Result<bool> {
-    Ok(file.metadata()?.mode() & 0o077 == 0)
+    let metadata = file.metadata()?;
+    // Root can read another user's file, whatever its mode.
+    let is_strangers = rustix::process::geteuid().is_root() && metadata.uid() != 0;
+    Ok(metadata.mode() & 0o077 == 0 && !is_strangers)
 }
 
 /// The file that `path` leads to, which need not exist. It stays the same if the process changes

@@ -43,7 +43,9 @@ pub(crate) fn take(plan: &mut StartupPlan, config: &Config) -> Result<()> {
                 tracing::warn!("still waiting: {context}");
             }
         } else {
-            found = Spread::default();
+            // A rank that is merely late is no reason to give the token away.
+            found.one_host = false;
+            break;
         }
     }
     *spread = Some(found);

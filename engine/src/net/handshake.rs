@@ -71,10 +71,11 @@ pub(crate) fn first_call<T: DeserializeOwned>(
     access: &Access,
 ) -> io::Result<Result<(T, Option<Token>)>> {
     let greeting = Greeting::exchange(&mut socket, access, None)?;
-    // A job that has taken over the address may have any token.
-    let is_other_job = matches!(hello, Hello::Control { job: Some(job) } if *job != greeting.job());
+    // Another job gets no proof: whoever names it could pass that on to it.
+    if matches!(hello, Hello::Control { job: Some(job) } if *job != greeting.job()) {
+        return Ok(Err(job_ended()));
+    }
     let token = match greeting.prove(&mut socket) {
-        Err(_) if is_other_job => return Ok(Err(job_ended())),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             return Ok(Err(Error::new(ErrorKind::Config, error.to_string())));
         }

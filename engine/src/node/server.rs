@@ -333,11 +333,13 @@ impl ServerNode {
             && table.slice_len(slice) * table.spec.dtype.size() >= SMALLEST_MAPPED
     }
 
+    /// Every lane is asked, even after one has failed, so that none keeps an old rule unawares.
     fn change_rules(&self, changes: Arc<[RuleChange]>) -> Result<()> {
-        (0..self.routes.lanes.len() as u32).try_for_each(|lane| {
+        let change = |lane| {
             let changes = changes.clone();
             self.lanes.run(lane, move |lane| lane.change_rules(&changes))?
-        })
+        };
+        (0..self.routes.lanes.len() as u32).map(change).fold(Ok(()), Result::and)
     }
 
     fn delete(&self, table: TableId) -> Result<()> {

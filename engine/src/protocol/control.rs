@@ -208,6 +208,14 @@ pub(crate) struct Welcome {
     pub tables: Vec<Arc<TableInfo>>,
 }
 
+/// The rule that a worker gives to floating-point tables that have none of their own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct DefaultOptimizer {
+    pub rule: Rule,
+    /// How often it has been set. After a join, all workers take the one that was set most.
+    pub changes: u64,
+}
+
 /// What a collective is for. A collective is a call that every worker makes, so it is a barrier
 /// too.
 #[derive(Debug, Serialize, Deserialize)]
@@ -235,7 +243,7 @@ pub(crate) enum Purpose {
         strict: bool,
     },
     /// The worker has no more to push, and has told the lanes so.
-    Join,
+    Join(DefaultOptimizer),
     /// Where several members push rounds of their own, one of them changes these tables' rule.
     SetRule {
         tables: Vec<TableId>,
@@ -251,7 +259,7 @@ pub(crate) enum Outcome {
     /// The table awaits its initial value, and then a `Publish`.
     Unwritten,
     /// All have joined. The tables to which they pushed unequally often have had so many rounds.
-    Joined(Rounds),
+    Joined(Rounds, DefaultOptimizer),
     Loaded {
         keys: Vec<Key>,
         untouched: Vec<Key>,

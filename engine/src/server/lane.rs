@@ -276,15 +276,19 @@ impl Lane {
 
     /// Changes the rules of those tables that have a slice here. No push may be under way.
     pub fn change_rules(&mut self, changes: &[RuleChange]) -> Result<()> {
+        let mut result = Ok(());
         for RuleChange { table, rule, .. } in changes {
-            if let Some(Slice { weights, .. }) = self.slices.get_mut(table) {
-                let changed = weights.set_rule(rule, &self.updaters);
-                changed.map_err(|error| {
-                    error.within(format_args!("table {}", weights.table.spec.key))
-                })?;
+            if let Some(Slice { weights, .. }) = self.slices.get_mut(table)
+                && let Err(error) = weights.set_rule(rule, &self.updaters)
+            {
+                result =
+                    result.and(Err(error.within(format_args!("table {}", weights.table.spec.key))));
+                if weights.table.placement.homes().len() > 1 {
+                    weights.failed_change = Some(error);
+                }
             }
         }
-        Ok(())
+        result
     }
 
     pub fn reader(&self, table: TableId) -> Option<SeqlockReader> {

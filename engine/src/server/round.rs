@@ -101,7 +101,9 @@ impl RoundQueue {
             let round = &mut self.rounds[0];
             // Each worker sends a rule before its share, so all rules are here once all shares move.
             if self.rules.has(self.applied + 1) && round.frontier() > Frontier::START {
-                round.record(self.rules.apply(self.applied + 1, weights, updaters));
+                let changed = self.rules.apply(self.applied + 1, weights, updaters);
+                weights.failed_change = changed.clone().err();
+                round.record(changed);
             }
             let applied = round.advance(weights, scratch);
             if let Some(error) = round.unreported.take() {

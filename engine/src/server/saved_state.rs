@@ -98,6 +98,7 @@ impl Weights {
         self.updater = updater_of(&saved.rule, updaters)?;
         self.state.adopt_spare(self.kept_under(saved));
         self.table = table;
+        self.failed_change = None;
         self.rule = saved.rule.clone();
         self.steps = if matches!(saved.rule, Rule::Optimizer(_)) { saved.steps } else { 0 };
         Ok(())

@@ -23,6 +23,9 @@ pub(crate) struct Weights {
     pub(super) state: OptimizerState,
     /// The rounds since this kind of optimizer took over.
     pub(super) steps: u64,
+    /// Why a change of rule failed. The other slices or pushers may have moved on, so it applies
+    /// nothing until one succeeds.
+    pub(super) failed_change: Option<Error>,
 }
 
 impl Weights {
@@ -43,6 +46,7 @@ impl Weights {
             updater: None,
             state: OptimizerState::default(),
             steps: 0,
+            failed_change: None,
         };
         weights.set_rule(&table.spec.rule, updaters)?;
         Ok(weights)
@@ -84,6 +88,9 @@ impl Weights {
         sums: Values<'_>,
         scratch: &mut StorageScratch,
     ) -> Result<()> {
+        if let Some(cause) = &self.failed_change {
+            return Err(cause.within("no push is applied until a rule is set again"));
+        }
         let divisor = self.table.divisor;
         if matches!(self.rule, Rule::Assign) && sums.dtype() == self.dtype() && divisor == 1 {
             return self.write(at, sums, scratch);
@@ -149,6 +156,7 @@ impl Weights {
         }
         self.rule = rule.clone();
         self.updater = updater;
+        self.failed_change = None;
         Ok(())
     }
 

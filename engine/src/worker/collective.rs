@@ -45,7 +45,7 @@ pub(super) struct Collective {
     number: u64,
     pub kind: CollectiveKind,
     pub stage: DrainStage,
-    /// Taken when the coordinator is first told. `None` from the start if the store is closing.
+    /// What the coordinator is yet to be told. Closing has nothing to tell.
     purpose: Option<Purpose>,
     /// How far earlier ops must have come.
     awaits: Awaited,
@@ -67,7 +67,7 @@ impl Collective {
             Some(Purpose::Load { .. }) => (CollectiveKind::Load, Awaited::End),
             Some(Purpose::SetRule { .. }) => (CollectiveKind::SetRule, Awaited::Sending),
             Some(Purpose::CatchUp | Purpose::MayPush) => (CollectiveKind::Plain, Awaited::Nothing),
-            Some(Purpose::Join) => (CollectiveKind::Join, Awaited::End),
+            Some(Purpose::Join(_)) => (CollectiveKind::Join, Awaited::End),
             Some(Purpose::Delete(_) | Purpose::Shutdown) => (CollectiveKind::Plain, Awaited::End),
             Some(Purpose::Init { .. } | Purpose::Publish | Purpose::Save(_)) => {
                 (CollectiveKind::Plain, Awaited::Sending)
@@ -235,7 +235,7 @@ impl OpScheduler {
 
     pub(super) fn collective_done(&mut self, id: u64, result: Result<Outcome>) {
         // It counts even if our call has been given up meanwhile, since the lanes have moved on.
-        if let Ok(Outcome::Joined(rounds)) = &result {
+        if let Ok(Outcome::Joined(rounds, _)) = &result {
             self.end_join(rounds);
         }
         let Some(index) = self.collectives.iter().position(|it| it.number == id) else { return };

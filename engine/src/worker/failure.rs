@@ -1,5 +1,7 @@
 //! Ending ops early: when a call is cancelled, a table is lost, or the store fails.
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::Ticket;
 use super::op::{Op, Sending};
 use super::scheduler::{Finished, OpScheduler};
@@ -25,11 +27,19 @@ impl OpScheduler {
         }
     }
 
+    /// The calls of which some ops have begun to send, and others have not.
+    pub(super) fn partly_sent_calls(&self) -> FxHashSet<Ticket> {
+        let mut begun_senders = FxHashMap::default();
+        let ops = self.active_queues().flat_map(|queue| &queue.ops);
+        for op in ops.filter(|op| op.sending == Sending::Waiting) {
+            let begun = begun_senders.entry(op.ticket).or_insert(op.senders);
+            *begun = begun.saturating_sub(1);
+        }
+        begun_senders.into_iter().filter(|&(_, begun)| begun > 0).map(|(call, _)| call).collect()
+    }
+
     pub(super) fn cancel(&mut self, ticket: Ticket, error: &Error) {
-        let is_unsent = |op: &&Op| op.ticket == ticket && op.sending == Sending::Waiting;
-        let mut unsent = self.active_queues().flat_map(|queue| &queue.ops).filter(is_unsent);
-        let senders = unsent.next().map_or(0, |op| op.senders);
-        if senders <= 1 + unsent.count() {
+        if !self.partly_sent_calls().contains(&ticket) {
             self.abort_call(ticket, error);
         } else {
             // Part of its list has been sent, so the rest must follow, or else the store fails.
@@ -88,7 +98,7 @@ impl OpScheduler {
         // The links go first, so that no NIC still has a tensor when its op ends.
         self.routes.clear();
         self.active.clear();
-        self.pause.end(0);
+        self.pause.end();
         self.end_stranded();
         for queue in std::mem::take(&mut self.queues).into_values() {
             self.finished.extend(queue.ops.into_iter().map(|op| Finished::failed(op, &error)));

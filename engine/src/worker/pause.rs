@@ -1,7 +1,8 @@
 //! Standing still while the coordinator has tables saved, loaded or given a new rule.
 //!
-//! A paused worker finishes what it has begun, and begins nothing more. So each of its ops comes
-//! wholly before the change or wholly after it, whichever thread made the call.
+//! A paused worker finishes the calls that it has been given, and begins no later one. So each call
+//! comes wholly before the change or wholly after it, whichever thread made it. The exception is an op
+//! that waits for a shared round: that round may need a worker that has paused, so the op comes after.
 
 use super::collective::DrainStage;
 use super::op::{Op, Sending};
@@ -9,9 +10,12 @@ use super::queue::Queue;
 use super::scheduler::OpScheduler;
 use crate::protocol::control::Request;
 
-pub(super) struct Pause {
+#[derive(Clone, Copy)]
+struct Pause {
     number: u64,
     pulls: bool,
+    /// The ops before this number were called before the pause.
+    first_later_op: u64,
     stage: DrainStage,
 }
 
@@ -37,47 +41,47 @@ impl Gate {
 #[derive(Default)]
 pub(super) struct PauseState {
     current: Option<Pause>,
-    /// The ops before this number have waited through a pause already.
-    resumed_at: u64,
 }
 
 impl PauseState {
-    pub fn begin(&mut self, number: u64, pulls: bool) {
-        self.current = Some(Pause { number, pulls, stage: DrainStage::Draining });
+    pub fn begin(&mut self, number: u64, pulls: bool, first_later_op: u64) {
+        self.current = Some(Pause { number, pulls, first_later_op, stage: DrainStage::Draining });
     }
 
-    pub fn end(&mut self, next_op: u64) {
+    pub fn end(&mut self) {
         self.current = None;
-        self.resumed_at = next_op;
     }
 
     pub fn is_unanswered(&self) -> bool {
         self.current.as_ref().is_some_and(|pause| pause.stage != DrainStage::Told)
     }
 
-    pub fn gate(&self, queue: &Queue) -> Gate {
+    pub fn gate(&self) -> Gate {
         let Some(pause) = &self.current else {
             return Gate { sends: u64::MAX, pulls: u64::MAX, releases: true };
         };
-        // An op waits through one pause only, or a stream of them would starve it. Shared rounds see
-        // no such stream, and there an op could be waiting for a worker that is paused.
-        let first = if queue.shared { 0 } else { self.resumed_at };
+        let is_draining = pause.stage == DrainStage::Draining;
+        let first = if is_draining { pause.first_later_op } else { 0 };
         Gate {
             sends: first,
             pulls: if pause.pulls { first } else { u64::MAX },
-            releases: pause.stage == DrainStage::Draining,
+            releases: is_draining,
         }
     }
 
-    /// Whether all that the gate lets a queue do is done.
+    /// Whether a queue has done all that the gate allows, and that needs no other worker.
     fn is_drained(&self, queue: &Queue, pulls: bool) -> bool {
-        let gate = self.gate(queue);
+        let gate = self.gate();
+        let can_pass = |round| !queue.shared || queue.has_applied(round);
         queue.ops.iter().all(|op| match op.sending {
-            Sending::Waiting => !gate.lets_send(op),
+            Sending::Waiting => !(gate.lets_send(op) && can_pass(op.round_to_send())),
             Sending::Started { .. } => false,
             // It ends when it has been confirmed.
             Sending::Done if op.sends() && !op.pushes() => false,
-            Sending::Done => !(pulls && op.pulls() && gate.lets_fetch(op)),
+            Sending::Done if pulls && op.pulls() => {
+                !(op.has_begun_to_fetch() || (gate.lets_fetch(op) && can_pass(op.round)))
+            }
+            Sending::Done => true,
         })
     }
 }
@@ -85,7 +89,7 @@ impl PauseState {
 impl OpScheduler {
     /// Says whether the pause moved on.
     pub(super) fn advance_pause(&mut self) -> bool {
-        let Some(&Pause { number, pulls, stage }) = self.pause.current.as_ref() else {
+        let Some(pause @ Pause { number, pulls, stage, .. }) = self.pause.current else {
             return false;
         };
         let is_drained = || self.active_queues().all(|queue| self.pause.is_drained(queue, pulls));
@@ -100,7 +104,7 @@ impl OpScheduler {
             }
             _ => return false,
         };
-        self.pause.current = Some(Pause { number, pulls, stage });
+        self.pause.current = Some(Pause { stage, ..pause });
         true
     }
 }

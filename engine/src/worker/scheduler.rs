@@ -223,7 +223,7 @@ impl OpScheduler {
             if moved >= BYTES_PER_STEP || broken.is_some() {
                 return true;
             }
-            let (gate, had_read) = (self.pause.gate(queue), queue.has_read);
+            let (gate, had_read) = (self.pause.gate(), queue.has_read);
             let finish = |op| finished.push_mut(Finished::of(op)).result.is_ok();
             match queue.advance(routes, helper, gate, finish) {
                 Ok(bytes) => moved += bytes,
@@ -257,9 +257,9 @@ impl OpScheduler {
             Notice::Delete(table) => self.remove(table, &deleted()),
             Notice::Ended(result) => self.fail(result.err().unwrap_or_else(job_ended)),
             Notice::Release { id, complete } => self.release_before_collective(id, complete),
-            Notice::Pause { number, pulls } => self.pause.begin(number, pulls),
+            Notice::Pause { number, pulls } => self.pause.begin(number, pulls, self.next_number),
             Notice::Resume => {
-                self.pause.end(self.next_number);
+                self.pause.end();
                 // The tables may have changed so that they refuse the ops that have waited.
                 for table in &self.active {
                     let Some(queue) = self.queues.get_mut(table) else { continue };

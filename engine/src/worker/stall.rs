@@ -2,7 +2,7 @@
 
 use super::Ticket;
 use super::collective::{Awaited, Collective, CollectiveKind, DrainStage};
-use super::op::Op;
+use super::op::{Op, Sending};
 use super::queue::Queue;
 use super::scheduler::OpScheduler;
 use crate::error::{Error, ErrorKind, Peer, Role, name_all};
@@ -157,8 +157,13 @@ impl OpScheduler {
         let blocked = self
             .first_collective()
             .filter(|&first| self.wait_of(queue, &[self.collectives[first].ticket]) >= Some(round));
+        // A deadlock ends with its barrier, so a list that has counted on some tables waits on for
+        // the others.
+        let is_deadlock = error.kind() == ErrorKind::Deadlock;
+        let going_on = if is_deadlock { self.partly_sent_calls() } else { Default::default() };
+        let goes_on = |op: &Op| op.sending == Sending::Waiting && going_on.contains(&op.ticket);
         if let Some(queue) = self.queues.get_mut(&table) {
-            queue.abort_where(error, |op| op.round_to_finish() >= round);
+            queue.abort_where(error, |op| op.round_to_finish() >= round && !goes_on(op));
         }
         match blocked {
             Some(close) if self.collectives[close].kind == CollectiveKind::Close => {

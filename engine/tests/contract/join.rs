@@ -42,6 +42,19 @@ contract!(
         });
     }
 
+    fn a_joined_worker_takes_over_the_optimizer_for_later_tables(job: Job) {
+        job.sync(2).run(|store, rank| {
+            for step in 0..=rank {
+                store.set_optimizer(Sgd::new(1.0 + f64::from(step)))?;
+            }
+            store.join()?;
+            let table = store.init("later", zeros(&[1]))?;
+            table.push(&[1.0f32])?;
+            assert_eq!(table.values()?, [-4.0]);
+            Ok(())
+        });
+    }
+
     fn a_join_outlasts_the_timeout_and_the_pulls_that_need_it(job: Job) {
         let timeout = std::time::Duration::from_secs(3);
         job.sync(2).with(|config| config.timeout(timeout)).run(|store, rank| {

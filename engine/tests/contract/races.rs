@@ -214,6 +214,60 @@ contract!(
     }
 
     #[also(local)]
+    fn a_checkpoint_holds_all_of_another_threads_list_or_none(job: Job) {
+        let (folder, saved) = (tempfile::tempdir().unwrap(), Signal::default());
+        job.asynchronous(1).run(|store, _| {
+            let tables = [store.init(0, sums(&LARGE))?, store.init(1, sums(&LARGE))?];
+            let ones = vec![1.0f32; LARGE[0] * LARGE[1]];
+            let save_and_read = || -> Result<[f32; 2]> {
+                store.save(&folder)?;
+                let copy = create(Kind::Local, &Config::default())?;
+                copy.load(&folder)?;
+                Ok([only_value(&copy.table(0)?.values()?), only_value(&copy.table(1)?.values()?)])
+            };
+            let found: Result<Vec<_>> = thread::scope(|scope| {
+                scope.spawn(|| {
+                    while !saved.is_raised() {
+                        store.run(tables.iter().map(|table| table.call().push(&ones))).unwrap();
+                    }
+                });
+                let found = (0..10).map(|_| save_and_read()).collect();
+                saved.raise();
+                found
+            });
+            found?.into_iter().for_each(|[first, second]| assert_eq!(first, second));
+            Ok(())
+        });
+    }
+
+    fn after_a_disagreement_no_round_is_applied_until_the_workers_agree(job: Job) {
+        job.sync(2).run(|store, rank| {
+            let table = store.init("w", zeros(&[1]))?;
+            table.set_optimizer(Sgd::new(1.0 + f64::from(rank)))?;
+            for _ in 0..2 {
+                fails(table.pushpull(&[1.0f32], &mut [0.0f32]), ErrorKind::Disagreement, &[]);
+            }
+            table.set_optimizer(Sgd::new(1.0))?;
+            table.push(&[1.0f32])?;
+            assert_eq!(table.values()?, [-2.0]);
+            Ok(())
+        });
+    }
+
+    fn a_list_that_has_begun_outlasts_a_deadlock_with_a_barrier(job: Job) {
+        job.sync(2).run(|store, rank| {
+            let (full, free) = (store.init(0, sums(&[1]))?, store.init(1, sums(&[1]))?);
+            if rank == 1 {
+                fails(store.barrier(), ErrorKind::Deadlock, &[]);
+            }
+            (0..2).try_for_each(|_| full.push(&[0.0f32]))?;
+            store.run([&full, &free].map(|table| table.call().push(&[1.0f32])))?;
+            assert_eq!([full.values()?, free.values()?], [[2.0]; 2]);
+            Ok(())
+        });
+    }
+
+    #[also(local)]
     fn a_pull_in_another_thread_sees_a_load_whole_or_not_at_all(job: Job) {
         let (folders, done) = ([(); 2].map(|()| tempfile::tempdir().unwrap()), Signal::default());
         job.run(|store, _| {

@@ -10,7 +10,7 @@ from rowire.torch import Embedding, Optimizer
 
 
 def train(kv, name, fatal_step=None):
-    table = kv.init(name, shape=(64, 4), fill=rowire.Normal(0, 1), partition="range")
+    table = kv.init(name, shape=(64, 4), fill=rowire.Normal(0, 1, seed=0), partition="range")
     module = Embedding(table)
     optimizer = Optimizer(module, rowire.Adam(0.1))
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)

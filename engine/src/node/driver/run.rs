@@ -56,7 +56,7 @@ impl WorkerDriver {
     pub fn collective(&self, purpose: Option<Purpose>) -> Result<Outcome> {
         let mut shared = self.lock_for_call()?;
         let ticket = shared.issue_ticket(1);
-        if let (Some(Purpose::Join), Some(call)) = (&purpose, shared.tickets.get_mut(&ticket)) {
+        if let (Some(Purpose::Join(_)), Some(call)) = (&purpose, shared.tickets.get_mut(&ticket)) {
             call.has_no_timeout = true;
         }
         shared.commands.push(Command::Collective(ticket, purpose));
