@@ -61,8 +61,10 @@ fn a_root_file_is_told_apart_from_a_job_with_another_token() {
     let root = folder.path().join("root");
     std::fs::write(&root, format!("1234@{}", port.address)).unwrap();
     let job = format!("{} ROWIRE_INTERFACE=lo", job(&root.display().to_string(), 1, 1));
+    other.await_words("listens at", 1);
+    program(&format!("{job} {TOKEN} ROWIRE_START_TIMEOUT=1"))
+        .ends(1, &["Timeout", "no job answers"]);
     let worker = program(&format!("{job} {TOKEN}"));
-    other.await_words("its token differs", 1);
     succeed([rowire("serve", &format!("{job} {TOKEN}")), worker], 1);
 
     let _running = rowire("serve", &format!("{job} {TOKEN}"));
