@@ -43,6 +43,7 @@
 #ifndef ROWIRE_H
 #define ROWIRE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
