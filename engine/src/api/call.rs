@@ -10,7 +10,7 @@ use super::session::Session;
 use crate::error::{Error, Result, bail};
 use crate::protocol::table::{DisplayShape, TableSpec};
 use crate::worker::borrow::{host_copy, packed};
-use crate::worker::op::{Action, OpSpec};
+use crate::worker::op::{Action, OpSpec, describe};
 use crate::worker::selection::Repeats;
 use crate::worker::table::TableAccess;
 
@@ -133,6 +133,11 @@ pub(super) fn check_all<'a>(
         }
         Error::catching("checking a call", || call.check(&mut ops))?;
     }
+    // The scheduler refuses the op of a table that is not usable, but would run the others.
+    for OpSpec { table, action, outputs, .. } in ops.iter().filter(|_| ops.len() > 1) {
+        let what = || describe(action.as_ref(), !outputs.is_empty(), &table.info);
+        table.check_usable(*action == Some(Action::Push)).map_err(|error| error.within(what()))?;
+    }
     Ok(ops)
 }
 
@@ -159,7 +164,6 @@ impl<'a> Call<'a> {
     /// The op that pushes or writes.
     fn check_inputs(&mut self) -> Result<OpSpec<'a>> {
         let info = &self.table.state.info;
-        self.table.state.check_usable(!self.writes)?;
         let mut op = self.op(Some(if self.writes { Action::Write } else { Action::Push }));
         let count = self.inputs.len() + self.in_place.len();
         let mut with_ids = 0;
@@ -205,7 +209,6 @@ impl<'a> Call<'a> {
     fn check_outputs(&mut self, mut whole: Option<usize>, ops: &mut OpSpecs<'a>) -> Result<()> {
         for (index, (out, ids)) in std::mem::take(&mut self.outputs).into_iter().enumerate() {
             let info = &self.table.state.info;
-            self.table.state.check_usable(false)?;
             check_tensor(&info.spec, out.as_tensor(), ids.as_ref(), "the output")?;
             if let Some(ids) = ids {
                 let mut op = self.op(None);
