@@ -8,9 +8,12 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use crate::cable::Fault;
 use crate::harness::*;
 
+/// A job admits another user only with a token that both have.
+const TOKEN: &str = "shared by two users";
+
 /// Runs a worker with these variables against two servers on `rxe1`, and returns what it printed.
 fn worker(variables: &[(&str, &str)]) -> String {
-    let config = Config::default().workers(0).servers(2).nic("rxe1");
+    let config = Config::default().workers(0).servers(2).nic("rxe1").token(TOKEN);
     let first = Server::bind(&config.clone().root("127.0.0.1:0").server_id(0)).unwrap();
     let config = config.root(first.address().to_string());
     let (root, second) =
@@ -19,6 +22,7 @@ fn worker(variables: &[(&str, &str)]) -> String {
     let output = Command::new(std::env::current_exe().unwrap())
         .args(["fallback::child", "--exact", "--ignored", "--nocapture"])
         .envs([("ROWIRE_ROOT", &*root), ("ROWIRE_NIC", "rxe0"), ("ROWIRE_PEER_TIMEOUT", "4")])
+        .env("ROWIRE_TOKEN", TOKEN)
         .envs(variables.iter().copied())
         .output()
         .unwrap();
